@@ -1,0 +1,3 @@
+from cifar10_estimator.cli import main
+
+main()

@@ -1,0 +1,51 @@
+"""The commands. Each imports TensorFlow only once its flags are valid."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from cifar10_estimator import console
+from cifar10_estimator.errors import Interrupted, UserError, nearest
+
+COMMANDS = {
+    "train": "train, evaluate and export a classifier (the default)",
+    "evaluate": "measure a checkpoint's accuracy",
+    "predict": "classify records or images into a CSV file",
+    "export": "write a SavedModel or a LiteRT model; compare pruned with dense",
+    "convert": "turn a data set into records",
+    "benchmark": "time the training step",
+    "gan": "train a generator and a discriminator",
+    "gradients": "per-example gradients: score or benchmark",
+    "launch": "start a cluster on this machine",
+    "ray": "train through parameter-server actors on Ray",
+    "gpu-check": "check that N GPUs match one, and time them",
+}
+
+
+def _dispatch(words: list[str]) -> None:
+    command = words.pop(0).replace("_", "-") if words and not words[0].startswith("-") else "train"
+    if command not in COMMANDS:
+        raise UserError(f"There is no command {command!r}; did you mean {nearest(command, COMMANDS)}?")
+    importlib.import_module(f"{__name__}.{command.replace('-', '_')}").run(words)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except UserError as error:
+        console.say(f"Error: {error}")
+        sys.exit(1)
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        place = f" for {error.filename}" if error.filename else ""
+        console.say(f"Error: {error.strerror or error}{place}; check the path, its permissions and the free space.")
+        sys.exit(1)
+    except MemoryError:
+        console.say("Error: Out of memory; lower the batch size or --cache-mb.")
+        sys.exit(1)
+    except (Interrupted, KeyboardInterrupt) as interrupt:
+        console.say(str(interrupt) or "Interrupted.")
+        sys.exit(getattr(interrupt, "exit_code", 128 + signal.SIGINT))

@@ -1,0 +1,131 @@
+"""The command line as people type it, parsed by absl. Nothing here imports TensorFlow."""
+
+import dataclasses
+import os
+import shlex
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from cifar10_estimator.config import ALIASES, BOOLEAN_WORDS, Config, flag_name, parse_field, setting
+from cifar10_estimator.errors import UserError, nearest
+from cifar10_estimator.files import read_text
+
+Field = dataclasses.Field[Any]
+CONFIG_FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+_MOST_NESTED_FLAGFILES = 10
+
+
+def option(name: str, kind: Any, default: Any, help_text: str, **limits: Any) -> Field:
+    """A flag of one command. `required=True` makes it so."""
+    field = setting(default, help_text, **limits)
+    field.name, field.type = name, kind
+    return field
+
+
+@dataclass(frozen=True)
+class Parsed:
+    options: dict[str, Any]  # the command's own flags, typed, with defaults
+    settings: dict[str, str]  # the Config's, only those given, as text
+    rest: list[str]
+
+
+def _is_switch(field: Field) -> bool:
+    return field.type in (bool, bool | None) or field.name == "eager"
+
+
+def _flagfile_words(path: str) -> list[str]:
+    if not os.path.isfile(path := os.path.expanduser(path)):
+        raise UserError(f"--flagfile={path} does not exist; correct the path.")
+    words = []
+    for line in map(str.strip, read_text(Path(path)).splitlines()):
+        if line and not line.startswith(("#", "//")):
+            lexer = shlex.shlex(line.removesuffix("\\").split(" #")[0], posix=True)
+            lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""  # patterns hold backslashes
+            try:
+                parts = list(lexer)
+            except ValueError:
+                parts = [line]
+            # absl's own files put one flag on a line, and a space there belongs to the value.
+            is_one_flag = "=" in parts[0] and not any(part.startswith("--") for part in parts[1:])
+            words += [" ".join(parts)] if is_one_flag else parts
+    return words
+
+
+def _without_flagfiles(words: Sequence[str], depth: int = 0) -> Iterator[str]:
+    if depth > _MOST_NESTED_FLAGFILES:
+        raise UserError("The --flagfile includes itself; remove that line.")
+    remaining = iter(words)
+    for word in remaining:
+        name, equals, path = word.lstrip("-").partition("=")
+        if word.startswith("-") and name in ("flagfile", "flag-file", "flag_file"):
+            yield from _without_flagfiles(_flagfile_words(path if equals else next(remaining, "")), depth + 1)
+        else:
+            yield word
+
+
+def _canonical(words: list[str], fields: dict[str, Field]) -> Iterator[str]:
+    """Every flag as --name=value, with underscores."""
+    while words:
+        word = words.pop(0)
+        if word == "--":
+            yield from [word, *words]
+            return
+        if not word.startswith("-") or word == "-":
+            yield word
+            continue
+        typed, equals, value = word.lstrip("-").partition("=")
+        name = typed.replace("-", "_")
+        negated = name.removeprefix("no").removeprefix("_")
+        if name not in fields and not equals and negated in fields and _is_switch(fields[negated]):
+            name, value = negated, "false"
+        elif name not in fields:
+            raise UserError(f"There is no flag --{typed}; did you mean {flag_name(nearest(name, fields))}?")
+        elif not equals and _is_switch(fields[name]):
+            value = words.pop(0) if words and words[0].lower() in BOOLEAN_WORDS | {"function"} else "true"
+        elif not equals:
+            if not words or words[0].startswith("--"):
+                raise UserError(f"--{typed} needs a value; write {flag_name(name)}=VALUE.")
+            value = words.pop(0)
+        yield f"--{name}={value}"
+
+
+def _describe(fields: Iterable[Field]) -> Iterator[str]:
+    for field in fields:
+        if "group" in field.metadata:
+            yield f"\n{field.metadata['group']}:"
+        default = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+        text = field.metadata["help"]
+        text += f" One of {', '.join(field.metadata['choices'])}." if "choices" in field.metadata else ""
+        text += "" if default in (None, "") else f" [{default}]"
+        yield textwrap.fill(text, 110, initial_indent=f"  {flag_name(field.name):<30} ", subsequent_indent=" " * 33)
+
+
+def parse(
+    words: Sequence[str], usage: str, options: Sequence[Field] = (), settings: Iterable[str] = (), rest: bool = False
+) -> Parsed:
+    """`settings` names the Config fields that the command takes. `rest` allows words that are not flags."""
+    own, shared = {field.name: field for field in options}, {name: CONFIG_FIELDS[name] for name in settings}
+    if {"-h", "--help", "-help", "--helpfull"} & set(words):
+        print("\n".join([usage.strip(), "", *_describe([*own.values(), *shared.values()])]))
+        print("\nFlags take hyphens or underscores. --flagfile=F reads more of them from a file.")
+        raise SystemExit(0)
+    fields = {alias: shared[name] for alias, name in ALIASES.items() if name in shared} | shared | own
+    if "is_cpu_ps" in fields:
+        fields["is_cpu_ps"] = option("is_cpu_ps", bool, True, "")
+    values = flags.FlagValues()
+    for name in fields:
+        flags.DEFINE_string(name, None, name, flag_values=values, module_name=__name__)
+    extra = values(["", *_canonical(list(_without_flagfiles(words)), fields)])[1:]
+    if extra and not rest:
+        raise UserError(f"{extra[0]!r} is not a flag; write flags as --name=value, or see --help.")
+    given = {name: values[name].value for name in fields if values[name].present}
+    for name, field in own.items():
+        if field.metadata.get("required") and not given.get(name):
+            raise UserError(f"{flag_name(name)} is missing; add it, or see --help.")
+    typed = {name: parse_field(field, given[name]) if name in given else field.default for name, field in own.items()}
+    return Parsed(typed, {name: value for name, value in given.items() if name not in own}, extra)

@@ -1,0 +1,35 @@
+"""main.py benchmark"""
+
+import time
+from pathlib import Path
+
+from cifar10_estimator.cli.arguments import option
+from cifar10_estimator.cli.training_flags import parse_training
+from cifar10_estimator.errors import UserError
+from cifar10_estimator.files import write_json
+
+_USAGE = """usage: cifar10-estimator benchmark [--synthetic] [--json=F] [training flags]
+
+Times the real training step. --job-dir is needed only to keep the summaries or a --profile-steps trace."""
+_OPTIONS = [
+    option("steps", int, 50, "Steps to time.", least=1),
+    option("warmup", int, 10, "Steps to take first.", least=1),
+    option("json", str, "", "A file to save the figures in."),
+]
+
+
+def run(words: list[str]) -> None:
+    started = time.time()
+    config, options = parse_training(words, _USAGE, _OPTIONS, needs_job_dir=False)
+    if config.job_dir and Path(config.job_dir, "config.json").exists():
+        raise UserError(f"{config.job_dir} holds a training run; give the benchmark another --job-dir, or none.")
+    from cifar10_estimator.training.benchmark import benchmark
+
+    figures = benchmark(config, options["steps"], options["warmup"], started)
+    print(
+        f"{figures['images_per_sec']:,.1f} images/s (median of {options['steps']} steps; 10th to 90th percentile "
+        f"{figures['images_per_sec_p10']:,.1f} to {figures['images_per_sec_p90']:,.1f})\n"
+        f"first step after {figures['first_step_s']:.1f} s, peak memory {figures['peak_memory_mb']:,.0f} MiB"
+    )
+    if options["json"]:
+        write_json(Path(options["json"]).expanduser(), figures)

@@ -1,0 +1,53 @@
+"""The flags of the commands that open a trained job."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cifar10_estimator.cli.arguments import Field, Parsed, option, parse
+from cifar10_estimator.config import parse_settings
+from cifar10_estimator.errors import UserError
+
+if TYPE_CHECKING:
+    from cifar10_estimator.training.trained import TrainedModel
+
+_CHECKPOINT = option("checkpoint", str, "latest", "latest, best or a step.")
+_SETTINGS = (
+    "job_dir",
+    "data_dir",
+    "eval_batch_size",
+    "num_gpus",
+    "require_gpus",
+    "data_format",
+    "xla",
+    "cpu_kernels",
+    "num_intra_threads",
+    "num_inter_threads",
+    "log_device_placement",
+)
+
+
+def subset_option(default: str) -> Field:
+    return option("subset", str, default, "Which records; test is eval.", choices=("train", "validation", "eval", "test"))
+
+
+def subset_of(parsed: Parsed) -> str:
+    return parsed.options["subset"].replace("test", "eval")
+
+
+def parse_job(words: Sequence[str], usage: str, options: Sequence[Field], rest: bool = False) -> Parsed:
+    usage += "\nThe data folder, batch size and tower count default to the job's own."
+    parsed = parse(words, usage, [*options, _CHECKPOINT], _SETTINGS, rest)
+    job_dir, checkpoint = parse_settings(parsed.settings).get("job_dir"), parsed.options["checkpoint"]
+    if not job_dir or not Path(job_dir).expanduser().is_dir():
+        raise UserError(f"--job-dir{f'={job_dir} does not exist' if job_dir else ' is missing'}; give a training run's folder.")
+    if checkpoint not in ("latest", "best") and not checkpoint.isdecimal():
+        raise UserError(f"--checkpoint={checkpoint} is not known; give latest, best or a step number.")
+    return parsed
+
+
+def open_job(parsed: Parsed) -> "TrainedModel":
+    from cifar10_estimator.training.trained import TrainedModel
+
+    settings = parse_settings(parsed.settings)
+    return TrainedModel(Path(settings.pop("job_dir")).expanduser(), parsed.options["checkpoint"], **settings)

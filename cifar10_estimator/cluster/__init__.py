@@ -1,0 +1,1 @@
+"""Training on several machines: TF_CONFIG, the launcher and Ray."""

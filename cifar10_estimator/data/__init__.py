@@ -1,0 +1,1 @@
+"""Raw formats, records, augmentation and batches."""

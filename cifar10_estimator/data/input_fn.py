@@ -1,0 +1,72 @@
+"""Batches as tf.data pipelines, made ahead of the step that needs them."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.data.batches import Batches
+from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.manifest import Shape
+from cifar10_estimator.errors import UserError
+
+_PREFETCH = 2
+_LARGE_IMAGE_BYTES = 64 * 64 * 3
+# An exception on a tf.data thread reaches the caller only as the text of an OpError.
+_faults: list[UserError | OSError] = []
+
+
+@contextlib.contextmanager
+def plain_input_errors() -> Iterator[None]:
+    """Raises a fault in the data as itself."""
+    try:
+        yield
+    except tf.errors.OpError:
+        if _faults:
+            raise _faults[0] from None
+        raise
+    finally:
+        _faults.clear()
+
+
+def _pipeline(
+    numbers: tf.data.Dataset, make: Callable[[int], tuple[np.ndarray, np.ndarray]], size: int | None, shape: Shape
+) -> tf.data.Dataset:
+    def guarded(number: int) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            return make(number)
+        except (UserError, OSError) as error:
+            _faults.append(error)
+            raise
+
+    def load(number: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        images, labels = tf.numpy_function(guarded, [number], [tf.uint8, tf.int32])
+        return {"image": tf.ensure_shape(images, (size, *shape))}, tf.ensure_shape(labels, [size])
+
+    # Decoding and resizing release the interpreter lock, so large images gain from threads.
+    threads = min(os.cpu_count() or 1, 16) if math.prod(shape) > _LARGE_IMAGE_BYTES else None
+    return numbers.map(tf.autograph.experimental.do_not_convert(load), num_parallel_calls=threads)
+
+
+def training_input(batches: Batches, first_step: Tensor) -> tf.data.Dataset:
+    steps = tf.data.Dataset.range(first_step, tf.int64.max)
+    return _pipeline(steps, batches, batches.share.size, batches.shape).prefetch(_PREFETCH)
+
+
+def evaluation_input(examples: Examples, batch_size: int, shape: Shape) -> tf.data.Dataset:
+    """Every example once, in order, with a short last batch."""
+    count = math.ceil(len(examples) / batch_size)
+
+    def make(number: int) -> tuple[np.ndarray, np.ndarray]:
+        positions = np.arange(number * batch_size, min((number + 1) * batch_size, len(examples)))
+        return examples.read(positions), examples.labels[positions]
+
+    @tf.autograph.experimental.do_not_convert
+    def with_size(features: dict[str, Tensor], labels: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        # Estimator averages the loss over batches; dividing by this makes that the mean over examples.
+        return {**features, "mean_batch_size": tf.constant(len(examples) / count)}, labels
+
+    return _pipeline(tf.data.Dataset.range(count), make, None, shape).map(with_size).prefetch(_PREFETCH)

@@ -1,0 +1,74 @@
+"""What every raw-format reader hands to the converter."""
+
+import gzip
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from cifar10_estimator.data.images import files_under, is_hidden
+from cifar10_estimator.data.manifest import Shape
+from cifar10_estimator.errors import UserError, first_line
+
+ARCHIVES = (".tar.gz", ".tgz", ".tar", ".zip", ".tar.bz2", ".tar.xz")
+
+
+@dataclass(frozen=True)
+class RawSubset:
+    labels: np.ndarray
+    image: Callable[[int], np.ndarray]  # may raise UnreadableImage
+    ids: Sequence[str] | None = None
+
+    @classmethod
+    def of_arrays(cls, pixels: np.ndarray, labels: np.ndarray) -> "RawSubset":
+        return cls(labels, pixels.__getitem__)
+
+
+@dataclass(frozen=True)
+class Source:
+    shape: Shape
+    class_names: tuple[str, ...]
+    subsets: dict[str, RawSubset]
+
+
+def _archive_members(path: Path, wanted: Callable[[str], object]) -> Iterator[tuple[str, bytes]]:
+    """Reads members straight into memory: nothing is unpacked, so their paths cannot matter."""
+
+    def is_wanted(member: str) -> bool:
+        name = PurePosixPath(member).name
+        return bool(wanted(name)) and not is_hidden(name)
+
+    try:
+        if tarfile.is_tarfile(path) or not zipfile.is_zipfile(path):
+            with tarfile.open(path) as tar:
+                for member in tar:
+                    if member.isfile() and is_wanted(member.name) and (file := tar.extractfile(member)):
+                        yield member.name, file.read()
+        else:
+            with zipfile.ZipFile(path) as archive:
+                for entry in archive.infolist():
+                    if not entry.is_dir() and is_wanted(entry.filename):
+                        yield entry.filename, archive.read(entry)
+    except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise UserError(f"{path} is not a whole tar or zip archive ({first_line(error)}); get it again.") from None
+
+
+def read_files(source: Path, wanted: Callable[[str], object]) -> dict[str, bytes]:
+    """The wanted files by base name, from a folder, an archive, or archives in a folder, at any depth."""
+    if not source.exists():
+        raise UserError(f"{source} does not exist; give --source an archive or a folder.")
+    paths = list(files_under(source)) if source.is_dir() else [source]
+    loose = [path for path in paths if wanted(path.name)]
+    found = [(str(path), path.read_bytes()) for path in loose]
+    for path in paths:
+        if not found and (path == source or path.name.lower().endswith(ARCHIVES)):
+            found = list(_archive_members(path, wanted))
+    contents: dict[str, bytes] = {}
+    for place, content in found:
+        if contents.setdefault(PurePosixPath(place).name, content) != content:
+            raise UserError(f"{source} holds two different files named like {place}; point --source at one set.")
+    return contents

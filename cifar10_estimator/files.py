@@ -1,0 +1,86 @@
+"""File writes that either happen whole or not at all."""
+
+import csv
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cifar10_estimator.errors import UserError
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cifar10_estimator"
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path that becomes `path` if the block succeeds."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder; give a file name.")
+    if path.is_char_device() or path.is_fifo():  # such as /dev/stdout, which a rename would destroy
+        yield path
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield scratch
+        flush_to_disk(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def read_text(path: Path) -> str:
+    """Reads text as editors save it: UTF-8 or UTF-16, with or without a byte-order mark."""
+    content = path.read_bytes()
+    try:
+        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
+def read_json(path: Path, fix: str, newest_version: int | None = None) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); {fix}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object; {fix}.")
+    if newest_version is not None:
+        version = value.get("format_version")
+        if not isinstance(version, int):
+            raise UserError(f"{path} was not written by cifar10-estimator (no format_version); {fix}.")
+        if version > newest_version:
+            raise UserError(f"{path} has format version {version}; upgrade cifar10-estimator to read it.")
+    return value
+
+
+def _inert(cell: object) -> object:
+    """A leading quote keeps a spreadsheet from running text as a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
+    return f"'{cell}" if is_formula else cell
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with (
+        replacing(path) as scratch,
+        scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(header)
+        writer.writerows([_inert(cell) for cell in row] for row in rows)

@@ -1,0 +1,105 @@
+"""The spatial ops on one kind of device: layout, precision and choice of kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.kernels import ops as kernels
+
+
+def to_last(x: Tensor) -> Tensor:
+    return tf.transpose(x, [0, 2, 3, 1])
+
+
+def to_first(x: Tensor) -> Tensor:
+    return tf.transpose(x, [0, 3, 1, 2])
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The default is plain TensorFlow, float32 and channels last, which runs anywhere."""
+
+    channels_first: bool = False
+    dtype: Any = tf.float32
+    own_kernels: bool = False
+    # TensorFlow's CPU convolutions either reject channels first or take minutes a step over it.
+    has_channels_first_ops: bool = False
+
+    def _first(self, x: Tensor) -> bool:
+        return self.channels_first and x.shape.rank == 4
+
+    def channels(self, x: Tensor) -> int:
+        return x.shape[1 if self._first(x) else -1]
+
+    def spatial_axes(self, x: Tensor) -> list[int]:
+        return [] if x.shape.rank == 2 else [2, 3] if self._first(x) else [1, 2]
+
+    def from_last(self, x: Tensor) -> Tensor:
+        return to_first(x) if self._first(x) else x
+
+    def as_last(self, x: Tensor) -> Tensor:
+        return to_last(x) if self._first(x) else x
+
+    def per_channel(self, values: Tensor, x: Tensor) -> Tensor:
+        """Shapes [channels], or [examples, channels], to broadcast against x."""
+        values = tf.cast(values, x.dtype)
+        if self._first(x):
+            return values[..., None, None]
+        return values[:, None, None, :] if x.shape.rank == 4 and values.shape.rank == 2 else values
+
+    def pad(self, x: Tensor, pixels: int = 0, channels: tuple[int, int] = (0, 0)) -> Tensor:
+        spatial = [(pixels, pixels)] * 2
+        return tf.pad(x, [(0, 0), channels, *spatial] if self._first(x) else [(0, 0), *spatial, channels])
+
+    def in_layout(self, op: Callable[[Tensor, str], Tensor], x: Tensor) -> Tensor:
+        """Calls `op(x, data_format)` in a layout that the device has kernels for."""
+        if not self._first(x):
+            return op(x, "NHWC")
+        return op(x, "NCHW") if self.has_channels_first_ops else to_first(op(to_last(x), "NHWC"))
+
+    def convolve(self, x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
+        keeps_size = stride == 1 and 2 * padding + 1 == kernel.shape[0]
+        if self.own_kernels and keeps_size and kernels.fits_conv(x, tuple(kernel.shape)):
+            return kernels.conv(x, kernel)
+        # A separate pad: a convolution with explicit padding falls off oneDNN.
+        x = x if keeps_size or not padding else self.pad(x, padding)
+        kernel, mode = tf.cast(kernel, x.dtype), "SAME" if keeps_size else "VALID"
+        return self.in_layout(lambda x, layout: tf.nn.conv2d(x, kernel, stride, mode, layout), x)
+
+    def max_pool(self, x: Tensor, size: int, stride: int) -> Tensor:
+        if self.own_kernels and size == stride == 2 and kernels.fits_max_pool(x):
+            return kernels.max_pool(x)
+        return self.in_layout(lambda x, layout: tf.nn.max_pool2d(x, size, stride, "SAME", layout), x)
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        if bias.shape.rank == 2 or self._first(x):
+            return x + self.per_channel(bias, x)
+        return tf.nn.bias_add(x, tf.cast(bias, x.dtype))
+
+    def fused_norm(
+        self, x: Tensor, scale: Tensor, offset: Tensor, epsilon: float, stored: tuple[Tensor, Tensor] | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """TensorFlow's fused batch norm. Without `stored` moments it returns the batch's."""
+        mean, variance = stored or (tf.zeros([0]), tf.zeros([0]))
+        moments: list[Tensor] = []
+
+        def normalise(x: Tensor, layout: str) -> Tensor:
+            outputs = tf.raw_ops.FusedBatchNormV3(
+                x=x,
+                scale=scale,
+                offset=offset,
+                mean=mean,
+                variance=variance,
+                epsilon=epsilon,
+                data_format=layout,
+                is_training=stored is None,
+            )
+            moments.extend(outputs[1:3])
+            return outputs[0]
+
+        y = self.in_layout(normalise, x)
+        if stored:
+            return y, mean, variance
+        count = x.shape.num_elements() // self.channels(x)
+        return y, moments[0], moments[1] * ((count - 1) / count)  # undoes Bessel's correction

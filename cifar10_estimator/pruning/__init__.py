@@ -1,0 +1,1 @@
+"""Magnitude pruning while training, and the smaller models that it leaves."""

@@ -1,0 +1,87 @@
+"""--pruning_hparams, with the names and defaults of tf.contrib.model_pruning."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from cifar10_estimator.config import parse_field, setting
+from cifar10_estimator.errors import UserError, nearest
+from cifar10_estimator.hparams import parse_pairs
+
+_FLAG = "--pruning_hparams"
+
+
+@dataclass(frozen=True)
+class PruningSettings:
+    name: str = setting("model_pruning", "Prefix of the summaries.")
+    begin_pruning_step: int = setting(0, "First step at which masks change.", least=0)
+    end_pruning_step: int = setting(-1, "Last such step; -1 is never.", least=-1)
+    pruning_frequency: int = setting(10, "Steps between mask updates.", least=1)
+    threshold_decay: float = setting(0.0, "Decay of each threshold's moving average.", least=0, below=1)
+    block_height: int = setting(1, "Rows of a block.", least=1)
+    block_width: int = setting(1, "Columns of a block.", least=1)
+    block_pooling_function: str = setting("AVG", "A block's magnitude.", choices=("AVG", "MAX"))
+    weight_sparsity_map: tuple[str, ...] = setting((), "Targets by layer, as name:sparsity.")
+    do_not_prune: tuple[str, ...] = setting((), "Layers to leave dense.")
+    initial_sparsity: float = setting(0.0, "Sparsity at the schedule's start.", least=0, below=1)
+    target_sparsity: float = setting(0.5, "Sparsity at its end.", least=0, below=1)
+    sparsity_function_begin_step: int = setting(0, "The schedule's start.", least=0)
+    sparsity_function_end_step: int = setting(100, "Its end.", least=0)
+    sparsity_function_exponent: float = setting(3.0, "Its curve.", above=0)
+    schedule_fractions: tuple[float, ...] = setting((), "Its start and end as parts of the run.", least=0, most=1)
+    sparsity_structure: str = setting("unstructured", "What goes together.", choices=("unstructured", "2:4", "channel"))
+    use_tpu: bool = setting(False, "Has no effect.")
+    nbins: int = setting(256, "Has no effect: thresholds are exact.", least=1)
+
+    def layer_targets(self) -> dict[str, float]:
+        targets = {}
+        field = next(field for field in dataclasses.fields(self) if field.name == "target_sparsity")
+        for entry in filter(None, (entry.strip("'\"") for entry in self.weight_sparsity_map)):
+            layer, _, target = entry.rpartition(":")
+            if not layer:
+                raise UserError(f"{_FLAG}: weight_sparsity_map has {entry!r}; write [conv1:0.9,conv2:0.8].")
+            targets[layer] = parse_field(field, target, f"{_FLAG}: weight_sparsity_map's {layer}")
+        return targets
+
+    def for_run(self, total_steps: int) -> "PruningSettings":
+        if not self.schedule_fractions:
+            return self
+        begin, end = (round(fraction * total_steps) for fraction in self.schedule_fractions)
+        frequency = min(self.pruning_frequency, max(1, end - begin))
+        return dataclasses.replace(
+            self, sparsity_function_begin_step=begin, sparsity_function_end_step=end, pruning_frequency=frequency
+        )
+
+
+def parse_pruning(text: str) -> PruningSettings | None:
+    if not text.strip():
+        return None
+    fields, values = {field.name: field for field in dataclasses.fields(PruningSettings)}, {}
+    for name, value in parse_pairs(text, _FLAG).items():
+        if name not in fields:
+            raise UserError(f"{_FLAG} has no setting {name}; did you mean {nearest(name, fields)}?")
+        values[name] = parse_field(fields[name], value, f"{_FLAG}: {name}")
+    settings = PruningSettings(**values)
+    fractions, structure = settings.schedule_fractions, settings.sparsity_structure
+    targets = [settings.target_sparsity, *settings.layer_targets().values()]
+    for wrong, message in (
+        (
+            settings.sparsity_function_end_step < settings.sparsity_function_begin_step,
+            "sparsity_function_end_step is before sparsity_function_begin_step; raise it",
+        ),
+        (
+            0 <= settings.end_pruning_step < settings.begin_pruning_step,
+            "end_pruning_step is before begin_pruning_step; raise it, or use -1",
+        ),
+        (
+            fractions and (len(fractions) != 2 or fractions[0] > fractions[1]),
+            "schedule_fractions is not a start and an end; write it as [0.1,0.6]",
+        ),
+        (structure == "2:4" and max(targets) > 0.5, "2:4 sparsity cannot pass 0.5; lower the target"),
+        (
+            structure != "unstructured" and settings.block_height * settings.block_width > 1,
+            f"blocks do not combine with sparsity_structure={structure}; drop one of them",
+        ),
+    ):
+        if wrong:
+            raise UserError(f"{_FLAG}: {message}.")
+    return settings

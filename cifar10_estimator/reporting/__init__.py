@@ -1,0 +1,1 @@
+"""What a run shows: progress, TensorBoard summaries and pictures."""

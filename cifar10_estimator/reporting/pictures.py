@@ -1,0 +1,59 @@
+"""Pictures for TensorBoard and for files."""
+
+import io
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+MOST_DRAWN_CLASSES = 100
+_FONT_SIZE = 12
+
+
+def png(image: Image.Image) -> bytes:
+    encoded = io.BytesIO()
+    image.save(encoded, "PNG")
+    return encoded.getvalue()
+
+
+def sheet(images: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
+    """uint8 images in a grid, enlarged if small, each with any caption under it."""
+    count, rows, columns, _ = images.shape
+    zoom = max(1, (96 if captions else 56) // max(rows, columns))
+    caption_height = (_FONT_SIZE + 4) * max((caption.count("\n") + 1 for caption in captions), default=0)
+    cell_width, cell_height = columns * zoom + 4, rows * zoom + 4 + caption_height
+    across = math.ceil(math.sqrt(count))
+    canvas = Image.new("RGB", (across * cell_width, math.ceil(count / across) * cell_height), "white")
+    draw, font = ImageDraw.Draw(canvas), ImageFont.load_default(_FONT_SIZE)
+    for number, pixels in enumerate(images):
+        left, top = number % across * cell_width + 2, number // across * cell_height + 2
+        tile = Image.fromarray(np.ascontiguousarray(np.broadcast_to(pixels, (rows, columns, 3))))
+        canvas.paste(tile.resize((columns * zoom, rows * zoom), Image.Resampling.NEAREST), (left, top))
+        if captions:
+            lines = (line[: cell_width // 6] for line in captions[number].splitlines())
+            draw.text((left, top + rows * zoom), "\n".join(lines), "black", font, spacing=2)
+    return canvas
+
+
+def confusion_picture(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
+    """True classes run down, predicted ones across."""
+    cell, margin = 40 if len(names) <= 20 else 14, 110
+    side = margin + cell * len(names)
+    font = ImageFont.load_default(_FONT_SIZE)
+    labels = Image.new("RGB", (margin, side), "white")
+    for number, name in enumerate(names):
+        ImageDraw.Draw(labels).text((4, margin + (number + 0.5) * cell), name[:16], "black", font, "lm")
+    canvas = Image.new("RGB", (side, side), "white")
+    canvas.paste(labels.rotate(90, expand=True), (0, 0))
+    canvas.paste(labels, (0, 0))
+    draw = ImageDraw.Draw(canvas)
+    draw.text((4, margin - 40), "across: predicted\ndown: true", "gray", font)
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    for (row, column), share in np.ndenumerate(shares):
+        left, top, ink = margin + column * cell, margin + row * cell, math.sqrt(share)
+        draw.rectangle((left, top, left + cell, top + cell), (255 - int(235 * ink), 255 - int(170 * ink), 255 - int(95 * ink)))
+        if cell >= 40:
+            centre = left + cell / 2, top + cell / 2
+            draw.text(centre, str(int(counts[row, column])), "white" if ink > 0.6 else "black", font, "mm")
+    return canvas

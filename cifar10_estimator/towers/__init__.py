@@ -1,0 +1,1 @@
+"""Devices, the pure tower step, and how gradients meet."""

@@ -1,0 +1,61 @@
+"""Splitting a batch over towers, and averaging what comes back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from cifar10_estimator.compat import Tensor, nccl_sum, tf
+
+_T = TypeVar("_T")
+
+
+def split_sizes(total: Any, parts: int) -> list[Any]:
+    """As equal as can be, the larger first. `total` may be a number or a tensor."""
+    return [(total + parts - 1 - part) // parts for part in range(parts)]
+
+
+def run_towers(tower: Callable[..., _T], devices: Sequence[str], *batch: Tensor) -> tuple[list[_T], list[Any]]:
+    """Calls `tower` on each device with its own slice of each tensor. Returns the results and slice sizes.
+
+    A device that would get no examples is left out, if the batch size is known when the graph is built.
+    """
+    total = batch[0].shape[0]
+    if total is None:
+        sizes = split_sizes(tf.shape(batch[0])[0], len(devices))
+    else:
+        sizes = split_sizes(total, min(total, len(devices)))
+    slices = zip(*(tf.split(tensor, sizes) for tensor in batch))
+    results = []
+    for number, (device, arguments) in enumerate(zip(devices, slices)):
+        with tf.device(device), tf.name_scope(f"tower_{number}"):
+            results.append(tower(*arguments))
+    return results, sizes
+
+
+def average_gradients(tower_gradients: Sequence[Sequence[Tensor]], sizes: Sequence[Any]) -> list[Tensor]:
+    """From each tower's gradients of its mean loss (towers × variables), those of the whole batch's mean."""
+    if len(tower_gradients) != len(sizes) or len({len(gradients) for gradients in tower_gradients}) != 1:
+        raise ValueError("average_gradients needs one size, and equally many gradients, for each tower")
+    shares = [tf.cast(size, tf.float32) / tf.cast(sum(sizes), tf.float32) for size in sizes]
+    averaged = []
+    for gradients in zip(*tower_gradients):
+        # A tower that got no examples has NaN for a mean, and a share of zero.
+        terms = [
+            tf.math.multiply_no_nan(tf.convert_to_tensor(gradient), tf.cast(share, gradient.dtype))
+            for gradient, share in zip(gradients, shares)
+            if gradient is not None
+        ]
+        averaged.append(tf.add_n(terms) if terms else None)
+    return averaged
+
+
+def sum_onto(parts: Sequence[Tensor], destinations: Sequence[str], nccl: bool) -> list[Tensor]:
+    """The sum of one tensor from each tower, on each destination."""
+    if nccl and len(parts) == len(destinations) > 1:
+        return nccl_sum(list(parts))
+    with tf.device(destinations[0]):
+        total = tf.add_n(list(parts)) if len(parts) > 1 else parts[0]
+    copies = []
+    for destination in destinations:
+        with tf.device(destination):
+            copies.append(tf.identity(total))
+    return copies

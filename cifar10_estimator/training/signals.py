@@ -1,0 +1,36 @@
+"""Ctrl-C and SIGTERM wait for a checkpoint while there are unsaved steps."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from cifar10_estimator.errors import Interrupted
+
+
+class _Stop:
+    has_unsaved_steps = False
+    requested: int | None = None  # the signal
+
+
+stop = _Stop()
+
+
+def _handle(number: int, frame: Any) -> None:
+    impatient = number == stop.requested == signal.SIGINT  # a second Ctrl-C
+    if impatient or not stop.has_unsaved_steps:
+        raise Interrupted(number)
+    stop.requested = number
+
+
+@contextlib.contextmanager
+def saving_on_signals() -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, _handle) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    try:
+        yield
+    finally:
+        stop.has_unsaved_steps, stop.requested = False, None
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,31 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+# Keep in step with SUPPORTED_TENSORFLOW in cifar10_estimator/compat.py.
+TENSORFLOW = ">=2.22,<2.23"
+
+setup(
+    name="cifar10-estimator",
+    version="0.1.0",
+    description="Multi-tower image classifier training with Estimator on today's TensorFlow",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["cifar10_estimator", "cifar10_estimator.*"]),
+    package_data={"cifar10_estimator": ["py.typed", "kernels/*.cc", "kernels/*.h"]},
+    install_requires=[
+        f"tensorflow{TENSORFLOW}",
+        "tensorflow-estimator==2.15.0",
+        "tensorboard>=2.22",
+        "absl-py>=2.1",
+        "numpy>=1.26",
+        "pillow>=10.1",
+    ],
+    extras_require={
+        "gpu": [f"tensorflow[and-cuda]{TENSORFLOW}"],
+        "ray": ["ray>=2.40"],
+        "dev": ["pytest>=8", "pytest-xdist", "pytest-timeout", "ruff", "mypy"],
+    },
+    entry_points={"console_scripts": ["cifar10-estimator=cifar10_estimator.cli:main"]},
+)

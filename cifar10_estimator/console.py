@@ -21,8 +21,8 @@ def warn(message: str) -> None:
 class StatusLine:
     """Redraws in place on a terminal; anywhere else it is an occasional plain line."""
 
-    def __init__(self) -> None:
-        self._shown_at = -float("inf")
+    def __init__(self, quiet_at_first: bool = False) -> None:
+        self._shown_at = time.monotonic() if quiet_at_first else -float("inf")
 
     def due(self) -> bool:
         interval = TERMINAL_INTERVAL_SECS if sys.stderr.isatty() else PLAIN_INTERVAL_SECS

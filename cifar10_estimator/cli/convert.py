@@ -14,7 +14,9 @@ _SPELLINGS = {"cifar_10": "cifar10", "cifar_100": "cifar100", "images": "folder"
 _OPTIONS = [
     option("dataset", str, "cifar10", "The source's format.", choices=(*_DATASETS, *_SPELLINGS)),
     option("source", str, "", "An archive or a folder."),
-    option("image_size", int | None, None, "folder: the side that images are resized and cropped to.", least=8, most=1024),
+    option(
+        "image_size", int | None, None, "folder: the side that images are resized and cropped to.", least=8, most=1024
+    ),
     option("shard_mb", float, 128, "Image megabytes in one file.", above=0),
 ]
 

@@ -28,7 +28,9 @@ _SETTINGS = (
 
 
 def subset_option(default: str) -> Field:
-    return option("subset", str, default, "Which records; test is eval.", choices=("train", "validation", "eval", "test"))
+    return option(
+        "subset", str, default, "Which records; test is eval.", choices=("train", "validation", "eval", "test")
+    )
 
 
 def subset_of(parsed: Parsed) -> str:
@@ -40,7 +42,9 @@ def parse_job(words: Sequence[str], usage: str, options: Sequence[Field], rest: 
     parsed = parse(words, usage, [*options, _CHECKPOINT], _SETTINGS, rest)
     job_dir, checkpoint = parse_settings(parsed.settings).get("job_dir"), parsed.options["checkpoint"]
     if not job_dir or not Path(job_dir).expanduser().is_dir():
-        raise UserError(f"--job-dir{f'={job_dir} does not exist' if job_dir else ' is missing'}; give a training run's folder.")
+        raise UserError(
+            f"--job-dir{f'={job_dir} does not exist' if job_dir else ' is missing'}; give a training run's folder."
+        )
     if checkpoint not in ("latest", "best") and not checkpoint.isdecimal():
         raise UserError(f"--checkpoint={checkpoint} is not known; give latest, best or a step number.")
     return parsed

@@ -21,7 +21,10 @@ def run(words: list[str]) -> None:
     trained, output = open_job(parsed), Path(parsed.options["output"]).expanduser()
     from cifar10_estimator.data.inputs import open_inputs
 
-    examples, names = open_inputs([parsed.options["input"], *parsed.rest], trained.data, output), trained.data.class_names
+    examples, names = (
+        open_inputs([parsed.options["input"], *parsed.rest], trained.data, output),
+        trained.data.class_names,
+    )
     rows = (
         (examples.id_of(position), each.argmax(), names[each.argmax()], f"{each.max():.6f}")
         for position, each in enumerate(trained.probabilities(examples))

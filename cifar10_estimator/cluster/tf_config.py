@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,6 +52,14 @@ class Cluster:
 
     def describe(self, task: Task) -> str:
         return f"{task.name} at {self.address(task)}"
+
+    def is_listening(self, task: Task) -> bool:
+        host, _, port = self.address(task).rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        except OSError:
+            return False
+        return True
 
 
 def _malformed(fault: str) -> UserError:

@@ -80,7 +80,11 @@ def _names(files: dict[str, bytes], text_file: str, pickled_file: str, key: str)
 
 def read_cifar10(source: Path) -> Source:
     files = read_files(source, CIFAR10_FILE.fullmatch)
-    batches = {"train": [f"data_batch_{i}" for i in range(1, 5)], "validation": ["data_batch_5"], "eval": ["test_batch"]}
+    batches = {
+        "train": [f"data_batch_{i}" for i in range(1, 5)],
+        "validation": ["data_batch_5"],
+        "eval": ["test_batch"],
+    }
     subsets = {
         subset: RawSubset.of_arrays(*map(np.concatenate, zip(*(_batch(files, source, name, 1) for name in names))))
         for subset, names in batches.items()

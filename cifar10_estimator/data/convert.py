@@ -62,7 +62,7 @@ def _write_shard(path: Path, part: Part, pool: ThreadPoolExecutor, unreadable: l
         except UnreadableImage as error:
             return f"{name}: {error}"
 
-    written, status = 0, console.StatusLine()
+    written, status = 0, console.StatusLine(quiet_at_first=True)
     with tf.io.TFRecordWriter(str(path)) as writer:
         for start in range(0, len(positions), _CHUNK):
             chunk = positions[start : start + _CHUNK]
@@ -74,9 +74,9 @@ def _write_shard(path: Path, part: Part, pool: ThreadPoolExecutor, unreadable: l
                 else:
                     writer.write(record)
                     written += 1
-            if start:
-                status.show(f"Writing {path.name}: {start + len(chunk):,} of {len(positions):,}")
+            status.show(f"Writing {path.name}: {start + len(chunk):,} of {len(positions):,}")
     flush_to_disk(path)
+    console.say(f"Wrote {written:,} examples to {path.name}.")
     return written
 
 
@@ -154,7 +154,7 @@ def convert(
         os.close(lock)
     counts = ", ".join(f"{count:,} {subset}" for subset, count in manifest.counts.items())
     skipped = f"; {len(manifest.unreadable):,} unreadable, listed in {FILE_NAME}" if manifest.unreadable else ""
-    console.say(f"Wrote {counts} examples of {len(manifest.class_names)} classes to {data_dir}{skipped}.")
+    console.say(f"{data_dir} holds {counts} examples of {len(manifest.class_names)} classes{skipped}.")
 
 
 def is_unconverted(data_dir: Path) -> bool:

@@ -64,7 +64,7 @@ def read_folder(source: Path, side: int | None) -> Source:
     paths = [path for examples in found.values() for path, _ in examples]
     if strays := sorted(set(images.files_under(source)) - set(paths)):
         console.say(f"Passing over {len(strays):,} files that are not images in a class folder, such as {strays[0]}.")
-    names = sorted({name for _, name in found["train"]}, key=lambda name: (name.zfill(20) if name.isdecimal() else name))
+    names = sorted({name for _, name in found["train"]}, key=lambda name: name.zfill(20) if name.isdecimal() else name)
     if len(names) < 2:
         raise UserError(f"{source} has images of {len(names)} classes; put each class in a folder of its own.")
     shape, label_of = _shape(paths, side), {name: label for label, name in enumerate(names)}

@@ -27,7 +27,9 @@ def _expand(given: str) -> list[Path]:
     paths = []
     for path in map(Path, matches):
         inside = images.files_under(path) if path.is_dir() else ()
-        paths += [p for p in inside if images.is_image(p) or _RECORD_NAME.fullmatch(p.name)] if path.is_dir() else [path]
+        paths += (
+            [p for p in inside if images.is_image(p) or _RECORD_NAME.fullmatch(p.name)] if path.is_dir() else [path]
+        )
     return paths
 
 

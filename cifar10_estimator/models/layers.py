@@ -84,11 +84,13 @@ class Layers:
         place: Place | None = None,
         pool_moments: PoolMoments | None = None,
         taps: list[Tap] | None = None,
+        unfused: bool = False,
     ) -> None:
+        """A `place` makes it a training pass. `unfused` spells batch norm out, for per-example gradients."""
         self.training = place is not None
         self._weights, self._backend, self._epsilon = weights, backend, epsilon
         self._place, self._pool_moments, self._taps = place, pool_moments, taps
-        self._prefix = ""
+        self._unfused, self._prefix = unfused, ""
         self._moments: dict[str, tuple[Tensor, Tensor]] = {}  # by the stored mean's name
         self._activations: dict[str, Tensor] = {}
 
@@ -226,7 +228,7 @@ class Layers:
         mean = self._get(mean_name, WeightSpec(shape, ZEROS, "mean"))
         variance = self._get(f"{name}/moving_variance", WeightSpec(shape, ONES, "variance"))
 
-        if x.shape.rank == 2 or self._pool_moments or self._taps is not None:
+        if x.shape.rank == 2 or self._pool_moments or self._unfused:
             if self.training:
                 mean, variance = self._shared_moments(mean_name, x)
             gain = gamma * tf.math.rsqrt(variance + epsilon)

@@ -26,7 +26,7 @@ def clip_factors(model: Model, backend: Backend, limit: float) -> ExampleFactors
     @tf.function(autograph=False)
     def norms(weights: dict[str, Tensor], images: Tensor, labels: Tensor, place: Place) -> Tensor:
         def losses(own: Mapping[str, Tensor], taps: list[Tap]) -> Tensor:
-            net = Layers(own, backend, model.config.batch_norm_epsilon, place, taps=taps)
+            net = Layers(own, backend, model.config.batch_norm_epsilon, place, taps=taps, unfused=True)
             return objective.per_example(net, images, labels)[0]
 
         masks = {name: weights[mask_name(name)] for name in wanted if mask_name(name) in weights}

@@ -38,7 +38,9 @@ def _reachable(start: Tensor, names: Mapping[object, str], barriers: set[object]
     return found
 
 
-def _backward(losses_of: TappedLosses, weights: Mapping[str, Tensor], wanted: list[str]) -> tuple[list[_Use], dict[str, Tensor]]:
+def _backward(
+    losses_of: TappedLosses, weights: Mapping[str, Tensor], wanted: list[str]
+) -> tuple[list[_Use], dict[str, Tensor]]:
     own = {name: tf.identity(value) for name, value in weights.items()}
     taps: list[Tap] = []
     losses = losses_of(own, taps)
@@ -95,7 +97,9 @@ def _summed(uses: list[_Use], own: Mapping[str, Tensor], backend: Backend) -> di
     return found
 
 
-def gradients(losses_of: TappedLosses, weights: Mapping[str, Tensor], wanted: list[str], backend: Backend) -> dict[str, Tensor]:
+def gradients(
+    losses_of: TappedLosses, weights: Mapping[str, Tensor], wanted: list[str], backend: Backend
+) -> dict[str, Tensor]:
     return _summed(*_backward(losses_of, weights, wanted), backend)
 
 

@@ -26,7 +26,9 @@ class Link:
 def find_links(model: Model) -> list[Link]:
     """Channels that reach a shortcut, or any op outside the layer vocabulary, have to stay."""
     traced = declaration(model)
-    position = {op: number for number, op in enumerate(traced.calls[0].output.graph.get_operations())} if traced.calls else {}
+    position = (
+        {op: number for number, op in enumerate(traced.calls[0].output.graph.get_operations())} if traced.calls else {}
+    )
     uses = Counter(name for call in traced.calls for name in call.weights)
 
     def only_user(call: LayerCall) -> LayerCall | None:

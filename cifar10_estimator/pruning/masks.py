@@ -40,7 +40,9 @@ def magnitude_mask(
             magnitudes = tf.reduce_max(tf.reshape(padded, tiled), [1, 3])
         else:
             heights, widths = (tf.minimum(side - tf.range(0, side, b), b) for side, b in zip(matrix_shape, block))
-            magnitudes = tf.reduce_sum(tf.reshape(padded, tiled), [1, 3]) / tf.cast(heights[:, None] * widths, tf.float32)
+            magnitudes = tf.reduce_sum(tf.reshape(padded, tiled), [1, 3]) / tf.cast(
+                heights[:, None] * widths, tf.float32
+            )
     decay = settings.threshold_decay
     threshold = _threshold(magnitudes, sparsity)
     threshold = decay * last_threshold + (1 - decay) * threshold if decay else threshold

@@ -52,7 +52,9 @@ def confusion_picture(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     for (row, column), share in np.ndenumerate(shares):
         left, top, ink = margin + column * cell, margin + row * cell, math.sqrt(share)
-        draw.rectangle((left, top, left + cell, top + cell), (255 - int(235 * ink), 255 - int(170 * ink), 255 - int(95 * ink)))
+        draw.rectangle(
+            (left, top, left + cell, top + cell), (255 - int(235 * ink), 255 - int(170 * ink), 255 - int(95 * ink))
+        )
         if cell >= 40:
             centre = left + cell / 2, top + cell / 2
             draw.text(centre, str(int(counts[row, column])), "white" if ink > 0.6 else "black", font, "mm")

@@ -70,7 +70,9 @@ class Summaries:
             true, predicted = divmod(int(flat), len(names))
             rows += [(names[true], names[predicted], str(mistakes[true, predicted]))] * bool(mistakes.flat[flat])
         metadata = v1.SummaryMetadata(plugin_data={"plugin_name": "text"})
-        self._add(step, [v1.Summary.Value(tag="commonest_mistakes", tensor=tf.make_tensor_proto(rows), metadata=metadata)])
+        self._add(
+            step, [v1.Summary.Value(tag="commonest_mistakes", tensor=tf.make_tensor_proto(rows), metadata=metadata)]
+        )
 
     def start(self, step: int, config: Config) -> None:
         # Tells TensorBoard to drop what a killed run wrote after its last checkpoint.

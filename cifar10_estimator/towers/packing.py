@@ -53,4 +53,8 @@ def unpack_all(buckets: Sequence[Bucket], flats: Sequence[Tensor]) -> dict[str, 
 
 
 def squared_norm(flats: Sequence[Tensor]) -> Tensor:
-    return 2 * tf.add_n([tf.nn.l2_loss(flat) for flat in flats])
+    halves = []
+    for flat in flats:
+        with tf.device(flat.device or None):  # only a number leaves the bucket's device
+            halves.append(tf.nn.l2_loss(flat))
+    return 2 * tf.add_n(halves)

@@ -1,8 +1,6 @@
 """Times the real training step, summaries included, with nothing saved or evaluated."""
 
 import dataclasses
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -12,6 +10,7 @@ import numpy as np
 
 from cifar10_estimator.compat import v1
 from cifar10_estimator.config import Config
+from cifar10_estimator.reporting.memory import peak_memory_mb
 from cifar10_estimator.towers.devices import prepare_eager
 from cifar10_estimator.training import job
 from cifar10_estimator.training.eager import train_eagerly
@@ -33,10 +32,6 @@ class _Stopwatch(v1.train.SessionRunHook):
         self.times.append(time.time())
         if len(self.times) == self._steps:
             raise _Done
-
-
-def peak_memory_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def summarise(started: float, step_ends: Sequence[float], warmup: int, batch: int) -> dict[str, float]:

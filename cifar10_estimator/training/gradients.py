@@ -116,10 +116,7 @@ class WorkerGradients:
 
         scalars = {"weight_decay": tf.add_n(penalties), "gradient_norm/ORG": tf.sqrt(squared_norm(original[0]))}
         if len(outputs) > 1:
-            squares = []
-            for device, output in zip(devices.towers, outputs):
-                with tf.device(device):
-                    squares.append(squared_norm(output.gradients))
+            squares = [squared_norm(output.gradients) for output in outputs]
             scalars |= noise_terms(squares, self.towers.tower_sizes(), squared_norm(averages))
         sums = tf.add_n([output.sums for output in outputs])
         return Gradients(original[0], scaled, sums, scalars, outputs[0].activations)

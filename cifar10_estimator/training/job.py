@@ -20,7 +20,7 @@ from cifar10_estimator.training import checkpoints
 from cifar10_estimator.training.plan import Plan
 
 FORMAT_VERSION = 1
-_CONFIG_FILE = "config.json"
+CONFIG_FILE = "config.json"
 _PATHS = ("job_dir", "data_dir", "warm_start_from")
 # A checkpoint means nothing under another value of these.
 _IDENTITY = ("model", "num_layers", "center", "mult_decay", "optimizer", "labels_offset")
@@ -45,9 +45,9 @@ def locked(job_dir: Path) -> Iterator[None]:
 
 
 def read_job(job_dir: Path) -> tuple[Config, DataSpec]:
-    path, fix = job_dir / _CONFIG_FILE, "restore it, or choose another --job-dir"
+    path, fix = job_dir / CONFIG_FILE, "restore it, or choose another --job-dir"
     if not path.is_file():
-        raise UserError(f"{job_dir} has no {_CONFIG_FILE}; give --job-dir the folder of a training run.")
+        raise UserError(f"{job_dir} has no {CONFIG_FILE}; give --job-dir the folder of a training run.")
     stored = read_json(path, fix, FORMAT_VERSION)
     try:
         config, data = Config(**parse_settings(stored["config"] | {"job_dir": str(job_dir)})), stored["data"]
@@ -61,7 +61,7 @@ def with_seed(config: Config) -> Config:
     if config.seed is not None:
         return config
     job_dir = Path(config.job_dir)
-    seed = read_job(job_dir)[0].seed if (job_dir / _CONFIG_FILE).is_file() else None
+    seed = read_job(job_dir)[0].seed if (job_dir / CONFIG_FILE).is_file() else None
     return dataclasses.replace(config, seed=secrets.randbelow(2**31) if seed is None else seed)
 
 
@@ -72,7 +72,9 @@ def data_differences(before: DataSpec, now: DataSpec) -> list[str]:
         return [f"it has {len(before.class_names)} classes, not {len(now.class_names)}"]
     renamed = [(old, new) for old, new in zip(before.class_names, now.class_names) if old != new]
     # Records without names number their classes, which agrees with any names.
-    return [f"it has the class {old}, not {new}" for old, new in renamed if not (old.isdecimal() or new.isdecimal())][:1]
+    return [f"it has the class {old}, not {new}" for old, new in renamed if not (old.isdecimal() or new.isdecimal())][
+        :1
+    ]
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -83,15 +85,20 @@ def _settings(config: Config) -> dict[str, Any]:
 def _check_resumable(plan: Plan, stored: dict[str, Any]) -> None:
     config, data = read_job(plan.job_dir)
     before, now = _settings(config), _settings(plan.config)
-    changed = {name: f"{flag_name(name)} was {before[name]}, not {now[name]}" for name in now if before[name] != now[name]}
+    changed = {
+        name: f"{flag_name(name)} was {before[name]}, not {now[name]}" for name in now if before[name] != now[name]
+    }
     differences = [changed[name] for name in _IDENTITY if name in changed] + data_differences(data, plan.dataset.spec)
     if before["pruning_hparams"] and not now["pruning_hparams"]:
         differences.append(f"it is pruned with {before['pruning_hparams']}")
-    differences = differences or [
-        f"{name} is {stored[name].shape if name in stored else 'missing'} there and {spec.shape} here"
-        for name, spec in weight_specs(plan.model).items()
-        if name not in stored or stored[name].shape != spec.shape
-    ][:1]
+    differences = (
+        differences
+        or [
+            f"{name} is {stored[name].shape if name in stored else 'missing'} there and {spec.shape} here"
+            for name, spec in weight_specs(plan.model).items()
+            if name not in stored or stored[name].shape != spec.shape
+        ][:1]
+    )
     if differences:
         raise UserError(
             f"{plan.job_dir} holds another model: {'; '.join(differences)}. "
@@ -104,12 +111,12 @@ def _check_resumable(plan: Plan, stored: dict[str, Any]) -> None:
 def prepare(plan: Plan) -> int:
     """Checks that the run may go on in the job directory, and records its settings. Returns the step."""
     job_dir, step = plan.job_dir, 0
-    if checkpoints.saved_steps(job_dir) and not (job_dir / _CONFIG_FILE).exists():
+    if checkpoints.saved_steps(job_dir) and not (job_dir / CONFIG_FILE).exists():
         raise UserError(
             f"{job_dir} holds another program's checkpoints; choose a new --job-dir and add "
             f"--warm-start-from={job_dir} to go on from them."
         )
-    if (job_dir / _CONFIG_FILE).exists():
+    if (job_dir / CONFIG_FILE).exists():
         read_job(job_dir)  # never overwrite a file that is not ours
     if newest := checkpoints.newest_whole(job_dir, set_aside=True):
         _check_resumable(plan, newest[1])
@@ -117,5 +124,7 @@ def prepare(plan: Plan) -> int:
     checkpoints.publish(job_dir)
     data = dataclasses.asdict(plan.dataset.spec)
     data["counts"] = {subset: len(examples) for subset, examples in plan.dataset.subsets.items()}
-    write_json(job_dir / _CONFIG_FILE, {"format_version": FORMAT_VERSION, "config": _settings(plan.config), "data": data})
+    run = {"total_steps": plan.total_steps, "batch_sizes": plan.team.batch_sizes, "synchronous": plan.team.synchronous}
+    stored = {"format_version": FORMAT_VERSION, "config": _settings(plan.config), "data": data, "run": run}
+    write_json(job_dir / CONFIG_FILE, stored)
     return step

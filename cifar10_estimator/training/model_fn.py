@@ -6,8 +6,8 @@ from typing import Any
 
 from cifar10_estimator.compat import EstimatorSpec, ModeKeys, PredictOutput, Tensor, saving_listeners, tf, v1
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.models.base import Model, Network, cross_entropy, inference_layers, weight_specs
 from cifar10_estimator.models.backend import Backend
+from cifar10_estimator.models.base import Model, Network, cross_entropy, inference_layers, weight_specs
 from cifar10_estimator.towers.devices import Devices
 from cifar10_estimator.towers.inference import tower_logits
 from cifar10_estimator.towers.variables import Values, Variables
@@ -64,6 +64,7 @@ class _MonitorHook(v1.train.CheckpointSaverHook):
         evaluate(step)  # Estimator's listener passes over the first call, as a run's opening checkpoint
         self._monitor = Monitor(self._plan, self._folder, step, lambda: self._variables.read(session), evaluate)
         self._graph = session.graph
+        self._plan.team.watch(self._monitor.flush)
 
     def before_run(self, run_context: Any) -> Any:
         self._detailed = self._monitor.before_step()
@@ -101,11 +102,9 @@ def training_spec(plan: Plan, images: Tensor, labels: Tensor, folder: Path) -> A
     result = Trainer(plan, variables).step(images, labels)
 
     def load(session: Any, stored: Values | None) -> None:
-        values = starting_values(plan, stored) if team.is_chief else None
-        if values:
-            variables.write(values, session)
-        if received := team.start(session, values):
-            variables.write(received, session)
+        if team.is_chief:
+            variables.write(starting_values(plan, stored), session)
+        team.start(session)
 
     return EstimatorSpec(
         ModeKeys.TRAIN,
@@ -161,4 +160,6 @@ def inference_spec(model: Model, devices: Devices, features: dict[str, Tensor], 
     with tf.device(devices.host):
         size = features.get("mean_batch_size", tf.cast(tf.size(labels), tf.float32))
         loss, metrics = tf.reduce_sum(cross_entropy(logits, labels)) / size, _metrics(logits, labels)
-    return EstimatorSpec(mode, loss=loss, eval_metric_ops=metrics, scaffold=_scaffold({"global_step": variables.step}, load))
+    return EstimatorSpec(
+        mode, loss=loss, eval_metric_ops=metrics, scaffold=_scaffold({"global_step": variables.step}, load)
+    )

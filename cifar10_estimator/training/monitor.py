@@ -113,11 +113,14 @@ class Monitor:
             write_json(self._folder / TOTALS_FILE, self._reporter.totals())
             checkpoints.write(self._folder, values, self._plan.config.keep_checkpoint_max)
             self._saving.mark(self.step)
-        if self.summaries:
-            self.summaries.flush()
+        self.flush()
         stop.has_unsaved_steps = False
         if stop.requested:
             raise Interrupted(stop.requested, f"Stopped and saved at step {self.step}; the same command resumes.")
+
+    def flush(self) -> None:
+        if summaries := self.summaries:
+            summaries.flush()
 
     def close(self) -> None:
         self._profile.stop()

@@ -34,6 +34,12 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return x
 
 
+def follow(average: Any, value: Tensor, forget: Tensor) -> Any:
+    """average += forget × (value − average)"""
+    with tf.device(average.device):
+        return tf.raw_ops.ResourceApplyGradientDescent(var=average.handle, alpha=forget, delta=average - value)
+
+
 class Update:
     """One step's update of any variable."""
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from cifar10_estimator.models.base import Model, weight_specs
 from cifar10_estimator.pruning.pruner import Pruner
 from cifar10_estimator.pruning.settings import parse_pruning
 from cifar10_estimator.towers.devices import Devices, choose_devices
-from cifar10_estimator.towers.variables import Values, Variables
+from cifar10_estimator.towers.variables import Variables
 
 _MOST_PIXELS_FOR_INITIALISERS = 2**28
 
@@ -28,15 +28,13 @@ _MOST_PIXELS_FOR_INITIALISERS = 2**28
 class Team:
     """This process among those that train. By default it is alone; cluster/ has the other kinds."""
 
-    index = 0
     name = ""  # such as "worker-1"
-    synchronous = True
     evaluates = True  # false where an evaluator task does it
     makes_updates = True  # false where the chief updates the variables for all
     target = ""  # of the session
 
-    def __init__(self, batch_sizes: list[int]) -> None:
-        self.batch_sizes = batch_sizes
+    def __init__(self, batch_sizes: list[int], index: int = 0, synchronous: bool = True) -> None:
+        self.batch_sizes, self.index, self.synchronous = batch_sizes, index, synchronous
 
     @property
     def is_chief(self) -> bool:
@@ -51,17 +49,19 @@ class Team:
     def attach(self, variables: Variables) -> None:
         """Adds any ops of its own, before the graph is frozen."""
 
-    def start(self, session: Any, values: Values | None) -> Values | None:
-        """The chief passes the values that it has written. Returns those that this worker must write."""
-        return None
+    def start(self, session: Any) -> None:
+        """Returns once this worker's variables hold the values that the chief has written."""
 
-    def meet(self, parts: list[Tensor], homes: list[str]) -> list[Tensor] | None:
-        """Sums each tensor over the workers. None means that another worker makes the update."""
+    def watch(self, flush: Callable[[], None]) -> None:
+        """`flush` must run if the process is ended from outside the training loop."""
+
+    def meet(self, parts: list[Tensor], homes: list[str]) -> list[Tensor]:
+        """Sums each tensor over the workers. One that makes no updates gets its own part back."""
         return parts
 
-    def release(self, update: Any) -> Any:
-        """Returns what ends the step on this worker."""
-        return update
+    def release(self, step: Tensor) -> Tensor:
+        """Given the step number once the update is made, returns it once this worker may go on."""
+        return step
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,9 @@ class Plan:
     @cached_property
     def batches(self) -> Batches:
         config = self.config
-        return Batches(self.dataset, config.train_subset, self.share, config.seed or 0, config.use_distortion_for_training)
+        return Batches(
+            self.dataset, config.train_subset, self.share, config.seed or 0, config.use_distortion_for_training
+        )
 
     @cached_property
     def pruner(self) -> Pruner | None:

@@ -31,6 +31,11 @@ def guarded() -> Iterator[None]:
             raise UserError("Out of memory; raise --accumulate-steps or lower the batch sizes.") from None
 
 
+def require_kind(plan: Plan, gan: bool) -> None:
+    if gan != isinstance(plan.model, Gan):
+        raise UserError(f"{plan.config.model} is {'not ' * gan}a GAN; use `main.py {'train' if gan else 'gan'}`.")
+
+
 def announce(plan: Plan, step: int) -> None:
     config, devices = plan.config, plan.devices
     name = config.model + (f"-{config.num_layers}" if config.model.startswith("resnet") else "")
@@ -55,7 +60,9 @@ def run_estimator(plan: Plan, results: Results) -> None:
         estimator.train(input_fn, max_steps=plan.total_steps)
         return
     # The Monitor decides when to evaluate, so Estimator does not throttle.
-    validation = EvalSpec(evaluation_input_fn(plan, "validation"), None, "validation", exporters=results, throttle_secs=0)
+    validation = EvalSpec(
+        evaluation_input_fn(plan, "validation"), None, "validation", exporters=results, throttle_secs=0
+    )
     train_and_evaluate(estimator, TrainSpec(input_fn, plan.total_steps), validation)
 
 
@@ -64,8 +71,8 @@ def train(config: Config, gan: bool | None = None) -> Metrics:
     if not config.job_dir:
         raise UserError("There is nowhere to save the run; give --job-dir.")
     plan = make_plan(job.with_seed(config))
-    if gan is not None and gan != isinstance(plan.model, Gan):
-        raise UserError(f"{config.model} is {'not ' * gan}a GAN; use `main.py {'train' if gan else 'gan'}`.")
+    if gan is not None:
+        require_kind(plan, gan)
     with job.locked(Path(config.job_dir)), guarded():
         step, results = job.prepare(plan), Results(plan)
         announce(plan, step)

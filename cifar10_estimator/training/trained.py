@@ -12,11 +12,18 @@ from cifar10_estimator.data.dataset import open_dataset
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.input_fn import evaluation_input, plain_input_errors
 from cifar10_estimator.errors import UserError
+from cifar10_estimator.files import replacing
 from cifar10_estimator.models import create_model
+from cifar10_estimator.models.base import Network
+from cifar10_estimator.pruning.pruner import mask_name
 from cifar10_estimator.towers.devices import choose_devices, count_gpus
+from cifar10_estimator.towers.variables import Values
+from cifar10_estimator.training import litert
 from cifar10_estimator.training.estimators import inference_estimator
+from cifar10_estimator.training.export import export_saved_model, exported_weights
 from cifar10_estimator.training.job import data_differences, read_job
 from cifar10_estimator.training.results import choose_checkpoint
+from cifar10_estimator.training.state import inference_weights
 
 # How the job happened to run says nothing of the machine that opens it.
 _OF_THIS_MACHINE = {
@@ -74,3 +81,23 @@ class TrainedModel:
         with plain_input_errors():
             for one in estimator.predict(self._input_fn(examples), checkpoint_path=str(self.checkpoint)):
                 yield one["probabilities"]
+
+    def weights_with_masks(self) -> Values:
+        weights = inference_weights(self.model, self.stored)
+        return weights | {mask: self.stored[mask] for mask in map(mask_name, weights) if mask in self.stored}
+
+    def exported_weights(self) -> Values:
+        return exported_weights(self.model, self.stored)
+
+    def export(self, kind: str, quantize: bool, target: Path | None = None) -> Path:
+        """`kind` is saved_model or tflite."""
+        folder = Path(self.config.job_dir, "export", kind)
+        if kind == "saved_model":
+            return export_saved_model(self.model, self.data, self.exported_weights(), target or folder / str(self.step))
+        if not isinstance(self.model, Network):
+            raise UserError("Only classifiers export to LiteRT; drop --format.")
+        target = target or folder / f"model-{self.step}{'-int8' if quantize else ''}.tflite"
+        content = litert.convert(self.model, self.exported_weights(), self.subset("train") if quantize else None)
+        with replacing(target) as scratch:
+            scratch.write_bytes(content)
+        return target

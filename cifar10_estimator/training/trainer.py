@@ -1,7 +1,7 @@
 """One training step, the same in an Estimator's graph and in eager mode."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from cifar10_estimator.compat import Tensor, tf
@@ -10,7 +10,7 @@ from cifar10_estimator.towers.packing import squared_norm, unpack_all
 from cifar10_estimator.towers.variables import Variables
 from cifar10_estimator.training import schedules
 from cifar10_estimator.training.gradients import Gradients, WorkerGradients
-from cifar10_estimator.training.optimizers import Update
+from cifar10_estimator.training.optimizers import Update, follow
 from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.state import LOSS_SCALE, STEADY_STEPS, average_name, counter_name
 
@@ -25,6 +25,20 @@ class StepResult(NamedTuple):
 
 def _after(*needed: Any) -> Any:
     return tf.control_dependencies([op for op in tf.nest.flatten(needed) if op is not None])
+
+
+def _each_at(homes: list[str], flats: list[Tensor], change: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
+    changed = []
+    for number, (home, flat) in enumerate(zip(homes, flats)):
+        with tf.device(home):
+            changed.append(change(number, flat))
+    return changed
+
+
+def _glimpse(flat: Tensor) -> Tensor:
+    """Shows that a tensor has arrived, without fetching it."""
+    with tf.device(flat.device):
+        return flat[:1]
 
 
 def gradient_noise(plan: Plan, step: Tensor, number: int, size: int) -> Tensor:
@@ -64,17 +78,11 @@ class Trainer:
         """What happens once to the whole batch's gradients: noise, then clipping."""
         config, homes = self._plan.config, phase.homes(replica)
         if config.noise_multiplier:
-            flats = list(flats)
-            for number, home in enumerate(homes):
-                with tf.device(home):
-                    flats[number] += gradient_noise(self._plan, step, number, flats[number].shape[0])
-        if config.clip_gradient_norm:
+            flats = _each_at(homes, flats, lambda i, flat: flat + gradient_noise(self._plan, step, i, flat.shape[0]))
+        if limit := config.clip_gradient_norm:
             with tf.device(homes[0]):
-                factor = config.clip_gradient_norm / tf.maximum(tf.sqrt(squared_norm(flats)), config.clip_gradient_norm)
-            flats = list(flats)
-            for number, home in enumerate(homes):
-                with tf.device(home):
-                    flats[number] *= factor
+                factor = limit / tf.maximum(tf.sqrt(squared_norm(flats)), limit)
+            flats = _each_at(homes, flats, lambda _, flat: flat * factor)
         return flats
 
     def _apply(self, phase: WorkerGradients, replica: int, flats: list[Tensor], rate: Tensor, step: Tensor) -> Tensor:
@@ -87,7 +95,7 @@ class Trainer:
                     updates.append(update(variables, name, gradient, self._specs[name].rate, name in phase.decayed))
                     if config.moving_average_decay:
                         with _after(updates[-1]):
-                            updates.append(_follow(variables[average_name(name)], variables[name], forget))
+                            updates.append(follow(variables[average_name(name)], variables[name], forget))
         with _after(updates):
             return tf.identity(step)
 
@@ -118,22 +126,18 @@ class Trainer:
         plan, config, prefix = self._plan, self._plan.config, phase.objective.prefix
         flats, sums, scalars = own.scaled, own.sums, dict(own.scalars)
         updates: list[Any] = [flats, sums]
-        applies = True
         if plan.share.size != plan.share.total:
-            share = plan.share.size / plan.share.total
-            homes, parts = [*phase.homes(), plan.devices.host], []
-            for home, part in zip(homes, [*flats[0], sums]):
-                with tf.device(home):
-                    parts.append(part * share)
-            met = plan.team.meet(parts, homes)
-            applies = met is not None
-            if met:
-                flats, sums = [met[:-1]], met[-1]
-                scalars["time/waiting_secs"] = self._clock(sums, *map(tf.size, met)) - self._clock(
+            homes = [*phase.homes(), plan.devices.host]
+            parts = _each_at(homes, [*flats[0], sums], lambda _, part: part * (plan.share.size / plan.share.total))
+            *met, sums = plan.team.meet(parts, homes)
+            flats = [met]
+            updates += [met, sums]
+            if plan.team.makes_updates:
+                scalars["time/waiting_secs"] = self._clock(*map(_glimpse, met)) - self._clock(
                     scalars["gradient_norm/ORG"]
                 )
         metrics, statistics = phase.towers.read_sums(sums)
-        if applies:
+        if plan.team.makes_updates:
             flats = [self._finished(phase, replica, each, step) for replica, each in enumerate(flats)]
             unchanged = all(a is b for a, b in zip(flats[0], own.original))
             norm = scalars["gradient_norm/ORG"] if unchanged else tf.sqrt(squared_norm(flats[0]))
@@ -142,7 +146,7 @@ class Trainer:
             forget = 1 - schedules.average_decay(config.batch_norm_decay, step)
             for replica in self._variables.replicas:
                 with tf.name_scope("statistics"), phase.fused():
-                    updates += [_follow(replica[name], value, forget) for name, value in statistics.items()]
+                    updates += [follow(replica[name], value, forget) for name, value in statistics.items()]
 
         scalars |= metrics
         scalars["loss"] = metrics[phase.objective.metrics[0]] + scalars["weight_decay"]
@@ -180,11 +184,11 @@ class Trainer:
                 if not plan.team.synchronous:
                     updates.append(first[counter_name(plan.team.index)].assign_add(1, read_value=False))
         with _after(updates, taken):
-            ended = plan.team.release(tf.identity(taken))
-        with _after(ended):
+            taken = plan.team.release(tf.identity(taken))
+        with _after(taken):
             if plan.team.name:
                 scalars["time/staleness_steps"] = taken - step - 1
-                scalars.setdefault("time/waiting_secs", self._clock(ended) - computed)
+                scalars.setdefault("time/waiting_secs", self._clock(taken) - computed)
             if LOSS_SCALE in first:
                 scalars["loss_scale"] = tf.identity(first[LOSS_SCALE])
             if plan.pruner:
@@ -192,9 +196,3 @@ class Trainer:
             watched = [n for n in self._specs if config.param_histograms and re.search(config.param_histograms, n)]
             result.details.update({name: tf.identity(first[name]) for name in watched})
             return result._replace(step=tf.identity(taken))
-
-
-def _follow(average: Any, value: Tensor, forget: Tensor) -> Any:
-    """average += forget × (value − average)"""
-    with tf.device(average.device):
-        return tf.raw_ops.ResourceApplyGradientDescent(var=average.handle, alpha=forget, delta=average - value)

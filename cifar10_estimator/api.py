@@ -1,0 +1,70 @@
+"""The pipeline's parts for your own programs. Import them from `cifar10_estimator`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from cifar10_estimator.config import Config
+from cifar10_estimator.errors import UserError
+from cifar10_estimator.models.base import Model, Network
+from cifar10_estimator.towers.devices import choose_devices, session_config
+from cifar10_estimator.towers.variables import Values
+from cifar10_estimator.training import estimators, job, run
+from cifar10_estimator.training.plan import make_plan
+from cifar10_estimator.training.state import inference_weights, starting_values
+from cifar10_estimator.training.trained import TrainedModel
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Does what `main.py` does, on this machine, and returns what result.json holds."""
+    return run.train(config)
+
+
+def make_estimator(config: Config) -> Any:
+    """An Estimator on `config.job_dir`, which `evaluate`, `predict` and `export` can then read."""
+    if not config.job_dir:
+        raise UserError("There is nowhere to save the run; set job_dir.")
+    plan = make_plan(config)
+    job.prepare(plan)
+    return estimators.training_estimator(plan)
+
+
+def make_model_fn(config: Config) -> Callable[..., Any]:
+    """It takes {"image": uint8 [batch, rows, columns, channels]} and labels, and saves its own checkpoints."""
+    return estimators.model_fn_of(make_plan(config))
+
+
+def make_input_fn(config: Config, subset: str = "train") -> Callable[[], Any]:
+    """`train` is endless, shuffled and augmented, from the global step on. `validation` and `eval` run once."""
+    if subset not in ("train", "validation", "eval"):
+        raise UserError(f"subset={subset!r} is not known; choose from train, validation, eval.")
+    plan = make_plan(config, choose_devices(config, warn=False))
+    return estimators.training_input_fn(plan) if subset == "train" else estimators.evaluation_input_fn(plan, subset)
+
+
+def tower_devices(config: Config) -> list[str]:
+    """One device for each tower: GPUs, or logical CPUs where there is none."""
+    return list(choose_devices(config).towers)
+
+
+def make_session_config(config: Config) -> Any:
+    """The ConfigProto under which `tower_devices` exist."""
+    return session_config(config, choose_devices(config, warn=False))
+
+
+def _classifier(model: Model) -> Network:
+    if not isinstance(model, Network):
+        raise UserError(f"{model.config.model} is a GAN; choose a classifier.")
+    return model
+
+
+def create_network(config: Config) -> tuple[Network, Values]:
+    """A network for the config's data, and its first weights by name."""
+    plan = make_plan(config, choose_devices(config, warn=False))
+    return _classifier(plan.model), inference_weights(plan.model, starting_values(plan))
+
+
+def load_model(job_dir: str | Path, checkpoint: str | int = "latest") -> tuple[Network, Values]:
+    """A job's network, and its weights by name with any pruning masks. `checkpoint` may be "best" or a step."""
+    trained = TrainedModel(Path(job_dir), str(checkpoint))
+    return _classifier(trained.model), trained.weights_with_masks()

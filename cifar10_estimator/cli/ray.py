@@ -1,0 +1,36 @@
+"""main.py ray"""
+
+import importlib.util
+
+from cifar10_estimator.cli.arguments import option
+from cifar10_estimator.cli.training_flags import parse_training
+from cifar10_estimator.errors import UserError
+
+_USAGE = """usage: cifar10-estimator ray --workers=N --ps=K [--ray-address=A] [--sync] [training flags]
+
+Trains through sharded parameter-server actors. --train-batch-size and --num-gpus are for each worker."""
+_OPTIONS = [
+    option("workers", int, 2, "Worker actors.", least=1),
+    option("ps", int, 1, "Parameter-server actors.", least=1),
+    option("ray_address", str, "", "A running Ray cluster; if unset, a local one is started."),
+]
+
+
+def run(words: list[str]) -> None:
+    config, options = parse_training(words, _USAGE, _OPTIONS)
+    for flag, given in {
+        "--optimizer=muon": config.optimizer == "muon",
+        "--precision=mixed": config.precision == "mixed",
+        "--noise-multiplier": config.noise_multiplier,
+        "--eager": config.eager != "false",
+        "--gradient-histograms": config.gradient_histograms,
+    }.items():
+        if given:
+            raise UserError(f"{flag} does not work on Ray; drop it, or use `launch` or TF_CONFIG.")
+    if config.num_workers not in (None, options["workers"]):
+        raise UserError(f"--num-workers={config.num_workers}, but --workers={options['workers']}; drop the first.")
+    if not importlib.util.find_spec("ray"):
+        raise UserError("Ray is not installed; run: pip install '.[ray]'")
+    from cifar10_estimator.cluster.ray_driver import train_on_ray
+
+    train_on_ray(config, options["workers"], options["ps"], options["ray_address"])

@@ -1,0 +1,120 @@
+"""Starts a cluster on loopback, restarts the tasks that die, and leaves nothing behind."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from cifar10_estimator import console
+from cifar10_estimator.cluster.tf_config import Task
+from cifar10_estimator.errors import Interrupted, UserError
+
+_SAVE_SECS = 60.0
+_PR_SET_PDEATHSIG = 1
+
+
+def free_addresses(count: int) -> list[str]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{bound.getsockname()[1]}" for bound in sockets]
+
+
+def _relay(name: str, stream: IO[str]) -> None:
+    for line in stream:
+        console.say(f"[{name}] {line.rstrip()}")
+
+
+class Launcher:
+    def __init__(self, counts: Mapping[str, int], flags: Sequence[str], gpus_each: int, most_restarts: int) -> None:
+        self._tasks = [Task(role, number) for role, count in counts.items() for number in range(count)]
+        addresses = iter(free_addresses(len(self._tasks)))
+        self._cluster = {role: [next(addresses) for _ in range(count)] for role, count in counts.items() if count}
+        self._flags, self._gpus_each, self._most_restarts = flags, gpus_each, most_restarts
+        self._running: dict[Task, subprocess.Popen[str]] = {}
+        self._relays: list[threading.Thread] = []
+
+    def _environment(self, task: Task) -> dict[str, str]:
+        config = {"cluster": self._cluster, "task": {"type": task.role, "index": task.number}}
+        paths = [os.environ.get("PYTHONPATH", ""), str(Path(__file__).parents[2])]  # a checkout is not installed
+        environment = {
+            **os.environ,
+            "TF_CONFIG": json.dumps(config),
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        }
+        # Each worker gets GPUs of its own, and the other roles none.
+        workers = [each for each in self._tasks if each.role in ("chief", "worker")]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",") if visible is not None else list(map(str, range(len(workers) * self._gpus_each)))
+        first = workers.index(task) * self._gpus_each if task in workers else len(gpus)
+        return environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first : first + self._gpus_each])}
+
+    def _start(self, task: Task) -> None:
+        prctl = getattr(ctypes.CDLL(None), "prctl", None)  # on Linux, tasks end even if the launcher is killed
+        process = self._running[task] = subprocess.Popen(
+            [sys.executable, "-m", "cifar10_estimator", "train", *self._flags],
+            env=self._environment(task),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C reaches the launcher alone, which lets the chief save first
+            preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None,
+        )
+        console.say(f"[launch] started {task.name} as process {process.pid}")
+        self._relays.append(threading.Thread(target=_relay, args=(task.name, process.stdout), daemon=True))
+        self._relays[-1].start()
+
+    def _supervise(self) -> None:
+        restarts = Counter[Task]()
+        while self._running:
+            time.sleep(0.1)
+            for task, process in list(self._running.items()):
+                code = process.poll()
+                if code == 0:
+                    del self._running[task]
+                elif code == 1 or (code is not None and restarts[task] == self._most_restarts):
+                    raise UserError(f"{task.name} failed with exit code {code}; its last lines above say why.")
+                elif code is not None and self._tasks[0] not in self._running and task.role != "evaluator":
+                    del self._running[task]  # the chief has finished, so it has nothing to rejoin
+                elif code is not None:
+                    restarts[task] += 1
+                    console.say(f"[launch] {task.name} died with exit code {code}; restarting it")
+                    self._start(task)
+
+    def _stop(self) -> None:
+        chief = self._running.get(self._tasks[0])
+        try:
+            if chief and all(process.poll() is None for process in self._running.values()):
+                chief.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    chief.wait(_SAVE_SECS)
+        finally:
+            for process in self._running.values():
+                process.kill()
+                process.wait()
+            for relay in self._relays:
+                relay.join(1)
+
+    def run(self) -> None:
+        def interrupt(number: int, frame: Any) -> None:
+            raise Interrupted(number)
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, interrupt)
+        try:
+            for task in self._tasks:
+                self._start(task)
+            self._supervise()
+        finally:
+            self._stop()

@@ -1,0 +1,119 @@
+"""How the workers' gradients meet: at parameter servers, in step or not, or by all-reduce."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cifar10_estimator.cluster.membership import Membership
+from cifar10_estimator.cluster.tf_config import Cluster
+from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.towers.variables import Variables
+from cifar10_estimator.training.plan import Team
+
+
+class ClusterTeam(Team):
+    """As it stands, the asynchronous team: each worker updates the servers' variables by itself."""
+
+    def __init__(
+        self, cluster: Cluster, membership: Membership, target: str, batch_sizes: list[int], synchronous: bool
+    ) -> None:
+        super().__init__(batch_sizes, cluster.workers.index(cluster.task), synchronous)
+        self._cluster, self._membership, self.target = cluster, membership, target
+        self.name, self.evaluates = cluster.task.name, not cluster.has_evaluator
+
+    def place(self, op: Any) -> str:
+        """Whatever names no task runs on this one, but for Estimator's global step."""
+        cluster = self._cluster
+        task = cluster.servers[0] if op.type == "VarHandleOp" and cluster.servers else cluster.task
+        return tf.DeviceSpec.from_string(task.device).make_merged_spec(tf.DeviceSpec.from_string(op.device)).to_string()
+
+    def configure(self, session_config: Any) -> None:
+        session_config.device_filters.extend(task.device for task in (self._cluster.task, *self._cluster.servers))
+
+    def start(self, session: Any) -> None:
+        self._membership.start()
+
+    def watch(self, flush: Callable[[], None]) -> None:
+        self._membership.before_leaving = flush
+
+
+class SynchronousTeam(ClusterTeam):
+    """Each worker queues its gradients on the servers. The chief sums them, updates, and lets the workers on."""
+
+    @property
+    def makes_updates(self) -> bool:  # type: ignore[override]
+        return self.is_chief
+
+    def _queue(self, name: str, dtype: Any, shape: Any) -> Any:
+        return tf.queue.FIFOQueue(1, [dtype], [shape], shared_name=name, name=name)
+
+    def _on_server(self, home: str) -> str:
+        return home if "/job:ps/" in home else f"{self._cluster.servers[0].device}/device:CPU:0"
+
+    def meet(self, parts: list[Tensor], homes: list[str]) -> list[Tensor]:
+        met = []
+        for number, (part, home) in enumerate(zip(parts, homes)):
+            with tf.device(self._on_server(home)):
+                senders = range(1, len(self.batch_sizes)) if self.is_chief else [self.index]
+                queues = [self._queue(f"gradients_{sender}_{number}", part.dtype, part.shape) for sender in senders]
+                if self.is_chief:
+                    met.append(tf.add_n([part, *(queue.dequeue() for queue in queues)]))
+                else:
+                    with tf.control_dependencies([queues[0].enqueue(part)]):
+                        met.append(tf.identity(part))
+        if not self.is_chief:  # it reports its own metrics, at their own scale
+            met[-1] *= sum(self.batch_sizes) / self.batch_sizes[self.index]
+        return met
+
+    def release(self, step: Tensor) -> Tensor:
+        with tf.device(self._on_server("")):
+            waiting = range(1, len(self.batch_sizes)) if self.is_chief else [self.index]
+            queues = [self._queue(f"go_on_{worker}", tf.int64, []) for worker in waiting]
+            if not self.is_chief:
+                return queues[0].dequeue()
+            with tf.control_dependencies([queue.enqueue(step) for queue in queues]):
+                return tf.identity(step)
+
+
+class CollectiveTeam(ClusterTeam):
+    """Every worker holds the variables and makes the same update."""
+
+    _GROUP = 1
+
+    def configure(self, session_config: Any) -> None:
+        super().configure(session_config)
+        session_config.experimental.collective_group_leader = self._cluster.workers[0].device
+
+    def _collective(self, op: Any, **arguments: Any) -> Tensor:
+        self._instances += 1
+        with tf.device(f"{self._cluster.task.device}/device:CPU:0"):
+            return op(
+                group_size=len(self.batch_sizes), group_key=self._GROUP, instance_key=self._instances, **arguments
+            )
+
+    def attach(self, variables: Variables) -> None:
+        self._instances, self._broadcast = 0, []
+        if len(self.batch_sizes) == 1:
+            return
+        for dtype in (tf.float32, tf.int64):
+            group = [variable for variable in variables.saved.values() if variable.dtype == dtype]
+            sizes = [variable.shape.num_elements() for variable in group]
+            if self.is_chief:
+                flat = tf.concat([tf.reshape(variable, [-1]) for variable in group], 0)
+                self._broadcast.append(
+                    self._collective(tf.raw_ops.CollectiveBcastSend, input=flat, shape=flat.shape).op
+                )
+            else:
+                flat = self._collective(tf.raw_ops.CollectiveBcastRecv, T=dtype, shape=[sum(sizes)])
+                for variable, piece in zip(group, tf.split(flat, sizes)):
+                    self._broadcast.append(variable.assign(tf.reshape(piece, variable.shape), read_value=False))
+
+    def start(self, session: Any) -> None:
+        super().start(session)
+        session.run(self._broadcast)
+
+    def meet(self, parts: list[Tensor], homes: list[str]) -> list[Tensor]:
+        # One message: on a network, latency costs more than this copy.
+        flat = self._collective(
+            tf.raw_ops.CollectiveReduce, input=tf.concat(parts, 0), merge_op="Add", final_op="Id", subdiv_offsets=[0]
+        )
+        return tf.split(flat, [part.shape[0] for part in parts])

@@ -1,0 +1,50 @@
+"""LiteRT (TensorFlow Lite) models, with sparse weights where they were pruned."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from cifar10_estimator.compat import Tensor, quietly, tf
+from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.models.backend import Backend
+from cifar10_estimator.models.base import Network, inference_layers
+from cifar10_estimator.towers.variables import Values
+from cifar10_estimator.training.model_fn import predictions_of
+
+_CALIBRATION_EXAMPLES = 256
+
+
+@contextlib.contextmanager
+def _silently() -> Iterator[None]:
+    with quietly(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        yield
+
+
+def convert(network: Network, weights: Values, calibration: Examples | None = None) -> bytes:
+    """With `calibration` examples, weights and activations become int8."""
+
+    @tf.function(input_signature=[tf.TensorSpec((None, *network.shape), tf.uint8, "image")], autograph=False)
+    def serve(image: Tensor) -> dict[str, Tensor]:
+        constants = {name: tf.constant(value) for name, value in weights.items()}
+        return predictions_of(network(inference_layers(network, constants, Backend()), image))
+
+    with _silently():
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([serve.get_concrete_function()], tf.Module())
+        converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY]
+        if calibration:
+            positions = np.unique(np.linspace(0, len(calibration) - 1, _CALIBRATION_EXAMPLES).astype(int))
+            converter.optimizations.append(tf.lite.Optimize.DEFAULT)
+            converter.representative_dataset = lambda: ([calibration.read(one)] for one in positions[:, None])
+        return converter.convert()
+
+
+def runner(model: bytes, threads: int = 1) -> Any:
+    """A function from `image=` to the outputs."""
+    with _silently():
+        interpreter = tf.lite.Interpreter(model_content=model, num_threads=threads)
+        interpreter.allocate_tensors()
+        return interpreter.get_signature_runner()

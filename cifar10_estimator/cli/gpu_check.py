@@ -53,9 +53,8 @@ def run(words: list[str]) -> None:
         many = _in_new_process(first_update, make_config(**settings, num_gpus=most))
         error = np.linalg.norm(many - one) / np.linalg.norm(one)
         failed += [] if error <= tolerance else [name]
-        print(
-            f"{name}: {most} {kind} towers are {error:.1e} from one (limit {tolerance}): {'FAILED' if name in failed else 'ok'}"
-        )
+        verdict = "FAILED" if name in failed else "ok"
+        print(f"{name}: {most} {kind} towers are {error:.1e} from one (limit {tolerance}): {verdict}", flush=True)
 
     print(f"\n{kind + 's':>5}{'images/s':>11}{'speed-up':>10}{'efficiency':>12}")
     speeds = {}

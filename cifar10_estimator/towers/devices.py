@@ -1,5 +1,6 @@
 """Which devices the towers and the variables get, and how they run."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -118,14 +119,16 @@ def session_config(config: Config, devices: Devices) -> Any:
 
 
 def prepare_eager(config: Config, devices: Devices) -> None:
-    """Gives eager execution the session's devices and threads. It must come before any eager op."""
+    """Gives eager execution the session's devices and threads."""
     within, at_once = _threads(config, devices)
-    tf.config.threading.set_intra_op_parallelism_threads(within)
-    tf.config.threading.set_inter_op_parallelism_threads(at_once)
     tf.debugging.set_log_device_placement(config.log_device_placement)
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    if not devices.on_gpus:
-        tf.config.set_visible_devices([], "GPU")
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * len(devices.towers))
-    for gpu in tf.config.get_visible_devices("GPU"):
-        tf.config.experimental.set_memory_growth(gpu, config.gpu_memory_growth)
+    # A program that has already run an eager op keeps its devices; towers then share those that exist.
+    with contextlib.suppress(RuntimeError):
+        tf.config.threading.set_intra_op_parallelism_threads(within)
+        tf.config.threading.set_inter_op_parallelism_threads(at_once)
+        if not devices.on_gpus:
+            tf.config.set_visible_devices([], "GPU")
+            logical = [tf.config.LogicalDeviceConfiguration()] * len(devices.towers)
+            tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
+        for gpu in tf.config.get_visible_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, config.gpu_memory_growth)

@@ -1,0 +1,45 @@
+"""PyTorch in channels_last: --compile turns torch.compile on.
+
+Its batch is made once, in memory, so it does no input work at all.
+"""
+
+import peer_setup as setup
+import torch
+from torch import nn
+from torch.nn import functional
+from turns import Turns
+
+
+def unit(inputs: int, channels: int, stride: int = 1) -> nn.Module:
+    norm = nn.BatchNorm2d(channels, setup.EPSILON, 1 - setup.NORM_DECAY)
+    return nn.Sequential(nn.Conv2d(inputs, channels, 3, stride, 1, bias=False), norm)
+
+
+class Block(nn.Module):
+    def __init__(self, channels: int, stride: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(unit(channels // stride, channels, stride), nn.ReLU(True), unit(channels, channels))
+        self.extra = channels // 4 if stride > 1 else 0
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        shortcut = functional.pad(functional.avg_pool2d(x, 2), (0,) * 4 + (self.extra,) * 2) if self.extra else x
+        return functional.relu(self.branch(x) + shortcut, inplace=True)
+
+
+def main() -> None:
+    flags, turns = setup.arguments(), Turns()
+    blocks = [Block(*shape) for shape in setup.blocks(flags.num_layers)]
+    model = nn.Sequential(unit(3, 16), nn.ReLU(True), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    model = model.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), setup.RATE, setup.MOMENTUM, 0, setup.WEIGHT_DECAY, fused=True)
+    forward = torch.compile(model) if flags.compile else model
+    images = torch.randn(setup.BATCH, 3, 32, 32).to(memory_format=torch.channels_last)
+    while True:
+        optimizer.zero_grad()
+        functional.cross_entropy(forward(images), torch.randint(10, [setup.BATCH])).backward()
+        optimizer.step()
+        turns()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Contenders run as live processes and take turns, so that a drifting machine slows them alike."""
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+WARMUP_STEPS = 3
+HERE = Path(__file__).parent
+_MARK = "TURN "
+
+
+class Turns:
+    """The contender's side: call it after each step."""
+
+    def __init__(self) -> None:
+        self._left, self._seconds, self._first_ended = WARMUP_STEPS, [], 0.0
+        self._clock = time.time()
+
+    def __call__(self) -> None:
+        now = time.time()
+        self._seconds.append(now - self._clock)
+        self._first_ended = self._first_ended or now
+        self._left -= 1
+        if not self._left:
+            memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            report = {"seconds": self._seconds, "first_ended": self._first_ended, "memory": memory}
+            print(_MARK + json.dumps(report), flush=True)
+            self._left, self._seconds = int(sys.stdin.readline() or 0), []
+            if not self._left:
+                os._exit(0)
+        self._clock = time.time()
+
+
+def _report(process: subprocess.Popen[str]) -> dict[str, Any]:
+    assert process.stdout
+    for line in process.stdout:
+        if line.startswith(_MARK):
+            return json.loads(line.removeprefix(_MARK))
+    raise SystemExit(f"A contender failed; to see why, run: {' '.join(process.args)}")
+
+
+def race(commands: dict[str, list[str]], rounds: int, steps: int) -> dict[str, dict[str, Any]]:
+    """By contender: `rounds` (the mean seconds a step in each), `first_step_s` and `peak_memory_mb`."""
+    environment = {"TF_ENABLE_ONEDNN_OPTS": "1", **os.environ, "PYTHONPATH": str(HERE.parent)}
+    processes, results = {}, {}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    try:
+        for name, (script, *flags) in commands.items():
+            began = time.time()
+            command = [sys.executable, str(HERE / script), *flags]
+            processes[name] = subprocess.Popen(command, env=environment, text=True, **pipes)
+            results[name] = {"first_step_s": _report(processes[name])["first_ended"] - began, "rounds": []}
+        for number in range(rounds):
+            for name in list(processes)[:: -1 if number % 2 else 1]:
+                print(steps, file=processes[name].stdin, flush=True)
+                report = _report(processes[name])
+                results[name]["rounds"].append(statistics.mean(report["seconds"]))
+                results[name]["peak_memory_mb"] = report["memory"]
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.wait()
+    return results

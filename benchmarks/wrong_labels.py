@@ -1,0 +1,37 @@
+"""Flips 5 % of MNIST's training labels and scores them: python -m benchmarks.wrong_labels MNIST_FOLDER"""
+
+import csv
+import dataclasses
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from cifar10_estimator.cli import main as command
+from cifar10_estimator.data import idx
+from cifar10_estimator.data.convert import hold_out
+
+
+def main(source: str) -> None:
+    mnist, rng = idx.read_idx(Path(source)), np.random.default_rng(0)
+    train = mnist.subsets["train"]
+    flipped = rng.permutation(len(train.labels)) < len(train.labels) // 20
+    labels = np.where(flipped, (train.labels + rng.integers(1, 10, len(flipped))) % 10, train.labels)
+    mnist.subsets["train"] = dataclasses.replace(train, labels=labels)
+    with tempfile.TemporaryDirectory() as scratch:
+        data, job = f"--data-dir={scratch}/data", f"--job-dir={scratch}/job"
+        with mock.patch.object(idx, "read_idx", return_value=mnist):
+            command(["convert", "--dataset=mnist", f"--source={source}", data])
+        command([data, job, "--model=mnist_convnet", "--train-epochs=1", "--seed=1", "--num-gpus=2"])
+        command(["gradients", "score", job, f"--output={scratch}/scores.csv"])
+        with open(f"{scratch}/scores.csv") as file:
+            ranked = [int(row["id"]) for row in csv.DictReader(file)]
+    in_records = flipped[hold_out(len(flipped))[0]]
+    top = ranked[: len(ranked) // 20]
+    print(f"{in_records[top].mean():.1%} of the top {len(top):,} of {len(ranked):,} are flipped")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

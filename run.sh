@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# ./run.sh [flags]     sets up .venv and runs a short job: records, training, evaluation, export
+# ./run.sh test        runs the tests
+# ./run.sh COMMAND ... runs any command of main.py in that environment, such as gpu-check
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+venv=${VENV:-$here/.venv}
+python=$venv/bin/python
+
+install() { # extras
+  local stamp="$venv/.installed-$1"
+  if [ "$stamp" -nt "$here/setup.py" ]; then return; fi
+  echo "Installing into $venv; the first time takes a few minutes." >&2
+  if [ ! -x "$python" ]; then
+    if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+      echo "Error: Python 3.11 or later is needed; set PYTHON to one." >&2
+      exit 1
+    fi
+    "${PYTHON:-python3}" -m venv "$venv"
+  fi
+  if ! "$python" -m pip install --editable "$here${1:+[$1]}" >"$venv/install.log" 2>&1; then
+    echo "Error: pip could not install the dependencies; see $venv/install.log." >&2
+    exit 1
+  fi
+  touch "$stamp" "$venv/.installed-"
+}
+
+if [ "${1:-}" = test ]; then
+  shift
+  install dev,ray
+  cd "$here"
+  exec "$python" -m pytest -n 2 "$@"
+fi
+
+gpus=$(nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU' || true)
+if [ "$gpus" -gt 0 ]; then install gpu; else install ""; fi
+case "${1:--}" in
+  -h | --help | [!-]*) exec "$python" "$here/main.py" "$@" ;;
+esac
+
+data=${DATA_DIR:-cifar-10-data}
+job=jobs/cifar-10
+if [[ " $* " != *" --data"[-_]dir* && " $* " != *" --synthetic"* && -z "$(ls -A "$data" 2>/dev/null)" ]]; then
+  if ! reason=$("$python" "$here/main.py" convert --data-dir="$data" 2>&1 | tee >(grep -v '^Error' >&2)); then
+    grep -q 'Could not download' <<<"$reason" || { tail -n 1 <<<"$reason" >&2; exit 1; }
+    echo "CIFAR-10 is not in $data and cannot be downloaded, so this run uses built-in drawn shapes." >&2
+    data=shapes-data job=jobs/shapes
+    [ -f "$data/manifest.json" ] || "$python" "$here/main.py" convert --dataset=shapes --data-dir="$data"
+  fi
+fi
+
+# These are defaults: --hparams gives way to any flag.
+defaults="data_dir='$data',job_dir=$job,num_gpus=$((gpus > 0 ? gpus : 4)),num_layers=8,recipe=fast,train_steps=600"
+"$python" "$here/main.py" --hparams="$defaults" "$@"
+echo "To see runs: $venv/bin/tensorboard --logdir=jobs" >&2

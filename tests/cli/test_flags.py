@@ -1,0 +1,127 @@
+import subprocess
+import sys
+
+import pytest
+
+from cifar10_estimator import make_config
+from cifar10_estimator.cli import COMMANDS
+from cifar10_estimator.cli.training_flags import parse_training
+from tests.helpers import ROOT
+
+ORIGINAL_DEFAULTS = {
+    "num_gpus": 1,
+    "num_layers": 44,
+    "train_steps": 80000,
+    "train_batch_size": 128,
+    "eval_batch_size": 100,
+    "momentum": 0.9,
+    "weight_decay": 2e-4,
+    "learning_rate": 0.1,
+    "use_distortion_for_training": True,
+    "sync": False,
+    "num_intra_threads": 0,
+    "num_inter_threads": 0,
+    "log_device_placement": False,
+    "batch_norm_decay": 0.997,
+    "batch_norm_epsilon": 1e-5,
+}
+
+
+def config_of(*words):
+    return parse_training(words, "", needs_job_dir=False)[0]
+
+
+def test_the_originals_flags_and_defaults():
+    assert {name: getattr(config_of(), name) for name in ORIGINAL_DEFAULTS} == ORIGINAL_DEFAULTS
+    for separator in "-_":
+        words = [f"--{name.replace('_', separator)}={value}" for name, value in ORIGINAL_DEFAULTS.items()]
+        assert config_of(*words) == config_of()
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--use-distortion-for-training False", False),
+        ("--use_distortion_for_training=false", False),
+        ("--nouse_distortion_for_training", False),
+        ("--no-use-distortion-for-training", False),
+        ("--use-distortion-for-training 0 --sync", False),
+        ("--use-distortion-for-training --sync", True),
+        ("--use-distortion-for-training True", True),
+    ],
+)
+def test_booleans_as_people_type_them(words, expected):
+    assert config_of(*words.split()).use_distortion_for_training is expected
+
+
+def test_spellings_in_circulation():
+    config = config_of("--train_dir", "j", "--max_steps=1e3", "--is_cpu_ps=False", "--gradient-scale", "-1")
+    assert (config.job_dir, config.train_steps, config.variable_strategy, config.gradient_scale) == (
+        "j",
+        1000,
+        "GPU",
+        -1,
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flagfiles_and_hparams_files_as_editors_save_them(encoding, tmp_path):
+    flags = "# a run\r\n--num-layers 20\r\n\r\n--job_dir=my jobs/a\r\n"
+    flags += "--param-histograms=conv\\d\r\n--sync --seed=4 # why\r\n"
+    (tmp_path / "flags").write_text(flags, encoding)
+    (tmp_path / "text").write_text(
+        "optimizer: adam  # why\r\nlr_factors = [1, 0.5]\r\nlr_boundary_steps=9\r\n", encoding
+    )
+    (tmp_path / "json").write_text('{"optimizer": "adam", "lr_factors": [1, 0.5], "lr_boundary_steps": [9]}', encoding)
+    for kind in ("text", "json"):
+        config = config_of(f"--flagfile={tmp_path}/flags", "--seed=5", f"--hparams={tmp_path / kind}")
+        assert (config.num_layers, config.job_dir, config.param_histograms) == (20, "my jobs/a", r"conv\d")
+        assert (config.sync, config.seed, config.optimizer, config.lr_factors) == (True, 5, "adam", (1, 0.5))
+
+
+def test_flags_beat_hparams_which_beat_the_recipe():
+    config = make_config(recipe="fast", hparams="learning_rate=0.7,momentum=0.1,train_steps=9", momentum=0.2)
+    assert (config.learning_rate, config.momentum, config.train_steps, config.train_epochs) == (0.7, 0.2, 9, None)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--num-layers=21", "use 20 or 26"),
+        ("--num-layers=2", "use 8 or 14"),
+        ("--num-layer=20", "did you mean --num-layers"),
+        ("--train-batch-size=0", "at least 1"),
+        ("--learning-rate=nan", "a number"),
+        ("--sync=maybe", "true or false"),
+        ("--num-gpus", "needs a value"),
+        ("--variable-strategy=TPU", "choose from"),
+        ("--num-gpus=0 --variable-strategy=GPU", "contradicts"),
+        ("--max_steps=5 --train-steps=6", "two spellings"),
+        ("--num-workers=3", "names no cluster"),
+        ("--require-gpus --synthetic", "No GPU was found"),
+        ("--hparams=learning_rat=1", "did you mean learning_rate"),
+        ("--hparams=absent.json", "neither a file nor a list"),
+        ("--flagfile=absent", "does not exist"),
+        ("--param-histograms=(", "regular expression"),
+        ("--param-histograms=absent --synthetic --num-layers=8", "matches no variable"),
+        ("--data-dir=gs://bucket/data", "local path"),
+        ("--profile-steps=5", "10:15"),
+        ("--pruning_hparams=target_sparsty=0.9", "did you mean target_sparsity"),
+        ("--pruning_hparams=target_sparsity=90", "below 1"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(words, message, refused, tmp_path):
+    assert message in refused(f"--job-dir={tmp_path}/job", *words.split())
+    assert not (tmp_path / "job").exists()
+
+
+@pytest.mark.parametrize(
+    "words", [*([name, "--help"] for name in COMMANDS), ["--num-layers=9"], ["evaluate"]], ids=" ".join
+)
+def test_help_and_flag_errors_never_import_tensorflow(words):
+    script = "import sys; sys.modules['tensorflow'] = None; from cifar10_estimator.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, *words], cwd=ROOT, capture_output=True, text=True)
+    if "--help" in words:
+        assert done.stdout.startswith("usage: ") and done.returncode == 0
+    else:
+        assert done.stderr.startswith("Error: ") and done.stderr.count("\n") == 1 and done.returncode == 1

@@ -1,0 +1,132 @@
+"""Real clusters on loopback."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+
+from cifar10_estimator import FlatWorker, make_config
+from cifar10_estimator.cluster.launcher import free_addresses
+from cifar10_estimator.training import checkpoints
+from tests.helpers import MAIN, ROOT, TINY, TINY_PLAIN, Steps, assert_same, events, latest, result_of, wait_until
+
+
+@pytest.fixture
+def flags(data_dir, tmp_path):
+    return [f"--data-dir={data_dir}", f"--job-dir={tmp_path}", "--num-gpus=0", "--seed=1", "--learning-rate=0.01"]
+
+
+def run_cluster(flags, own_flags, absent=()):
+    """`own_flags` has an entry for each task, such as "worker-0". Returns each one's exit code and log."""
+    cluster, processes = {}, {}
+    for name, address in zip([*own_flags, *absent], free_addresses(len(own_flags) + len(absent))):
+        cluster.setdefault(name.split("-")[0], []).append(address)
+    try:
+        for name, own in own_flags.items():
+            config = json.dumps({"cluster": cluster, "task": dict(zip(("type", "index"), name.split("-")))})
+            environment = {**os.environ, "TF_CONFIG": config}
+            processes[name] = subprocess.Popen(
+                [*MAIN, *flags, *own], cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True
+            )
+        logs = {name: process.communicate(timeout=200)[1] for name, process in processes.items()}
+        return {name: (process.returncode, logs[name]) for name, process in processes.items()}
+    finally:
+        for process in processes.values():
+            process.kill()
+
+
+def assert_all_succeed(outcomes):
+    assert all(code == 0 for code, _ in outcomes.values()), outcomes
+
+
+@pytest.mark.parametrize("others", [("ps-0", "ps-1"), ()], ids=["ps", "collective"])
+def test_two_synchronous_workers_equal_two_towers(others, flags, data_dir, tmp_path):
+    pruning = "pruning_frequency=3,sparsity_function_end_step=9"
+    flags += [f"--model={TINY}", "--sync", "--train-steps=10", "--train-batch-size=8", f"--pruning_hparams={pruning}"]
+    outcomes = run_cluster(flags, dict.fromkeys(("chief-0", "worker-0", *others), ()))
+    assert_all_succeed(outcomes)
+    assert "This is worker 0" in outcomes["worker-0"][1]
+    settings = {"data_dir": data_dir, "model": TINY, "learning_rate": 0.01, "pruning_hparams": pruning}
+    assert_same(latest(tmp_path), Steps(10, num_gpus=2, train_batch_size=16, **settings).after)
+    assert result_of(tmp_path)["global_step"] == 10 and not checkpoints.saved_steps(tmp_path / "worker-0")
+    for folder in (tmp_path, tmp_path / "worker-0"):
+        assert {"time/gradient_secs", "time/waiting_secs", "time/staleness_steps"} <= set(
+            events(folder).Tags()["scalars"]
+        )
+
+
+@pytest.mark.parametrize("others", [{"ps-0": []}, {}], ids=["ps", "collective"])
+def test_unequal_batches_and_scales_are_weighted_by_examples(others, flags, data_dir, tmp_path):
+    flags += [f"--model={TINY_PLAIN}", "--sync", "--train-steps=10", "--optimizer=sgd"]
+    own = {
+        "master-0": ["--train-batch-size=96", "--num-gpus=2"],
+        "worker-0": ["--train-batch-size=32", "--gradient-scale=3"],
+    }
+    assert_all_succeed(run_cluster(flags, own | others))
+
+    # Batches of 32 make up those of 128, four to a step. The last of each four is the second worker's.
+    config = make_config(data_dir=data_dir, model=TINY_PLAIN, seed=1, train_batch_size=32, sync=True)
+    quarters = [FlatWorker(config, index=index, workers=4) for index in range(4)]
+    weights = quarters[0].get_weights()
+    for _ in range(10):
+        weights = weights - 0.01 * sum(s * q.compute_gradients(weights) for s, q in zip((1, 1, 1, 3), quarters)) / 4
+    np.testing.assert_allclose(quarters[0]._layout.flatten(latest(tmp_path)), weights, atol=1e-5)
+
+
+def test_asynchronous_workers_count_their_own_batches_and_an_evaluator_reports(flags, tmp_path):
+    flags += [f"--model={TINY}", "--train-steps=300", "--train-batch-size=8", "--save-checkpoints-steps=100"]
+    outcomes = run_cluster(flags, dict.fromkeys(("chief-0", "worker-0", "ps-0", "evaluator-0"), ()))
+    assert_all_succeed(outcomes)
+    stored = latest(tmp_path)
+    counts = [int(stored[f"workers/{worker}/batches"]) for worker in range(2)]
+    assert abs(sum(counts) - stored["global_step"]) <= 1 and 300 <= result_of(tmp_path)["global_step"] <= 301
+    assert "test accuracy" in outcomes["evaluator-0"][1] and "accuracy" not in outcomes["chief-0"][1]
+
+
+def test_a_peer_that_never_comes_up_is_named(flags):
+    ((code, log),) = run_cluster([*flags, "--cluster-timeout=2"], {"chief-0": []}, absent=["ps-0"]).values()
+    assert code == 1 and re.search(r"Error: ps-0 at 127.0.0.1:\d+ did not come up within 2 seconds", log)
+
+
+def test_workers_that_disagree_all_stop_with_the_difference(flags):
+    for code, log in run_cluster(flags, {"chief-0": [], "worker-0": ["--momentum=0.5"]}).values():
+        assert code == 1 and "--momentum is 0.5 on worker-0 and 0.9 on the chief" in log
+
+
+SLOW = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("mode", "victims"),
+    [
+        ("--sync", ["worker-0", "chief-0", "ps-0"]),
+        pytest.param("--nosync", ["chief-0", "ps-0", "worker-0"], marks=SLOW),
+        pytest.param("--variable-strategy=collective", ["worker-0", "chief-0"], marks=SLOW),
+    ],
+)
+def test_the_job_survives_kill_9(mode, victims, flags, data_dir, tmp_path):
+    flags += [f"--model={TINY_PLAIN}", "--train-steps=400", "--train-batch-size=4", mode]
+    flags += ["--save-checkpoints-steps=20", "--eval-every-steps=1000"]
+    log = tmp_path / "launch.log"
+    with log.open("w") as sink:
+        launcher = subprocess.Popen([*MAIN, "launch", "--workers=2", "--", *flags], cwd=ROOT, stderr=sink)
+    try:
+        saved_at_kills = [0]
+        for victim in victims:
+            # Two checkpoints on, so that one which was being written at the last kill does not count.
+            wait_until(lambda: max(checkpoints.saved_steps(tmp_path), default=0) > saved_at_kills[-1] + 30, launcher)
+            saved_at_kills.append(checkpoints.saved_steps(tmp_path)[-1])
+            os.kill(int(re.findall(rf"started {victim} as process (\d+)", log.read_text())[-1]), signal.SIGKILL)
+        assert launcher.wait(200) == 0, log.read_text()
+    finally:
+        launcher.kill()
+    resumed = [int(step) for step in re.findall(r"\[chief-0\] Resuming from step (\d+)", log.read_text())]
+    assert resumed and all(step >= saved for step, saved in zip(resumed, saved_at_kills[1:]))
+    assert result_of(tmp_path)["global_step"] >= 400
+    if mode != "--nosync":
+        settings = {"data_dir": data_dir, "model": TINY_PLAIN, "learning_rate": 0.01}
+        assert_same(latest(tmp_path), Steps(400, num_gpus=2, train_batch_size=8, **settings).after, 1e-3)

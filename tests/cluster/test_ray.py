@@ -1,0 +1,50 @@
+import importlib.util
+import subprocess
+
+import numpy as np
+import pytest
+
+from cifar10_estimator import FlatWorker, make_config
+from tests.helpers import MAIN, ROOT, TINY, Steps, assert_same, command, events, latest, result_of
+
+needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
+
+
+def test_the_flat_worker_pads_assigns_and_differentiates():
+    worker = FlatWorker(make_config(synthetic=True, num_layers=8, train_batch_size=4, seed=0), shards=8)
+    weights = worker.get_weights()
+    assert (worker.size, weights.dtype) == (75_296, np.float32)
+    gradient = worker.compute_gradients(step=0)
+    assert not gradient[75_290:].any() and worker.batch_statistics.keys() == worker.get_state().keys()
+    losses, move = [], 1e-3 * gradient / np.linalg.norm(gradient)
+    for moved in (weights + move, weights - move):
+        worker.compute_gradients(moved, step=0)
+        np.testing.assert_array_equal(worker.get_weights(), moved)
+        losses.append(worker.metrics["loss"])
+    assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(np.linalg.norm(gradient), rel=0.02)
+
+
+def on_ray(data_dir, job, *flags):
+    words = ["ray", "--workers=2", f"--data-dir={data_dir}", f"--job-dir={job}", f"--model={TINY}", "--seed=1"]
+    words += ["--train-batch-size=8", "--learning-rate=0.01", *flags]
+    done = subprocess.run([*MAIN, *words], cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+
+
+@needs_ray
+def test_two_synchronous_workers_equal_two_towers_and_leave_an_ordinary_job(data_dir, tmp_path):
+    settings = {"pruning_hparams": "pruning_frequency=3,sparsity_function_end_step=9", "clip_gradient_norm": 2}
+    on_ray(data_dir, tmp_path, "--ps=2", "--sync", "--train-steps=10", *(f"--{k}={v}" for k, v in settings.items()))
+    expected = Steps(10, data_dir=data_dir, model=TINY, learning_rate=0.01, num_gpus=2, train_batch_size=16, **settings)
+    assert_same(latest(tmp_path), expected.after)
+    assert "time/staleness_steps" in events(tmp_path / "worker-1").Tags()["scalars"]
+    command("evaluate", f"--job-dir={tmp_path}")
+
+
+@needs_ray
+@pytest.mark.slow
+def test_asynchronous_workers_resume_by_their_own_counters(data_dir, tmp_path):
+    for steps in (20, 60):
+        on_ray(data_dir, tmp_path, f"--train-steps={steps}")
+    counts = [latest(tmp_path)[f"workers/{worker}/batches"] for worker in range(2)]
+    assert min(counts) > 0 and sum(counts) == result_of(tmp_path)["global_step"] == 60

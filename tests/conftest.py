@@ -1,0 +1,66 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from cifar10_estimator.cli import main
+from cifar10_estimator.compat import tf
+from tests.helpers import MAIN, write_cifar_binary
+
+tf.config.set_visible_devices([], "GPU")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
+
+
+@pytest.fixture(scope="session")
+def data_dir(tmp_path_factory):
+    """CIFAR-10's layout with 160, 40 and 37 examples that a network can learn."""
+    root = tmp_path_factory.mktemp("cifar")
+    write_cifar_binary(root / "raw")
+    main(["convert", f"--source={root / 'raw'}", f"--data-dir={root / 'records'}"])
+    return root / "records"
+
+
+@pytest.fixture(scope="session")
+def small(data_dir):
+    return [f"--data-dir={data_dir}", "--num-layers=8", "--train-batch-size=16", "--seed=3", "--num-gpus=2"]
+
+
+@pytest.fixture(scope="session")
+def trained(small, tmp_path_factory):
+    """A finished job, run as a user runs it. Its standard error is in stderr.txt."""
+    job = tmp_path_factory.mktemp("trained")
+    flags = ["--num_gpus", "4", "--max_steps=60", f"--model_dir={job}", "--sync", "--recipe=fast"]
+    flags += ["--save-checkpoints-steps=10", "--eval-every-steps=30", "--keep-checkpoint-max=3", "--eval-batch-size=9"]
+    flags += ["--save-summary-steps=20", "--gradient-histograms", "--gradient-scale=0.5", "--profile-steps=3:4"]
+    done = subprocess.run([*MAIN, *small, *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (job / "stderr.txt").write_text(done.stderr)
+    return job
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs a command that must fail, and returns its one line."""
+
+    def run(*words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_info:
+            main([str(word) for word in words])
+        lines = capsys.readouterr().err.splitlines()
+        assert exit_info.value.code == 1
+        assert [line for line in lines if line.startswith("Error: ")] == lines[-1:]
+        return lines[-1]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("REAL_DATA_DIR", Path(__file__).parents[2] / "shared" / "data"))
+    if not (folder / "cifar-10-batches-bin").is_dir():
+        pytest.skip("needs real CIFAR-10 and MNIST; set REAL_DATA_DIR")
+    return folder

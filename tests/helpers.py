@@ -1,0 +1,111 @@
+import io
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from cifar10_estimator import make_config
+from cifar10_estimator.cli import main
+from cifar10_estimator.compat import tf, v1
+from cifar10_estimator.towers.devices import session_config
+from cifar10_estimator.training import checkpoints
+from cifar10_estimator.training.plan import make_plan
+from cifar10_estimator.training.state import create_variables, starting_values
+from cifar10_estimator.training.trainer import Trainer
+
+ROOT = Path(__file__).parents[1]
+MAIN = [sys.executable, str(ROOT / "main.py")]
+BATCH_FILES = [f"data_batch_{number}" for number in range(1, 6)] + ["test_batch"]
+TINY, TINY_PLAIN = "tests.networks:Tiny", "tests.networks:Plain"
+
+
+def command(*words):
+    main([str(word) for word in words])
+
+
+def cifar_batches():
+    """By file name: labels, and images as rows of planes. Each class has a colour."""
+    rng = np.random.default_rng(0)
+    colours, batches = rng.integers(30, 200, (10, 3, 1)), {}
+    for name in BATCH_FILES:
+        labels = rng.integers(0, 10, 37 if name == "test_batch" else 40)
+        planes = colours[labels] + rng.integers(0, 50, (len(labels), 3, 1024))
+        batches[name] = labels, planes.reshape(-1, 3072).astype(np.uint8)
+    return batches
+
+
+def write_cifar_binary(folder):
+    folder.mkdir(parents=True)
+    for name, (labels, planes) in cifar_batches().items():
+        (folder / f"{name}.bin").write_bytes(np.column_stack([labels, planes]).astype(np.uint8).tobytes())
+
+
+def write_records(path, examples):
+    """Writes dictionaries of bytes and integers, without the package's own writer."""
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for example in examples:
+            feature = {
+                name: {"bytes_list": {"value": [v]}} if isinstance(v, bytes) else {"int64_list": {"value": [int(v)]}}
+                for name, v in example.items()
+            }
+            writer.write(tf.train.Example(features={"feature": feature}).SerializeToString())
+
+
+def encoded(pixels, kind="PNG"):
+    content = io.BytesIO()
+    Image.fromarray(pixels).save(content, kind)
+    return content.getvalue()
+
+
+def slim_example(pixels, label, kind="PNG"):
+    return {"image/encoded": encoded(pixels, kind), "image/format": kind.encode(), "image/class/label": label}
+
+
+class Steps:
+    """Takes training steps in a graph, and keeps the state before and after, and each step's outputs."""
+
+    def __init__(self, count=1, start=None, **settings):
+        defaults = {"synthetic": "data_dir" not in settings, "num_layers": 8, "train_batch_size": 10, "seed": 1}
+        self.plan = plan = make_plan(make_config(**defaults | settings))
+        self.before = starting_values(plan) | (start or {})
+        with tf.Graph().as_default():
+            variables = create_variables(plan)
+            batch = [v1.placeholder(tf.as_dtype(part.dtype), part.shape) for part in plan.batches(0)]
+            result = Trainer(plan, variables).step(*batch)
+            with v1.Session(config=session_config(plan.config, plan.devices)) as session:
+                variables.write(self.before, session)
+                self.outputs = [session.run(result, dict(zip(batch, plan.batches(step)))) for step in range(count)]
+                self.after, self.replicas = variables.read(session), session.run(variables.replicas)
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    for name, value in expected.items():
+        np.testing.assert_allclose(actual[name], value, rtol=tolerance, atol=tolerance, err_msg=name)
+
+
+def latest(job):
+    return checkpoints.newest_whole(Path(job))[1]
+
+
+def result_of(job):
+    return json.loads(Path(job, "result.json").read_text())
+
+
+def events(folder):
+    return EventAccumulator(str(folder), size_guidance={"histograms": 0}).Reload()
+
+
+def wait_until(condition, process):
+    while not condition():
+        assert process.poll() is None, "the process ended too soon"
+        time.sleep(0.02)
+
+
+def serve(export_dir, signature="serving_default", **inputs):
+    loaded = tf.saved_model.load(str(export_dir))
+    outputs = loaded.signatures[signature](**{name: tf.constant(value) for name, value in inputs.items()})
+    return {name: value.numpy() for name, value in outputs.items()}

@@ -1,0 +1,104 @@
+import math
+
+import numpy as np
+import pytest
+
+from cifar10_estimator import create_network, make_config
+from cifar10_estimator.compat import tf
+from cifar10_estimator.models import BUILT_IN, create_model
+from cifar10_estimator.models.backend import Backend
+from cifar10_estimator.models.base import inference_layers, weight_specs
+from cifar10_estimator.training import checkpoints
+from cifar10_estimator.training.estimators import evaluation_input_fn, inference_estimator
+from cifar10_estimator.training.export import export_saved_model, exported_weights
+from tests.helpers import Steps, assert_same, serve
+
+CLASSIFIERS = [{"model": name} for name in BUILT_IN if name not in ("dcgan", "vgg16")]
+CLASSIFIERS += [{"model": "vgg16", "optimizer": "sgd"}, {"model": "examples.my_net:MyNet"}]
+CLASSIFIERS += [{"model": "resnet_theta", "center": True, "theta_init": 0.5}]
+
+
+@pytest.mark.parametrize("settings", CLASSIFIERS, ids=lambda settings: "-".join(map(str, settings.values())))
+def test_towers_agree_with_one_and_the_export_with_evaluate(settings, data_dir, tmp_path):
+    # Adam's first step is the gradient's sign, which would magnify rounding.
+    settings = {"optimizer": "momentum", "learning_rate": 0.01, "train_batch_size": 5, "data_dir": data_dir} | settings
+    one, three = (Steps(num_gpus=towers, sync_batch_norm=True, **settings) for towers in (1, 3))
+    assert_same(three.after, {name: one.after[name] for name in weight_specs(one.plan.model)})
+    assert any(np.abs(one.after[name] - one.before[name]).max() > 1e-4 for name in weight_specs(one.plan.model))
+
+    plan, examples = three.plan, three.plan.dataset.subsets["eval"]
+    checkpoints.write(tmp_path, three.after, keep=1)
+    metrics = inference_estimator(plan.model, plan.devices, tmp_path).evaluate(evaluation_input_fn(plan, "eval"))
+    export = export_saved_model(
+        plan.model, plan.dataset.spec, exported_weights(plan.model, three.after), tmp_path / "e"
+    )
+    served = serve(export, image=examples.read(np.arange(37)))
+    assert metrics["accuracy"] == pytest.approx(np.mean(served["classes"] == examples.labels))
+    loss = -np.log(served["probabilities"][np.arange(37), examples.labels]).mean()
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "classes", "parameters"),
+    [("resnet", 32, 10, 75_290), ("vgg16", 224, 1000, 138_357_544), ("cifarnet", 32, 10, 1_068_298)],
+)
+def test_parameter_counts_are_the_published_ones(model, shape, classes, parameters):
+    specs = weight_specs(create_model(make_config(model=model, num_layers=8), (shape, shape, 3), classes))
+    assert sum(math.prod(spec.shape) for spec in specs.values() if spec.trainable) == parameters
+
+
+def test_resnet_matches_a_numpy_one():
+    network, weights = create_network(make_config(synthetic=True, num_layers=8, seed=0))
+    rng = np.random.default_rng(0)
+    weights = {name: value + rng.uniform(0, 0.1, value.shape).astype(np.float32) for name, value in weights.items()}
+    images = rng.integers(0, 256, (2, 32, 32, 3), np.uint8)
+
+    def unit(x, conv, norm, stride=1):
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+        x = np.einsum("nhwcij,ijck->nhwk", windows[:, ::stride, ::stride], weights[f"{conv}/kernel"])
+        x = (x - weights[f"{norm}/moving_mean"]) / np.sqrt(weights[f"{norm}/moving_variance"] + 1e-5)
+        return x * weights[f"{norm}/gamma"] + weights[f"{norm}/beta"]
+
+    x = unit(images / 128 - 1, "stem/conv", "stem/norm").clip(0)
+    for stage, stride in ((1, 1), (2, 2), (3, 2)):
+        at = f"stage{stage}/block1"
+        branch = unit(unit(x, f"{at}/conv1", f"{at}/norm1", stride).clip(0), f"{at}/conv2", f"{at}/norm2")
+        if stride == 2:
+            pooled = (x[:, ::2, ::2] + x[:, 1::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, 1::2]) / 4
+            x = np.pad(pooled, [(0, 0)] * 3 + [(x.shape[3] // 2,) * 2])
+        x = (x + branch).clip(0)
+    expected = x.mean((1, 2)) @ weights["logits/kernel"] + weights["logits/bias"]
+    actual = network(inference_layers(network, tf.nest.map_structure(tf.constant, weights), Backend()), images)
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)
+
+
+def test_local_response_norm_matches_tensorflows():
+    network, _ = create_network(make_config(synthetic=True, num_layers=8))
+    x = tf.random.stateless_normal([2, 3, 3, 16], [1, 2]) * 30
+    actual = inference_layers(network, {}, Backend()).local_response_norm(x, 4, 1.0, 0.001 / 9, 0.75)
+    np.testing.assert_allclose(actual, tf.nn.lrn(x, 4, 1.0, 0.001 / 9, 0.75), rtol=1e-5)
+
+
+def test_theta_at_zero_makes_each_block_its_shortcut():
+    details = Steps(model="resnet_theta", num_layers=14).outputs[0].details
+    np.testing.assert_array_equal(details["activation_histogram/stage1"], details["activation_histogram/stem"])
+
+
+def test_theta_learns_at_its_own_rate():
+    moves = [Steps(model="resnet_theta", theta_lr_mult=mult).after["stage1/block1/theta"] for mult in (0.1, 1)]
+    np.testing.assert_allclose(10 * moves[0], moves[1], rtol=1e-4)
+    assert np.abs(moves[1]).max() > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ("tests.networks:Broken", "networks.py"),
+        ("tests.networks:Absent", "cannot be loaded"),
+        ("json:JSONDecoder", "subclass"),
+        ("tests.networks:TinyGan", "main.py gan"),
+        ("resnet50", "did you mean resnet"),
+    ],
+)
+def test_a_wrong_model_gets_one_line(model, words, refused, tmp_path):
+    assert words in refused("--synthetic", f"--model={model}", f"--job-dir={tmp_path}")

@@ -1,0 +1,51 @@
+"""Users' own models, small enough to train in a moment."""
+
+from cifar10_estimator import Gan, Network
+from cifar10_estimator.compat import tf
+
+
+class Tiny(Network):
+    def logits(self, net, x):
+        x = net.norm("norm1", net.conv("conv1", x, 8, stride=2), relu=True)
+        x = net.record("features", net.norm("norm2", net.conv("conv2", net.max_pool(x), 8), relu=True))
+        return net.dense("logits", net.dropout("dropout", net.flatten(net.average_pool(x)), 0.25), self.num_classes)
+
+
+class Plain(Network):
+    def logits(self, net, x):
+        x = net.relu(net.conv("conv1", x, 8, 5, stride=2, bias=True))
+        x = net.relu(net.conv("conv2", net.max_pool(x), 8, bias=True))
+        return net.dense("logits", net.flatten(net.conv("conv3", x, 4, 2, stride=2)), self.num_classes) / 8
+
+
+class Linear(Network):
+    def logits(self, net, x):
+        return net.dense("logits", net.global_pool(x), self.num_classes)
+
+
+class RawWeight(Network):
+    def logits(self, net, x):
+        return net.global_pool(x) @ net.weight("matrix", (3, self.num_classes))
+
+
+class Talkative(Linear):
+    def logits(self, net, x):
+        if tf.executing_eagerly():
+            print("mean input", float(tf.reduce_mean(x)))
+        return super().logits(net, x)
+
+
+class Broken(Network):
+    def logits(self, net, x):
+        return net.dense("logits", x, self.num_classes)
+
+
+class TinyGan(Gan):
+    latent_size = 4
+
+    def generator(self, net, z):
+        x = net.norm("norm", net.unflatten(net.dense("project", z, 8 * 8 * 8), 8, 8), relu=True)
+        return tf.tanh(net.deconv("deconv", x, self.shape[2], stride=4))
+
+    def discriminator(self, net, x):
+        return net.dense("logit", net.flatten(net.norm("norm", net.conv("conv", x, 8, 4, 4), relu=True)), 1)

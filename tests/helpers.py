@@ -82,6 +82,15 @@ class Steps:
                 self.after, self.replicas = variables.read(session), session.run(variables.replicas)
 
 
+def untied(weights):
+    """Identity kernels put exact ties into max pooling, where rounding picks among equally right gradients."""
+    rng = np.random.default_rng(0)
+    return {
+        name: value + rng.normal(0, 0.01, value.shape).astype(np.float32) if value.ndim == 4 else value
+        for name, value in weights.items()
+    }
+
+
 def assert_same(actual, expected, tolerance=1e-5):
     for name, value in expected.items():
         np.testing.assert_allclose(actual[name], value, rtol=tolerance, atol=tolerance, err_msg=name)

@@ -123,7 +123,7 @@ def parse(
     extra = values(["", *_canonical(list(_without_flagfiles(words)), fields)])[1:]
     if extra and not rest:
         raise UserError(f"{extra[0]!r} is not a flag; write flags as --name=value, or see --help.")
-    given = {name: values[name].value for name in fields if values[name].present}
+    given = {name: str(values[name].value) for name in fields if values[name].present}
     for name, field in own.items():
         if field.metadata.get("required") and not given.get(name):
             raise UserError(f"{flag_name(name)} is missing; add it, or see --help.")

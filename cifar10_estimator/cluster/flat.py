@@ -74,7 +74,7 @@ class FlatWorker:
             self._images = v1.placeholder(tf.uint8, (config.train_batch_size, *plan.model.shape))
             self._labels = v1.placeholder(tf.int32, [config.train_batch_size])
             self._step = v1.placeholder(tf.int64, [])
-            own = phase(self._images, self._labels, self._step)
+            own = phase(phase.towers.split(self._images, self._labels), self._step)
             metrics, statistics = phase.towers.read_sums(own.sums)
             metrics |= own.scalars | {"loss": metrics["cross_entropy"] + own.scalars["weight_decay"]}
             other_replicas = [tf.group(flats) for flats in own.scaled[1:]]  # an all-reduce needs them all

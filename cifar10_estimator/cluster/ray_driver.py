@@ -103,7 +103,7 @@ class _Training:
         scalars |= {"learning_rate": rate, "gradient_norm/MODIFIED": norm * factor}
         if pruner := plan.pruner:
             taken = tf.constant(self._step, tf.int64)
-            if pruner.is_due(self._step):
+            if pruner.is_due(taken):
                 masks = pruner.next_state({name: tf.constant(value) for name, value in self._read().items()}, taken)
                 self._state |= {name: value.numpy() for name, value in masks.items()}
                 self._share_state()
@@ -151,8 +151,9 @@ class _Training:
                 monitor.after_step(self._step, scalars, {} if detailed else None)
             monitor.save()
         finally:
-            for closable in (monitor, *boards):
-                closable.close()
+            monitor.close()
+            for board in boards:
+                board.close()
 
     def close(self) -> None:
         for actor in (*self._workers, *self._shards):
@@ -170,7 +171,9 @@ def _connect(address: str, workers: int) -> None:
             raise UserError(f"No Ray answers at {address} ({first_line(error)}); check --ray-address.") from None
         return
     # Actors of a local Ray inherit this, and so find a checkout and the user's own model.
-    os.environ["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in [*sys.path, Path(__file__).parents[2]])
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        os.path.abspath(path) for path in [*sys.path, str(Path(__file__).parents[2])]
+    )
     ray.init("local", num_cpus=workers, include_dashboard=False, _node_ip_address="127.0.0.1", **quiet)
 
 

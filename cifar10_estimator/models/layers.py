@@ -126,7 +126,7 @@ class Layers:
         assert self._place
         seed, step, offset, total = self._place
         key = tf.stack([tf.constant(seed << 32 | zlib.crc32((self._prefix + name).encode()), tf.int64), step])
-        return tf.slice(draw([total, *shape], key), [offset] + [0] * len(shape), [count, *shape])
+        return tf.slice(draw([total, *shape], key, alg="philox"), [offset] + [0] * len(shape), [count, *shape])
 
     @contextlib.contextmanager
     def scope(self, name: str) -> Iterator[None]:

@@ -70,9 +70,9 @@ class Pruner:
             state[link.producer][link.mask_name] = np.ones(self._specs[link.producer].shape[-1], np.float32)
         return state
 
-    def is_due(self, step: Any) -> Any:
+    def is_due(self, step: Tensor) -> Tensor:
         begin, end = self.settings.begin_pruning_step, self.settings.end_pruning_step
-        due = (step >= begin) & ((step - begin) % self.settings.pruning_frequency == 0)
+        due = (step >= begin) & tf.equal((step - begin) % self.settings.pruning_frequency, 0)
         return due & (step <= end) if end >= 0 else due
 
     def warnings(self, last_step: int) -> list[str]:

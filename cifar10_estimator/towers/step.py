@@ -3,7 +3,6 @@
 All that a tower returns is weighted by its share of the batch, so towers meet by plain sums.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from cifar10_estimator.towers.averaging import split_sizes
 from cifar10_estimator.towers.devices import Devices
 from cifar10_estimator.towers.lockstep import Lockstep
 from cifar10_estimator.towers.packing import Bucket, unpack_all
+from cifar10_estimator.towers.prefetch import DevicePrefetch
 
 # (weights, images, labels, place) → a factor on each example's loss
 ExampleFactors = Callable[[dict[str, Tensor], Tensor, Tensor, Place], Tensor]
@@ -33,10 +33,18 @@ class TowerOutput(NamedTuple):
     activations: dict[str, Tensor]
 
 
-class _Slice(NamedTuple):
-    tower: int
-    start: int
-    size: int
+class Slice(NamedTuple):
+    images: Tensor
+    labels: Tensor
+    start: Tensor  # its first row in this worker's batch
+
+
+Rounds = list[list[Slice]]  # for each round of gradient accumulation, a slice for each tower
+
+
+def tower_sizes(rounds: Rounds) -> list[int]:
+    towers = range(len(rounds[0]))
+    return [sum(slices[tower].labels.shape[0] for slices in rounds if tower < len(slices)) for tower in towers]
 
 
 class TowerStep:
@@ -94,33 +102,29 @@ class TowerStep:
         gradients = tape.gradient(loss, given.buckets, unconnected_gradients="zero")
         return TowerOutput(self._unscaled(gradients, given), sums, activations)
 
-    def _rounds(self) -> list[list[_Slice]]:
-        """Slices that run side by side, for each round of gradient accumulation."""
-        rounds, start = [], 0
-        for size in split_sizes(self._share.size, self._model.config.accumulate_steps):
-            sizes = split_sizes(size, min(size, self._towers))
-            starts = itertools.accumulate(sizes, initial=start)
-            rounds.append([_Slice(tower, *extent) for tower, extent in enumerate(zip(starts, sizes))])
-            start += size
+    def split(self, images: Tensor, labels: Tensor, prefetch: DevicePrefetch | None = None) -> Rounds:
+        rounds: Rounds = []
+        start, host = 0, self._devices.host
+        for total in split_sizes(self._share.size, self._model.config.accumulate_steps):
+            rounds.append([])
+            for device, size in zip(self._devices.towers, split_sizes(total, min(total, self._towers))):
+                with tf.device(host):  # slices cross to their towers as uint8
+                    own = Slice(images[start : start + size], labels[start : start + size], tf.constant(start))
+                if prefetch:  # TensorFlow keeps int32 on the host
+                    own = own._replace(images=prefetch(own.images, device), labels=prefetch(own.labels, host))
+                rounds[-1].append(own)
+                start += size
         return rounds
 
-    def tower_sizes(self) -> list[int]:
-        rounds = self._rounds()
-        return [sum(s.size for slices in rounds for s in slices if s.tower == t) for t in range(len(rounds[0]))]
-
-    def _run_round(
-        self, slices: list[_Slice], given: Sequence[TowerInput], images: Tensor, labels: Tensor
-    ) -> list[TowerOutput]:
+    def _run_round(self, slices: list[Slice], given: Sequence[TowerInput]) -> list[TowerOutput]:
         lockstep = Lockstep() if self._lockstep and len(slices) > 1 else None
         results, sources = [], []
-        for tower, start, size in slices:
-            with tf.device(self._devices.host):  # slices cross to their towers as uint8
-                batch = images[start : start + size], labels[start : start + size], tf.constant(start)
+        for tower, batch in enumerate(slices):
             with tf.device(self._devices.towers[tower]), tf.name_scope(f"tower_{tower}"):
                 own = given[tower % len(given)]
                 if lockstep:
                     sources.append(own._replace(buckets=[tf.identity(flat) for flat in own.buckets]))
-                    results.append(self._forward(sources[-1], *batch, lockstep.for_tower(size)))
+                    results.append(self._forward(sources[-1], *batch, lockstep.for_tower(batch.labels.shape[0])))
                 else:
                     results.append(self.function(own, *batch))
         if not lockstep:
@@ -138,14 +142,14 @@ class TowerStep:
             outputs.append(TowerOutput(own_gradients, sums, activations))
         return outputs
 
-    def __call__(self, given: Sequence[TowerInput], images: Tensor, labels: Tensor) -> list[TowerOutput]:
+    def __call__(self, given: Sequence[TowerInput], rounds: Rounds) -> list[TowerOutput]:
         """`given` is one input that all towers share, or one for each. Returns one output for each tower."""
-        first, *later = self._rounds()
-        totals = self._run_round(first, given, images, labels)
+        first, *later = rounds
+        totals = self._run_round(first, given)
         for slices in later:
             # A round waits for the one before, whose activations are then free.
             with tf.control_dependencies([flat for total in totals for flat in total.gradients]):
-                outputs = self._run_round(slices, given, images, labels)
+                outputs = self._run_round(slices, given)
             for tower, output in enumerate(outputs):
                 with tf.device(self._devices.towers[tower]):
                     gradients = [a + b for a, b in zip(totals[tower].gradients, output.gradients)]

@@ -12,7 +12,7 @@ from cifar10_estimator.per_example.clipping import clip_factors
 from cifar10_estimator.pruning.pruner import mask_name
 from cifar10_estimator.towers.averaging import sum_onto
 from cifar10_estimator.towers.packing import make_buckets, squared_norm
-from cifar10_estimator.towers.step import TowerInput, TowerStep
+from cifar10_estimator.towers.step import Rounds, TowerInput, TowerStep, tower_sizes
 from cifar10_estimator.training import schedules
 from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.state import LOSS_SCALE
@@ -88,10 +88,10 @@ class WorkerGradients:
         loss_scale = tf.identity(replica[LOSS_SCALE]) if LOSS_SCALE in replica else tf.constant(1.0)
         return TowerInput(used, frozen, step, loss_scale), weights, masks
 
-    def __call__(self, images: Tensor, labels: Tensor, step: Tensor) -> Gradients:
+    def __call__(self, batch: Rounds, step: Tensor) -> Gradients:
         config, devices = self._plan.config, self._plan.devices
         inputs, weights, masks = zip(*(self._read(replica, step) for replica in self._replicas))
-        outputs = self.towers(inputs, images, labels)
+        outputs = self.towers(inputs, batch)
         nccl = devices.on_gpus and config.eager == "false"
         decay, replicas = schedules.weight_decay(config, step), range(len(self._replicas))
         original: list[list[Tensor]] = [[] for _ in replicas]
@@ -117,6 +117,6 @@ class WorkerGradients:
         scalars = {"weight_decay": tf.add_n(penalties), "gradient_norm/ORG": tf.sqrt(squared_norm(original[0]))}
         if len(outputs) > 1:
             squares = [squared_norm(output.gradients) for output in outputs]
-            scalars |= noise_terms(squares, self.towers.tower_sizes(), squared_norm(averages))
+            scalars |= noise_terms(squares, tower_sizes(batch), squared_norm(averages))
         sums = tf.add_n([output.sums for output in outputs])
         return Gradients(original[0], scaled, sums, scalars, outputs[0].activations)

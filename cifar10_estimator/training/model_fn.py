@@ -10,6 +10,7 @@ from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.base import Model, Network, cross_entropy, inference_layers, weight_specs
 from cifar10_estimator.towers.devices import Devices
 from cifar10_estimator.towers.inference import tower_logits
+from cifar10_estimator.towers.prefetch import DevicePrefetch
 from cifar10_estimator.towers.variables import Values, Variables
 from cifar10_estimator.training import checkpoints
 from cifar10_estimator.training.monitor import Monitor
@@ -94,12 +95,25 @@ class _MonitorHook(v1.train.CheckpointSaverHook):
             listener.end(session, monitor.step)
 
 
+class _BeforeFirstStep(v1.train.SessionRunHook):
+    """Runs ops that need the input, whose iterator starts only after the session has."""
+
+    def __init__(self, ops: list[Any]) -> None:
+        self._ops = ops
+
+    def before_run(self, run_context: Any) -> None:
+        if self._ops:
+            run_context.session.run(self._ops)
+            self._ops = []
+
+
 def training_spec(plan: Plan, images: Tensor, labels: Tensor, folder: Path) -> Any:
     images = tf.ensure_shape(images, (plan.share.size, *plan.model.shape))
     labels = tf.ensure_shape(tf.cast(labels, tf.int32), [plan.share.size])
     variables, team = create_variables(plan), plan.team
     team.attach(variables)
-    result = Trainer(plan, variables).step(images, labels)
+    prefetch = DevicePrefetch() if plan.devices.on_gpus or plan.devices.strategy == "replicated" else None
+    result = Trainer(plan, variables).step(images, labels, prefetch)
 
     def load(session: Any, stored: Values | None) -> None:
         if team.is_chief:
@@ -113,6 +127,7 @@ def training_spec(plan: Plan, images: Tensor, labels: Tensor, folder: Path) -> A
         scaffold=_scaffold({"global_step": variables.step}, load),
         # The chief's hooks run first, so a NaN is reported by the Monitor before Estimator sees it.
         training_chief_hooks=[_MonitorHook(plan, folder, variables, result)],
+        training_hooks=[_BeforeFirstStep(prefetch.puts)] if prefetch else [],
     )
 
 

@@ -26,7 +26,7 @@ from cifar10_estimator.training.results import choose_checkpoint
 from cifar10_estimator.training.state import inference_weights
 
 # How the job happened to run says nothing of the machine that opens it.
-_OF_THIS_MACHINE = {
+_OF_THIS_MACHINE: dict[str, Any] = {
     "require_gpus": False,
     "variable_strategy": "auto",
     "data_format": "auto",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.models.base import objectives, weight_specs
 from cifar10_estimator.towers.packing import squared_norm, unpack_all
+from cifar10_estimator.towers.prefetch import DevicePrefetch
 from cifar10_estimator.towers.variables import Variables
 from cifar10_estimator.training import schedules
 from cifar10_estimator.training.gradients import Gradients, WorkerGradients
@@ -157,16 +158,17 @@ class Trainer:
                 result.details.update({n + suffix: g for n, g in unpack_all(phase.buckets, each).items()})
         return updates
 
-    def step(self, images: Tensor, labels: Tensor) -> StepResult:
+    def step(self, images: Tensor, labels: Tensor, prefetch: DevicePrefetch | None = None) -> StepResult:
         plan, config, variables = self._plan, self._plan.config, self._variables
         first = variables.replicas[0]
-        step, began = tf.identity(variables.step), self._clock(labels)
+        batch = self.phases[0].towers.split(images, labels, prefetch)
+        step, began = tf.identity(variables.step), self._clock(batch[0][0].labels)
         rate = schedules.learning_rate(config, step, plan.total_steps, plan.steps_per_epoch, plan.examples_per_step)
         result = StepResult(None, {"learning_rate": rate}, {})
-        updates: list[Any] = [step]
+        updates: list[Any] = [step, prefetch.puts if prefetch else []]
         for phase in self.phases:
             with _after(updates if phase is not self.phases[0] else []):
-                own = phase(images, labels, step)
+                own = phase(batch, step)
             computed = self._clock(own.scalars["gradient_norm/ORG"])
             updates += self._run_phase(phase, own, rate, step, result)
         scalars = result.scalars

@@ -10,7 +10,7 @@ from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.base import cross_entropy, inference_layers, weight_specs
 from cifar10_estimator.reporting.reporter import NoiseScale
 from cifar10_estimator.training.gradients import noise_terms
-from tests.helpers import TINY, TINY_PLAIN, assert_same, cifar_batches, command, events, write_records
+from tests.helpers import TINY, TINY_PLAIN, assert_same, cifar_batches, command, events, untied, write_records
 
 LABELS = np.array([3, 1, 4, 1, 5])
 
@@ -21,7 +21,9 @@ def problem(model, data_format="channels_last"):
     settings = {"synthetic": True, "num_layers": 8, "theta_init": 0.5, "center": True, "data_format": data_format}
     network, weights = ce.create_network(ce.make_config(model=model, **settings))
     rng, specs = np.random.default_rng(0), weight_specs(network)
-    weights = {name: value + np.float32(0.1) * (specs[name].kind != "kernel") for name, value in weights.items()}
+    weights = {
+        name: value + np.float32(0.1) * (specs[name].kind != "kernel") for name, value in untied(weights).items()
+    }
     pruned = next(name for name, spec in specs.items() if spec.kind == "kernel")
     last = [name for name, spec in specs.items() if spec.kind == "kernel"][-1]
     masks = {name: (rng.random(specs[name].shape) < 0.7).astype(np.float32) for name in (pruned, last)}

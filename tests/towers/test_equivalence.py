@@ -3,6 +3,7 @@ import functools
 import numpy as np
 import pytest
 
+from cifar10_estimator.presets import build_config
 from tests.helpers import TINY, TINY_PLAIN, Steps, assert_same
 
 
@@ -62,8 +63,16 @@ def test_dropout_and_flattening_agree_between_data_formats():
     assert_same(steps.after, one_tower(TINY).after)
 
 
-def test_mixed_precision_follows_float32():
-    mixed, exact = Steps(model=TINY_PLAIN, num_gpus=2, precision="mixed"), one_tower(TINY_PLAIN)
+def test_xla_draws_the_same_dropout():
+    assert_same(Steps(model=TINY, xla=True).after, one_tower(TINY).after)
+
+
+GPU_DEFAULTS = {"xla": True, "variable_strategy": "replicated", "data_format": "channels_first"}
+
+
+@pytest.mark.parametrize("settings", [{}, GPU_DEFAULTS], ids=str)
+def test_mixed_precision_follows_float32(settings):
+    mixed, exact = Steps(model=TINY_PLAIN, num_gpus=2, precision="mixed", **settings), one_tower(TINY_PLAIN)
     name = "conv1/kernel/momentum"
     assert 0 < np.linalg.norm(mixed.after[name] - exact.after[name]) < 0.1 * np.linalg.norm(exact.after[name])
 
@@ -82,8 +91,6 @@ def test_the_loss_scale_doubles_after_steady_steps():
 
 
 def test_a_gans_towers_equal_one_and_each_pair_is_one_step():
-    from cifar10_estimator.presets import build_config
-
     def after(towers):
         settings = {"model": "tests.networks:TinyGan", "synthetic": True, "optimizer": "sgd", "learning_rate": 0.01}
         settings |= {"num_gpus": towers, "sync_batch_norm": True, "train_batch_size": 7, "seed": 0}

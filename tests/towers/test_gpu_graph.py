@@ -7,6 +7,7 @@ import pytest
 from cifar10_estimator import UserError, make_config
 from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.towers.devices import balance, choose_devices, session_config
+from cifar10_estimator.towers.prefetch import DevicePrefetch
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.state import create_variables
 from cifar10_estimator.training.trainer import Trainer
@@ -19,7 +20,8 @@ def build(**settings):
     plan = make_plan(config, choose_devices(config, gpus_found=4))
     with tf.Graph().as_default() as graph:
         variables = create_variables(plan)
-        Trainer(plan, variables).step(v1.placeholder(tf.uint8, [128, 32, 32, 3]), v1.placeholder(tf.int32, [128]))
+        batch = v1.placeholder(tf.uint8, [128, 32, 32, 3]), v1.placeholder(tf.int32, [128])
+        Trainer(plan, variables).step(*batch, DevicePrefetch())
     return graph, variables
 
 
@@ -29,7 +31,8 @@ def test_by_default_each_gpu_has_one_compiled_float16_tower_and_nccl_joins_them(
     assert [call.device for call in calls] == GPUS
     assert all(call.get_attr("_XlaMustCompile") for call in calls)
     (name,) = {call.get_attr("f").name for call in calls}  # traced once
-    slices = [next(x for x in call.inputs if x.dtype == tf.uint8) for call in calls]
+    assert [next(x for x in call.inputs if x.dtype == tf.uint8).device for call in calls] == GPUS
+    slices = [op.inputs[0] for op in graph.get_operations() if op.type == "Stage" and op.device in GPUS]
     assert [tf.get_static_value(x.op.inputs[1])[0] for x in slices] == [0, 32, 64, 96]
 
     (tower,) = (function for function in graph.as_graph_def().library.function if function.signature.name == name)

@@ -69,8 +69,11 @@ def test_a_nan_names_its_step_and_keeps_the_last_good_checkpoint(flags, tmp_path
 def test_checkpoints_move_between_towers_formats_and_eager_mode(flags, tmp_path):
     flags += ["--sync-batch-norm", "--save-summary-steps=1"]
     command(*flags, "--train-steps=8", f"--job-dir={tmp_path / 'graph'}")
-    for steps, change in enumerate(["--num-gpus=3", "--eager", "--data-format=channels_first", "--eager=function"], 1):
-        command(*flags, f"--train-steps={2 * steps}", change)
+    for steps, change in enumerate(
+        ["--num-gpus=3", "--eager", "--data-format=channels_first --variable-strategy=replicated", "--eager=function"],
+        1,
+    ):
+        command(*flags, f"--train-steps={2 * steps}", *change.split())
     assert_same(latest(tmp_path / "job"), latest(tmp_path / "graph"))
     losses = [[point.value for point in events(tmp_path / job).Scalars("loss")] for job in ("job", "graph")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5) and len(losses[0]) == 8

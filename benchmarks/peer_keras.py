@@ -35,8 +35,7 @@ def main() -> None:
         model = resnet(flags.num_layers)
         optimizer = keras.optimizers.SGD(setup.RATE, setup.MOMENTUM, weight_decay=setup.WEIGHT_DECAY)
         model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(True), jit_compile=flags.compile)
-    callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: turns())
-    callback.async_safe = False
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: turns())
     model.fit(setup.per_example_input(flags.data_dir, True), steps_per_epoch=10**6, verbose=0, callbacks=[callback])
 
 

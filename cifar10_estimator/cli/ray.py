@@ -1,6 +1,7 @@
 """main.py ray"""
 
 import importlib.util
+import os
 
 from cifar10_estimator.cli.arguments import option
 from cifar10_estimator.cli.training_flags import parse_training
@@ -31,6 +32,11 @@ def run(words: list[str]) -> None:
         raise UserError(f"--num-workers={config.num_workers}, but --workers={options['workers']}; drop the first.")
     if not importlib.util.find_spec("ray"):
         raise UserError("Ray is not installed; run: pip install '.[ray]'")
+    # Ray reads these when it is imported.
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # one lost actor fails every call that waits on it
+    if not options["ray_address"]:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # despite its name: stay on loopback
     from cifar10_estimator.cluster.ray_driver import train_on_ray
 
     train_on_ray(config, options["workers"], options["ps"], options["ray_address"])

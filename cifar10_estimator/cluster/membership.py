@@ -112,7 +112,9 @@ class Membership:
     def _absent(self) -> list[Task]:
         if self._is_silent(self._chief):
             return [self._chief]
-        return [task for task in self._tasks if self._is_silent(task) or self._notes[task.name]["state"] == _ENDED]
+        # A task in any other state still works for an earlier chief, and is about to start again.
+        notes = self._notes
+        return [t for t in self._tasks if self._is_silent(t) or notes.get(t.name, {}).get("state") != _FORMING]
 
     def form(self) -> dict[str, Note]:
         """Waits for every task, and returns each one's note."""
@@ -123,13 +125,17 @@ class Membership:
             self._note |= {"state": _FORMED, "roster": roster}
             return roster
 
+        chief: Note = {}
+
         def unadmitted() -> list[Task]:
-            roster, own = self._notes.get(self._chief.name, {}).get("roster"), self._cluster.task
+            nonlocal chief
+            chief = self._notes.get(self._chief.name, {})
+            roster, own = chief.get("roster"), self._cluster.task
             admitted = roster and (own not in self._needed or roster[own.name]["id"] == self._note["id"])
             return [] if admitted else self._absent() or [self._chief]
 
         self._wait(unadmitted, self._timeout + 1)  # the chief's own verdict should come first
-        chief = self._notes[self._chief.name]
+        self._note |= {"state": _FORMED}
         self._members = {self._chief.name: chief["id"]}
         return chief["roster"]
 
@@ -140,7 +146,7 @@ class Membership:
         self._note |= {"state": _RUNNING}
         if not self.is_chief:
             chief = self._chief
-            self._wait(lambda: [] if self._notes[chief.name]["state"] == _RUNNING else [chief], math.inf)
+            self._wait(lambda: [] if self._notes.get(chief.name, {}).get("state") == _RUNNING else [chief], math.inf)
 
     def wait_for_end(self, seconds: float | None = None) -> None:
         """The heartbeat ends the process, or starts it again, when the chief does."""
@@ -153,7 +159,7 @@ class Membership:
 
         def unaware(notes: dict[str, Any]) -> bool:
             others = (task for task in self._tasks if task != self._cluster.task and not self._is_silent(task))
-            return any(notes[task.name]["state"] != _ENDED for task in others)
+            return any(notes.get(task.name, {}).get("state") != _ENDED for task in others)
 
         while (
             (notes := board.exchange(self._note)) and self.is_chief and unaware(notes) and time.monotonic() < deadline

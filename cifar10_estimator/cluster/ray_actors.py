@@ -50,21 +50,26 @@ class Shard:
         self, config: Config, layout: FlatLayout, number: int, rates: Mapping[str, float], values: Values
     ) -> None:
         tf.config.set_visible_devices([], "GPU")
-        self._config, self._rates, self._pieces = config, rates, layout.pieces(number)
+        self._pieces = layout.pieces(number)
         self._variables = {name: tf.Variable(value) for name, value in values.items()}
         self._gradient = np.zeros(layout.size // layout.shards, np.float32)
-        self._compiled_update = tf.function(self._update, autograph=False)
 
-    def _update(self, gradient: Tensor, rate: Tensor, step: Tensor) -> None:
-        config, variables = self._config, self._variables
-        update = Update(config, rate, schedules.weight_decay(config, step), step)
-        for name, (_, place) in self._pieces.items():
-            update(
-                variables, name, gradient[place], self._rates[name], bool(re.search(config.weight_decay_pattern, name))
-            )
-            if config.moving_average_decay:
-                forget = 1 - schedules.average_decay(config.moving_average_decay, step)
-                follow(variables[average_name(name)], variables[name], forget)
+        # Not a method: Ray changes the signatures of an actor's methods.
+        def update_all(gradient: Tensor, rate: Tensor, step: Tensor) -> None:
+            update = Update(config, rate, schedules.weight_decay(config, step), step)
+            for name, (_, place) in self._pieces.items():
+                update(
+                    self._variables,
+                    name,
+                    gradient[place],
+                    rates[name],
+                    bool(re.search(config.weight_decay_pattern, name)),
+                )
+                if config.moving_average_decay:
+                    forget = 1 - schedules.average_decay(config.moving_average_decay, step)
+                    follow(self._variables[average_name(name)], self._variables[name], forget)
+
+        self._compiled_update = tf.function(update_all, autograph=False)
 
     def weights(self) -> np.ndarray:
         flat = np.zeros_like(self._gradient)

@@ -161,8 +161,6 @@ class _Training:
 
 
 def _connect(address: str, workers: int) -> None:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address:
         try:
@@ -174,7 +172,7 @@ def _connect(address: str, workers: int) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(
         os.path.abspath(path) for path in [*sys.path, str(Path(__file__).parents[2])]
     )
-    ray.init("local", num_cpus=workers, include_dashboard=False, _node_ip_address="127.0.0.1", **quiet)
+    ray.init("local", num_cpus=workers, include_dashboard=False, **quiet)
 
 
 def train_on_ray(config: Config, workers: int, shards: int, address: str) -> None:
@@ -214,6 +212,8 @@ def _train_through_failures(plan: Plan, shards: int, worker_config: Config, gpus
         except ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), UserError):
                 raise cause from None
+            if cause and not isinstance(cause, ray.exceptions.RayError):  # a fault in the code, not a lost actor
+                raise
             failures = failures + 1 if checkpoints.saved_steps(plan.job_dir) == saved else 1
             reason = str(error).strip().splitlines()[-1]
             if failures > _MOST_RESTARTS:

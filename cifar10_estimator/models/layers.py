@@ -282,7 +282,9 @@ class Layers:
         if not self.training:
             return x
         shape = list(self._backend.as_last(x).shape[1:])
-        kept = self._random(tf.random.stateless_uniform, name, x.shape[0], shape) >= rate
+        # Raw bits: XLA makes floats of them differently from TensorFlow's own kernels.
+        bits = functools.partial(tf.random.stateless_uniform, minval=None, maxval=None, dtype=tf.int32)
+        kept = self._random(bits, name, x.shape[0], shape) >= round((rate - 0.5) * 2**32)
         return x * self._backend.from_last(tf.cast(kept, x.dtype) / (1 - rate))
 
     def pad_channels(self, x: Tensor, channels: int) -> Tensor:

@@ -38,24 +38,26 @@ def sheet(images: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
 
 def confusion_picture(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
     """True classes run down, predicted ones across."""
-    cell, margin = 40 if len(names) <= 20 else 14, 110
+    # Ten classes fit TensorBoard's card, which would otherwise drop pixels from the text.
+    has_numbers = len(names) <= 20
+    cell, margin = 24 if has_numbers else 12, 76
     side = margin + cell * len(names)
-    font = ImageFont.load_default(_FONT_SIZE)
+    font = ImageFont.load_default(10)
     labels = Image.new("RGB", (margin, side), "white")
     for number, name in enumerate(names):
-        ImageDraw.Draw(labels).text((4, margin + (number + 0.5) * cell), name[:16], "black", font, "lm")
+        ImageDraw.Draw(labels).text((4, margin + (number + 0.5) * cell), name[:13], "black", font, "lm")
     canvas = Image.new("RGB", (side, side), "white")
     canvas.paste(labels.rotate(90, expand=True), (0, 0))
     canvas.paste(labels, (0, 0))
     draw = ImageDraw.Draw(canvas)
-    draw.text((4, margin - 40), "across: predicted\ndown: true", "gray", font)
+    draw.text((4, margin - 46), "across:\npredicted\ndown: true", "gray", font)
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     for (row, column), share in np.ndenumerate(shares):
         left, top, ink = margin + column * cell, margin + row * cell, math.sqrt(share)
         draw.rectangle(
             (left, top, left + cell, top + cell), (255 - int(235 * ink), 255 - int(170 * ink), 255 - int(95 * ink))
         )
-        if cell >= 40:
+        if has_numbers:
             centre = left + cell / 2, top + cell / 2
             draw.text(centre, str(int(counts[row, column])), "white" if ink > 0.6 else "black", font, "mm")
     return canvas

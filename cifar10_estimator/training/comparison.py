@@ -58,7 +58,7 @@ def compare(
             trainable = [value for weight, value in trained.exported_weights().items() if specs[weight].trainable]
             figures[name] = {
                 "accuracy": _accuracy(classifiers[name], examples),
-                "nonzero_weights": sum(map(np.count_nonzero, trainable)),
+                "nonzero_weights": int(sum(map(np.count_nonzero, trainable))),
                 "bytes": sum(map(len, content)),
                 "compressed_bytes": sum(len(zlib.compress(part)) for part in content),
             }

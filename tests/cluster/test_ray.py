@@ -1,11 +1,15 @@
 import importlib.util
+import os
+import signal
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from cifar10_estimator import FlatWorker, make_config
-from tests.helpers import MAIN, ROOT, TINY, Steps, assert_same, command, events, latest, result_of
+from cifar10_estimator.training import checkpoints
+from tests.helpers import MAIN, ROOT, TINY, Steps, assert_same, command, events, latest, result_of, wait_until
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 
@@ -24,17 +28,29 @@ def test_the_flat_worker_pads_assigns_and_differentiates():
     assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(np.linalg.norm(gradient), rel=0.02)
 
 
-def on_ray(data_dir, job, *flags):
+def start(data_dir, job, *flags):
     words = ["ray", "--workers=2", f"--data-dir={data_dir}", f"--job-dir={job}", f"--model={TINY}", "--seed=1"]
     words += ["--train-batch-size=8", "--learning-rate=0.01", *flags]
-    done = subprocess.run([*MAIN, *words], cwd=ROOT, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    return subprocess.Popen([*MAIN, *words], cwd=ROOT, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    log = process.communicate(timeout=300)[1]
+    assert process.returncode == 0, log
+    return log
+
+
+def descendants(pid):
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in listing.read_text().split():
+            yield from (int(child), *descendants(child))
 
 
 @needs_ray
 def test_two_synchronous_workers_equal_two_towers_and_leave_an_ordinary_job(data_dir, tmp_path):
     settings = {"pruning_hparams": "pruning_frequency=3,sparsity_function_end_step=9", "clip_gradient_norm": 2}
-    on_ray(data_dir, tmp_path, "--ps=2", "--sync", "--train-steps=10", *(f"--{k}={v}" for k, v in settings.items()))
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    finish(start(data_dir, tmp_path, "--ps=2", "--sync", "--train-steps=10", *flags))
     expected = Steps(10, data_dir=data_dir, model=TINY, learning_rate=0.01, num_gpus=2, train_batch_size=16, **settings)
     assert_same(latest(tmp_path), expected.after)
     assert "time/staleness_steps" in events(tmp_path / "worker-1").Tags()["scalars"]
@@ -43,8 +59,12 @@ def test_two_synchronous_workers_equal_two_towers_and_leave_an_ordinary_job(data
 
 @needs_ray
 @pytest.mark.slow
-def test_asynchronous_workers_resume_by_their_own_counters(data_dir, tmp_path):
-    for steps in (20, 60):
-        on_ray(data_dir, tmp_path, f"--train-steps={steps}")
+@pytest.mark.parametrize("actor", ["ray::Worker", "ray::Shard"])
+def test_asynchronous_training_survives_kill_9(actor, data_dir, tmp_path):
+    process = start(data_dir, tmp_path, "--train-steps=200", "--save-checkpoints-steps=20", "--eval-every-steps=999")
+    wait_until(lambda: checkpoints.saved_steps(tmp_path), process)
+    victim = next(pid for pid in descendants(process.pid) if Path(f"/proc/{pid}/cmdline").read_text().startswith(actor))
+    os.kill(victim, signal.SIGKILL)
+    assert "Resuming from step" in finish(process)
     counts = [latest(tmp_path)[f"workers/{worker}/batches"] for worker in range(2)]
-    assert min(counts) > 0 and sum(counts) == result_of(tmp_path)["global_step"] == 60
+    assert min(counts) > 0 and sum(counts) == result_of(tmp_path)["global_step"] == 200

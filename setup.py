@@ -24,6 +24,7 @@ setup(
     ],
     extras_require={
         "gpu": [f"tensorflow[and-cuda]{TENSORFLOW}"],
+        "profile": ["xprof"],
         "ray": ["ray>=2.40"],
         "dev": ["pytest>=8", "pytest-xdist", "pytest-timeout", "ruff", "mypy"],
     },

@@ -107,6 +107,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "batch_norm_decay": 0.9,
         "preprocessing": "alternating_flip",
     },
+    # The small layers are pruned less, and the largest a little more, to reach the target overall.
     "prune_cifarnet": {
         **_ONE_CYCLE,
         "model": "cifarnet",
@@ -114,15 +115,17 @@ RECIPES: dict[str, dict[str, Any]] = {
         "weight_decay": 0.004,
         "train_epochs": 10,
         "moving_average_decay": 0,
-        "pruning_hparams": "target_sparsity=0.9,schedule_fractions=[0.15,0.6]",
+        "pruning_hparams": "target_sparsity=0.9,schedule_fractions=[0.15,0.6],"
+        "weight_sparsity_map=[conv1:0.4,conv2:0.7,local3:0.93,softmax_linear:0.5]",
     },
     "prune_lenet": {
         **_ONE_CYCLE,
         "model": "lenet",
         "learning_rate": 0.06,
         "weight_decay": 1e-4,
-        "train_epochs": 3,
-        "pruning_hparams": "target_sparsity=0.95,schedule_fractions=[0.1,0.55]",
+        "train_epochs": 2,
+        "pruning_hparams": "target_sparsity=0.95,schedule_fractions=[0.1,0.55],"
+        "weight_sparsity_map=[conv1:0.3,conv2:0.8,fc3:0.955,fc4:0.7]",
     },
     "prune_vgg16": {
         "model": "vgg16",
@@ -204,13 +207,15 @@ def _check(config: Config) -> None:
 def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
     """Later layers win: built-in defaults, the model's, the recipe's, `hparams`, then the settings."""
     settings = dict(settings)
-    hparams = parse_settings(read_hparams(str(settings.pop("hparams", ""))))
+    sources = settings.pop("hparams", [])
+    sources = sources if isinstance(sources, list) else [sources]
+    hparams = _merge(*(parse_settings(read_hparams(str(source))) for source in sources))
     given = _merge(hparams, parse_settings(settings))
     recipe = dict(RECIPES[given.get("recipe", "original")])
     model = given.get("model", recipe.get("model", "dcgan" if gan else "resnet"))
     if given.get("recipe") == "fast" and model in _FAST_RATES:
         recipe["learning_rate"] = _FAST_RATES[model]
-    if "decay_steps" in hparams and hparams.keys().isdisjoint({"lr_schedule"}):
+    if hparams.get("decay_steps") and "lr_schedule" not in hparams:
         recipe["lr_schedule"] = "exponential"  # old hparams strings name the stair, never the schedule
     defaults = _model_defaults(model, max(1, given.get("num_gpus", 1)), gan)
     merged = parse_settings(_merge(defaults, recipe, given, {"model": model}))

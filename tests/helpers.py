@@ -55,6 +55,15 @@ def write_records(path, examples):
             writer.write(tf.train.Example(features={"feature": feature}).SerializeToString())
 
 
+def save_v1(path, values):
+    """A checkpoint as TensorFlow 1's Saver writes it."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        variables = {name: v1.Variable(v1.placeholder(tf.float32, value.shape)) for name, value in values.items()}
+        for name, variable in variables.items():
+            variable.load(values[name], session)
+        return v1.train.Saver(variables).save(session, str(path), write_meta_graph=False)
+
+
 def encoded(pixels, kind="PNG"):
     content = io.BytesIO()
     Image.fromarray(pixels).save(content, kind)

@@ -21,7 +21,7 @@ _MOST_NESTED_FLAGFILES = 10
 
 
 def option(name: str, kind: Any, default: Any, help_text: str, **limits: Any) -> Field:
-    """A flag of one command. `required=True` makes it so."""
+    """A flag of one command. It may be `required`, or `repeatable` to get a list of all its values."""
     field = setting(default, help_text, **limits)
     field.name, field.type = name, kind
     return field
@@ -119,13 +119,15 @@ def parse(
         fields["is_cpu_ps"] = option("is_cpu_ps", bool, True, "")
     values = flags.FlagValues()
     for name in fields:
-        flags.DEFINE_string(name, None, name, flag_values=values, module_name=__name__)
+        flags.DEFINE_multi_string(name, None, name, flag_values=values, module_name=__name__)
     extra = values(["", *_canonical(list(_without_flagfiles(words)), fields)])[1:]
     if extra and not rest:
         raise UserError(f"{extra[0]!r} is not a flag; write flags as --name=value, or see --help.")
-    given = {name: str(values[name].value) for name in fields if values[name].present}
+    repeats = {name: list(values[name].value or ()) for name in fields}
+    given = {name: each[-1] for name, each in repeats.items() if each}
     for name, field in own.items():
         if field.metadata.get("required") and not given.get(name):
             raise UserError(f"{flag_name(name)} is missing; add it, or see --help.")
     typed = {name: parse_field(field, given[name]) if name in given else field.default for name, field in own.items()}
+    typed |= {name: repeats[name] for name, field in own.items() if field.metadata.get("repeatable")}
     return Parsed(typed, {name: value for name, value in given.items() if name not in own}, extra)

@@ -13,6 +13,8 @@ Trains through sharded parameter-server actors. --train-batch-size and --num-gpu
 _OPTIONS = [
     option("workers", int, 2, "Worker actors.", least=1),
     option("ps", int, 1, "Parameter-server actors.", least=1),
+    option("worker_batch_sizes", tuple[int, ...], (), "One for each worker, if they differ.", least=1),
+    option("worker_gradient_scales", tuple[float, ...], (), "One for each worker, if they differ."),
     option("ray_address", str, "", "A running Ray cluster; if unset, a local one is started."),
 ]
 
@@ -30,6 +32,10 @@ def run(words: list[str]) -> None:
             raise UserError(f"{flag} does not work on Ray; drop it, or use `launch` or TF_CONFIG.")
     if config.num_workers not in (None, options["workers"]):
         raise UserError(f"--num-workers={config.num_workers}, but --workers={options['workers']}; drop the first.")
+    sizes = list(options["worker_batch_sizes"]) or [config.train_batch_size] * options["workers"]
+    scales = list(options["worker_gradient_scales"]) or [config.gradient_scale] * options["workers"]
+    if not len(sizes) == len(scales) == options["workers"]:
+        raise UserError(f"There are {options['workers']} workers; give each one batch size and one gradient scale.")
     if not importlib.util.find_spec("ray"):
         raise UserError("Ray is not installed; run: pip install '.[ray]'")
     # Ray reads these when it is imported.
@@ -39,4 +45,4 @@ def run(words: list[str]) -> None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # despite its name: stay on loopback
     from cifar10_estimator.cluster.ray_driver import train_on_ray
 
-    train_on_ray(config, options["workers"], options["ps"], options["ray_address"])
+    train_on_ray(config, sizes, scales, options["ps"], options["ray_address"])

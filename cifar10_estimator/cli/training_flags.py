@@ -9,7 +9,9 @@ from cifar10_estimator.errors import UserError
 from cifar10_estimator.presets import build_config
 from cifar10_estimator.pruning.settings import parse_pruning
 
-_HPARAMS = option("hparams", str, "", "Any of the settings below, as name=value,... or a JSON or text file.")
+_HPARAMS = option(
+    "hparams", str, "", "Any of the settings below, as name=value,... or a JSON or text file.", repeatable=True
+)
 
 
 def parse_training(

@@ -1,7 +1,7 @@
 """A model as one float32 vector, for engines that move arrays and know nothing of TensorFlow."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,14 +53,15 @@ class FlatLayout:
 class FlatWorker:
     """One worker's towers behind a vector of all trainable weights.
 
-    The vector is padded with zeros to divide evenly among `shards`. With `workers` above one, this
-    is worker `index` of them, and takes its own share of the data.
+    The vector is padded with zeros to divide evenly among `shards`. Given every worker's
+    `batch_sizes`, this is worker `index` of them, and takes its own share of the data.
     """
 
-    def __init__(self, config: Config, shards: int = 1, index: int = 0, workers: int = 1) -> None:
-        if shards < 1 or not 0 <= index < workers:
-            raise ValueError("FlatWorker needs shards ≥ 1 and 0 ≤ index < workers")
-        team = Team([config.train_batch_size] * workers, index, synchronous=config.sync or workers == 1)
+    def __init__(self, config: Config, shards: int = 1, index: int = 0, batch_sizes: Sequence[int] = ()) -> None:
+        sizes = list(batch_sizes) or [config.train_batch_size]
+        if shards < 1 or not 0 <= index < len(sizes) or min(sizes) < 1:
+            raise UserError("FlatWorker needs a shard or more, and a positive one of batch_sizes at its index.")
+        team = Team(sizes, index, synchronous=config.sync or len(sizes) == 1)
         self._plan = plan = make_plan(config, choose_devices(config, warn=False), team)
         require_kind(plan, gan=False)
         specs = weight_specs(plan.model)
@@ -71,8 +72,8 @@ class FlatWorker:
         with tf.Graph().as_default():
             self._variables = create_variables(plan)
             phase = WorkerGradients(plan, objectives(plan.model)[0], self._variables.replicas)
-            self._images = v1.placeholder(tf.uint8, (config.train_batch_size, *plan.model.shape))
-            self._labels = v1.placeholder(tf.int32, [config.train_batch_size])
+            self._images = v1.placeholder(tf.uint8, (sizes[index], *plan.model.shape))
+            self._labels = v1.placeholder(tf.int32, [sizes[index]])
             self._step = v1.placeholder(tf.int64, [])
             own = phase(phase.towers.split(self._images, self._labels), self._step)
             metrics, statistics = phase.towers.read_sums(own.sums)

@@ -24,8 +24,8 @@ class Report(NamedTuple):
 
 
 class Worker:
-    def __init__(self, config: Config, shards: int, index: int, workers: int) -> None:
-        self._flat, self._shards = FlatWorker(config, shards, index, workers), shards
+    def __init__(self, config: Config, shards: int, index: int, batch_sizes: list[int]) -> None:
+        self._flat, self._shards = FlatWorker(config, shards, index, batch_sizes), shards
 
     def set_state(self, state: Values) -> None:
         self._flat.set_state(state)
@@ -77,9 +77,9 @@ class Shard:
             flat[place] = self._variables[name].numpy()
         return flat
 
-    def gather(self, *gradients: np.ndarray) -> float:
+    def gather(self, shares: np.ndarray, *gradients: np.ndarray) -> float:
         """Averages the workers' gradients and returns the squared norm, so that the driver can clip."""
-        self._gradient = np.mean(gradients, 0)
+        self._gradient = shares @ np.stack(gradients)
         return float(np.dot(self._gradient, self._gradient))
 
     def apply(self, factor: float, rate: float, step: int) -> np.ndarray:

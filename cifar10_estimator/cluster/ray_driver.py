@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import ray
 from cifar10_estimator import console
 from cifar10_estimator.cluster.flat import FlatLayout
 from cifar10_estimator.cluster.ray_actors import Report, Shard, Worker, companion_names
+from cifar10_estimator.cluster.tf_config import is_listening
 from cifar10_estimator.compat import tf
 from cifar10_estimator.config import Config
 from cifar10_estimator.errors import UserError, first_line
@@ -34,7 +36,7 @@ _MOST_RESTARTS = 3
 class _Training:
     """One set of actors, from a checkpoint until the end or until one of them dies."""
 
-    def __init__(self, plan: Plan, shard_count: int, worker_config: Config, gpus_each: int) -> None:
+    def __init__(self, plan: Plan, shard_count: int, worker_configs: list[Config], gpus_each: int) -> None:
         self._plan, config, specs = plan, plan.config, weight_specs(plan.model)
         newest = checkpoints.newest_whole(plan.job_dir)
         values = starting_values(plan, newest[1] if newest else None)
@@ -50,9 +52,11 @@ class _Training:
             }
             rates = {name: specs[name].rate for name in layout.shapes}
             self._shards.append(ray.remote(Shard).options(num_cpus=0).remote(config, layout, number, rates, own))
-        count = len(plan.team.batch_sizes)
         remote_worker = ray.remote(Worker).options(num_cpus=1, num_gpus=gpus_each)
-        self._workers = [remote_worker.remote(worker_config, shard_count, index, count) for index in range(count)]
+        self._workers = [
+            remote_worker.remote(own, shard_count, index, plan.team.batch_sizes)
+            for index, own in enumerate(worker_configs)
+        ]
         self._weights = [shard.weights.remote() for shard in self._shards]
         self._pending: dict[int, tuple[int, list[Any]]] = {}  # by worker: the step it read, and its results
         self._last_ended: dict[int, float] = {}
@@ -75,19 +79,22 @@ class _Training:
         work = self._workers[index].work.options(num_returns=1 + len(self._shards))
         self._pending[index] = self._step, work.remote(self._step, batch, *self._weights)
 
-    def _follow_statistics(self, reports: list[Report]) -> None:
+    def _follow_statistics(self, reports: list[Report], shares: np.ndarray) -> None:
         forget = 1 - float(schedules.average_decay(self._plan.config.batch_norm_decay, self._step))
         for name in reports[0].statistics:
-            value = np.mean([report.statistics[name] for report in reports], 0)
+            value = shares @ np.stack([report.statistics[name] for report in reports])
             if name.endswith("/moving_variance"):  # the workers' means differ too
-                value += np.var([report.statistics[name.removesuffix("variance") + "mean"] for report in reports], 0)
+                means = np.stack([report.statistics[name.removesuffix("variance") + "mean"] for report in reports])
+                value += shares @ np.square(means - shares @ means)
             self._state[name] = self._state[name] + np.float32(forget) * (value - self._state[name])
 
     def _update(self, indexes: list[int]) -> tuple[dict[str, float], dict[int, dict[str, float]]]:
         """Takes one step with these workers' gradients. Returns its scalars, and each worker's timings."""
         plan, config, step = self._plan, self._plan.config, self._step
         read_at, results = zip(*(self._pending.pop(index) for index in indexes))
-        squares = [shard.gather.remote(*(r[1 + n] for r in results)) for n, shard in enumerate(self._shards)]
+        sizes = np.array(plan.team.batch_sizes, np.float32)[indexes]
+        shares = sizes / sizes.sum()
+        squares = [shard.gather.remote(shares, *(r[1 + n] for r in results)) for n, shard in enumerate(self._shards)]
         reports: list[Report] = ray.get([result[0] for result in results])
         norm, limit = math.sqrt(sum(ray.get(squares))), config.clip_gradient_norm
         factor = limit / max(norm, limit) if limit else 1.0
@@ -95,11 +102,15 @@ class _Training:
             schedules.learning_rate(config, step, plan.total_steps, plan.steps_per_epoch, plan.examples_per_step)
         )
         self._weights = [shard.apply.remote(factor, rate, step) for shard in self._shards]
-        self._follow_statistics(reports)
+        self._follow_statistics(reports, shares)
         for name in ("global_step", *map(counter_name, indexes)):
             if name in self._state:
                 self._state[name] = self._state[name] + 1
-        scalars = {name: float(np.mean([report.metrics[name] for report in reports])) for name in reports[0].metrics}
+        scalars = {
+            name: float(shares @ [report.metrics[name] for report in reports])
+            for name in reports[0].metrics
+            if all(name in report.metrics for report in reports)
+        }
         scalars |= {"learning_rate": rate, "gradient_norm/MODIFIED": norm * factor}
         if pruner := plan.pruner:
             taken = tf.constant(self._step, tf.int64)
@@ -163,6 +174,8 @@ class _Training:
 def _connect(address: str, workers: int) -> None:
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address:
+        if re.fullmatch(r"[^/]+:\d{1,5}", address) and not is_listening(address):  # Ray would retry for minutes
+            raise UserError(f"No Ray answers at {address}; run `ray start --head` there, or correct --ray-address.")
         try:
             ray.init(address, **quiet)
         except (ConnectionError, ValueError, RuntimeError) as error:
@@ -175,9 +188,11 @@ def _connect(address: str, workers: int) -> None:
     ray.init("local", num_cpus=workers, include_dashboard=False, **quiet)
 
 
-def train_on_ray(config: Config, workers: int, shards: int, address: str) -> None:
+def train_on_ray(config: Config, sizes: list[int], scales: list[float], shards: int, address: str) -> None:
+    """There is a worker for each batch size and gradient scale."""
+    workers = len(sizes)
     config = dataclasses.replace(job.with_seed(config), precision="float32")
-    team = Team([config.train_batch_size] * workers, synchronous=config.sync or workers == 1)
+    team = Team(sizes, synchronous=config.sync or workers == 1)
     # The driver only evaluates, and leaves the GPUs to the workers.
     plan = make_plan(config, choose_devices(dataclasses.replace(config, num_gpus=0, require_gpus=False), 0), team)
     require_kind(plan, gan=False)
@@ -197,16 +212,19 @@ def train_on_ray(config: Config, workers: int, shards: int, address: str) -> Non
                     warm_start_from="",
                     num_intra_threads=config.num_intra_threads or threads,
                 )
-                _train_through_failures(plan, shards, worker_config, gpus_each, results)
+                worker_configs = [dataclasses.replace(worker_config, gradient_scale=scale) for scale in scales]
+                _train_through_failures(plan, shards, worker_configs, gpus_each, results)
                 results.finish()
         finally:
             ray.shutdown()
 
 
-def _train_through_failures(plan: Plan, shards: int, worker_config: Config, gpus_each: int, results: Results) -> None:
+def _train_through_failures(
+    plan: Plan, shards: int, worker_configs: list[Config], gpus_each: int, results: Results
+) -> None:
     failures, saved = 0, checkpoints.saved_steps(plan.job_dir)
     while not saved or saved[-1] < plan.total_steps:
-        training = _Training(plan, shards, worker_config, gpus_each)
+        training = _Training(plan, shards, worker_configs, gpus_each)
         try:
             training.run(results)
         except ray.exceptions.RayError as error:

@@ -54,12 +54,16 @@ class Cluster:
         return f"{task.name} at {self.address(task)}"
 
     def is_listening(self, task: Task) -> bool:
-        host, _, port = self.address(task).rpartition(":")
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        except OSError:
-            return False
-        return True
+        return is_listening(self.address(task))
+
+
+def is_listening(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, OverflowError):
+        return False
+    return True
 
 
 def _malformed(fault: str) -> UserError:

@@ -79,6 +79,11 @@ def test_flagfiles_and_hparams_files_as_editors_save_them(encoding, tmp_path):
         assert (config.sync, config.seed, config.optimizer, config.lr_factors) == (True, 5, "adam", (1, 0.5))
 
 
+def test_repeated_hparams_add_up():
+    config = config_of("--hparams=momentum=0.1,num_layers=8", "--hparams", "momentum=0.2")
+    assert (config.momentum, config.num_layers) == (0.2, 8)
+
+
 def test_flags_beat_hparams_which_beat_the_recipe():
     config = make_config(recipe="fast", hparams="learning_rate=0.7,momentum=0.1,train_steps=9", momentum=0.2)
     assert (config.learning_rate, config.momentum, config.train_steps, config.train_epochs) == (0.7, 0.2, 9, None)

@@ -70,7 +70,7 @@ def test_unequal_batches_and_scales_are_weighted_by_examples(others, flags, data
 
     # Batches of 32 make up those of 128, four to a step. The last of each four is the second worker's.
     config = make_config(data_dir=data_dir, model=TINY_PLAIN, seed=1, train_batch_size=32, sync=True)
-    quarters = [FlatWorker(config, index=index, workers=4) for index in range(4)]
+    quarters = [FlatWorker(config, index=index, batch_sizes=[32] * 4) for index in range(4)]
     weights = quarters[0].get_weights()
     for _ in range(10):
         weights = weights - 0.01 * sum(s * q.compute_gradients(weights) for s, q in zip((1, 1, 1, 3), quarters)) / 4

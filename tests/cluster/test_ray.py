@@ -9,7 +9,19 @@ import pytest
 
 from cifar10_estimator import FlatWorker, make_config
 from cifar10_estimator.training import checkpoints
-from tests.helpers import MAIN, ROOT, TINY, Steps, assert_same, command, events, latest, result_of, wait_until
+from tests.helpers import (
+    MAIN,
+    ROOT,
+    TINY,
+    TINY_PLAIN,
+    Steps,
+    assert_same,
+    command,
+    events,
+    latest,
+    result_of,
+    wait_until,
+)
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 
@@ -47,11 +59,16 @@ def descendants(pid):
 
 
 @needs_ray
-def test_two_synchronous_workers_equal_two_towers_and_leave_an_ordinary_job(data_dir, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "sizes"), [(TINY, (8, 8)), pytest.param(TINY_PLAIN, (96, 32), marks=pytest.mark.slow)]
+)
+def test_two_synchronous_workers_equal_two_towers_and_leave_an_ordinary_job(model, sizes, data_dir, tmp_path):
     settings = {"pruning_hparams": "pruning_frequency=3,sparsity_function_end_step=9", "clip_gradient_norm": 2}
-    flags = [f"--{name}={value}" for name, value in settings.items()]
+    flags = [f"--{name}={value}" for name, value in {**settings, "model": model, "worker-batch-sizes": sizes}.items()]
     finish(start(data_dir, tmp_path, "--ps=2", "--sync", "--train-steps=10", *flags))
-    expected = Steps(10, data_dir=data_dir, model=TINY, learning_rate=0.01, num_gpus=2, train_batch_size=16, **settings)
+    expected = Steps(
+        10, data_dir=data_dir, model=model, learning_rate=0.01, num_gpus=2, train_batch_size=sum(sizes), **settings
+    )
     assert_same(latest(tmp_path), expected.after)
     assert "time/staleness_steps" in events(tmp_path / "worker-1").Tags()["scalars"]
     command("evaluate", f"--job-dir={tmp_path}")

@@ -2,15 +2,7 @@ import numpy as np
 import pytest
 
 from cifar10_estimator import UserError, create_network, make_config
-from cifar10_estimator.compat import tf, v1
-from tests.helpers import assert_same, latest
-
-
-def save_v1(path, values):
-    with tf.Graph().as_default(), v1.Session() as session:
-        variables = {name: v1.Variable(value, name=name) for name, value in values.items()}
-        session.run(v1.global_variables_initializer())
-        return v1.train.Saver(variables).save(session, str(path), write_meta_graph=False)
+from tests.helpers import assert_same, latest, save_v1
 
 
 def weights(**settings):

@@ -139,10 +139,12 @@ class Membership:
         self._members = {self._chief.name: chief["id"]}
         return chief["roster"]
 
-    def start(self) -> None:
-        """The chief says that the variables hold their first values; the others wait for that."""
+    def start(self, write: Callable[[], None]) -> None:
+        """The chief writes the variables' first values; the others wait for that."""
         if self._note["state"] == _RUNNING:  # Estimator is retrying its session, and queues may hold stale steps
             restart("a peer dropped the connection")
+        if self.is_chief:
+            write()
         self._note |= {"state": _RUNNING}
         if not self.is_chief:
             chief = self._chief

@@ -29,8 +29,8 @@ class ClusterTeam(Team):
     def configure(self, session_config: Any) -> None:
         session_config.device_filters.extend(task.device for task in (self._cluster.task, *self._cluster.servers))
 
-    def start(self, session: Any) -> None:
-        self._membership.start()
+    def start(self, session: Any, write: Callable[[], None]) -> None:
+        self._membership.start(write)
 
     def watch(self, flush: Callable[[], None]) -> None:
         self._membership.before_leaving = flush
@@ -107,8 +107,8 @@ class CollectiveTeam(ClusterTeam):
                 for variable, piece in zip(group, tf.split(flat, sizes)):
                     self._broadcast.append(variable.assign(tf.reshape(piece, variable.shape), read_value=False))
 
-    def start(self, session: Any) -> None:
-        super().start(session)
+    def start(self, session: Any, write: Callable[[], None]) -> None:
+        super().start(session, write)
         session.run(self._broadcast)
 
     def meet(self, parts: list[Tensor], homes: list[str]) -> list[Tensor]:

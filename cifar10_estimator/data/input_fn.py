@@ -48,7 +48,10 @@ def _pipeline(
 
     # Decoding and resizing release the interpreter lock, so large images gain from threads.
     threads = min(os.cpu_count() or 1, 16) if math.prod(shape) > _LARGE_IMAGE_BYTES else None
-    return numbers.map(tf.autograph.experimental.do_not_convert(load), num_parallel_calls=threads)
+    options = tf.data.Options()
+    # There is nothing to tune, and closing a session waits up to a minute for the tuner's sleeping thread.
+    options.autotune.enabled = False
+    return numbers.map(tf.autograph.experimental.do_not_convert(load), num_parallel_calls=threads).with_options(options)
 
 
 def training_input(batches: Batches, first_step: Tensor) -> tf.data.Dataset:

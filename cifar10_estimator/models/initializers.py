@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -38,6 +38,32 @@ def identity_first(draw: Draw) -> np.ndarray:
     kernel[..., copied] = 0
     kernel[centre, centre, copied, copied] = 1
     return kernel
+
+
+def paired_outputs(draw: Draw) -> np.ndarray:
+    """Filters in opposite pairs, so that a ReLU passes exactly half of the second moment."""
+    half = fan_in(2)(replace(draw, shape=(*draw.shape[:3], draw.shape[3] // 2)))
+    return np.concatenate([half, -half], 3)
+
+
+def looks_linear(quarter_turn: bool) -> Initializer:
+    """Undoes the ReLU on paired channels (Balduzzi et al. 2017, arXiv 1702.08591), and pairs its own.
+
+    At equal widths it is nearly the identity or, with `quarter_turn`, takes every vector to a
+    perpendicular one of the same length.
+    """
+
+    def initializer(draw: Draw) -> np.ndarray:
+        size, _, inputs, outputs = draw.shape
+        half = fan_in(1)(replace(draw, shape=(size, size, inputs // 2, outputs // 2)))
+        if inputs == outputs:
+            basis = np.linalg.qr(draw.rng.standard_normal(half.shape[2:]))[0]
+            turn = basis @ np.kron(np.eye(inputs // 4), [[0, 1], [-1, 0]]) @ basis.T
+            half *= 0.1
+            half[size // 2, size // 2] += turn if quarter_turn else np.eye(inputs // 2)
+        return np.block([[half, -half], [-half, half]])
+
+    return initializer
 
 
 def mean_image(draw: Draw) -> np.ndarray:

@@ -48,13 +48,18 @@ class ScaleNormResNet(_BiasedResNet):
 
 
 class ThetaResNet(_BiasedResNet):
-    """Normalised kernels keep each branch at unit variance, and a rotation keeps their sum there."""
+    """Normalised kernels keep each branch at unit variance, and a rotation keeps their sum there.
+
+    That holds on average for random kernels, but with 16 channels the level wanders by a factor of 30 over
+    110 layers. So each branch starts as a linear map to a vector perpendicular to its shortcut.
+    """
 
     def conv(self, net: Layers, name: str, x: Tensor, channels: int, size: int, stride: int) -> Tensor:
-        moment = _MOMENT_AFTER_RELU
+        moment, init = _MOMENT_AFTER_RELU, initializers.looks_linear(quarter_turn=name == "conv2")
         if name == "stem":
+            init = initializers.paired_outputs
             moment = net.weight("input/variance", self.shape[2:], initializers.channel_variance, False) / 128**2
-        x = net.conv(name, x, channels, size, stride, input_moment=moment)
+        x = net.conv(name, x, channels, size, stride, init=init, input_moment=moment)
         return net.center(name, x) if self.config.center else x
 
     def join(self, net: Layers, shortcut: Tensor, branch: Tensor, number: int) -> Tensor:

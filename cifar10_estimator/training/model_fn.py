@@ -116,9 +116,7 @@ def training_spec(plan: Plan, images: Tensor, labels: Tensor, folder: Path) -> A
     result = Trainer(plan, variables).step(images, labels, prefetch)
 
     def load(session: Any, stored: Values | None) -> None:
-        if team.is_chief:
-            variables.write(starting_values(plan, stored), session)
-        team.start(session)
+        team.start(session, lambda: variables.write(starting_values(plan, stored), session))
 
     return EstimatorSpec(
         ModeKeys.TRAIN,

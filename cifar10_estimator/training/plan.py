@@ -49,8 +49,9 @@ class Team:
     def attach(self, variables: Variables) -> None:
         """Adds any ops of its own, before the graph is frozen."""
 
-    def start(self, session: Any) -> None:
-        """Returns once this worker's variables hold the values that the chief has written."""
+    def start(self, session: Any, write: Callable[[], None]) -> None:
+        """Returns once this worker's variables hold their first values, which the chief gives by `write`."""
+        write()
 
     def watch(self, flush: Callable[[], None]) -> None:
         """`flush` must run if the process is ended from outside the training loop."""

@@ -19,9 +19,9 @@ stop = _Stop()
 
 def _handle(number: int, frame: Any) -> None:
     impatient = number == stop.requested == signal.SIGINT  # a second Ctrl-C
+    stop.requested = number  # even when raising, as a destructor would swallow the exception
     if impatient or not stop.has_unsaved_steps:
         raise Interrupted(number)
-    stop.requested = number
 
 
 @contextlib.contextmanager

@@ -129,4 +129,4 @@ def test_the_job_survives_kill_9(mode, victims, flags, data_dir, tmp_path):
     assert result_of(tmp_path)["global_step"] >= 400
     if mode != "--nosync":
         settings = {"data_dir": data_dir, "model": TINY_PLAIN, "learning_rate": 0.01}
-        assert_same(latest(tmp_path), Steps(400, num_gpus=2, train_batch_size=8, **settings).after, 1e-3)
+        assert_same(latest(tmp_path), Steps(400, num_gpus=2, train_batch_size=8, **settings).after, 1e-4)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cifar10_estimator import UserError, make_config
+from cifar10_estimator import UserError, create_network, make_config
 from cifar10_estimator.compat import tf
 from cifar10_estimator.data import download, images
 from cifar10_estimator.data.dataset import open_dataset
@@ -200,4 +200,6 @@ def test_real_cifar10_and_mnist_have_their_known_values(real_data, tmp_path):
     assert cifar["train"].labels[:10].tolist() == [6, 9, 9, 4, 1, 1, 2, 7, 8, 3]
     means = pixels(cifar["train+validation"]).mean((0, 1, 2))
     assert means == pytest.approx([125.3069, 122.9504, 113.8654], abs=1e-4)
+    _, weights = create_network(make_config(model="resnet_theta", num_layers=8, data_dir=tmp_path / "cifar10"))
+    assert weights["input/variance"] == pytest.approx([3944.545, 3794.660, 4351.450], rel=0.01)
     assert pixels(mnist["train+validation"]).mean() == pytest.approx(33.3184, abs=1e-4)

@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from cifar10_estimator import UserError, make_config
+from cifar10_estimator import UserError, make_config, make_input_fn
 from cifar10_estimator.data import records
 from cifar10_estimator.data.augment import DRAWS, augment
 from cifar10_estimator.data.batches import Batches, Share
@@ -104,6 +104,11 @@ def test_an_image_that_fails_in_mid_run_gets_one_line(imagenet, refused):
         f"--data-dir={imagenet}", f"--job-dir={imagenet}/job", f"--model={TINY}", "--image-size=32", "--batch-size=5"
     )
     assert "Record 0 of" in line and "train-00001-of-00002 cannot be decoded" in line
+
+
+def test_the_input_starts_no_tuner_thread_for_a_closing_session_to_wait_on(data_dir):
+    for subset in ("train", "eval"):
+        assert make_input_fn(make_config(data_dir=data_dir), subset)().options().autotune.enabled is False
 
 
 def test_streamed_batches_equal_those_from_memory_in_any_order(data_dir):

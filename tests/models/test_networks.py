@@ -11,7 +11,7 @@ from cifar10_estimator.models.base import inference_layers, weight_specs
 from cifar10_estimator.training import checkpoints
 from cifar10_estimator.training.estimators import evaluation_input_fn, inference_estimator
 from cifar10_estimator.training.export import export_saved_model, exported_weights
-from tests.helpers import Steps, assert_same, command, serve, untied
+from tests.helpers import Steps, assert_same, serve, untied
 
 CLASSIFIERS = [{"model": name} for name in BUILT_IN if name not in ("dcgan", "vgg16")]
 CLASSIFIERS += [{"model": "vgg16", "optimizer": "sgd", "learning_rate": 1e-4}, {"model": "examples.my_net:MyNet"}]
@@ -85,11 +85,10 @@ def test_theta_at_zero_makes_each_block_its_shortcut():
     np.testing.assert_array_equal(details["activation_histogram/stage1"], details["activation_histogram/stem"])
 
 
-def test_theta_keeps_its_activations_level_through_110_layers(real_data, tmp_path):
-    command("convert", f"--source={real_data}", f"--data-dir={tmp_path}")
-    config = make_config(model="resnet_theta", num_layers=110, theta_init=math.pi / 4, data_dir=tmp_path, seed=0)
+@pytest.mark.parametrize("seed", range(3))
+def test_theta_keeps_its_activations_level_through_110_layers(seed, data_dir):
+    config = make_config(model="resnet_theta", num_layers=110, theta_init=math.pi / 4, data_dir=data_dir, seed=seed)
     network, weights = create_network(config)
-    assert weights["input/variance"] == pytest.approx([3944.545, 3794.660, 4351.450], rel=0.01)
     net = inference_layers(network, tf.nest.map_structure(tf.constant, weights), Backend())
     network(net, next(iter(make_input_fn(config, "eval")()))[0]["image"])
     levels = [float(np.sqrt(np.mean(np.square(x)))) for x in net._activations.values()]

@@ -83,7 +83,8 @@ def test_asynchronous_workers_count_their_own_batches_and_an_evaluator_reports(f
     assert_all_succeed(outcomes)
     stored = latest(tmp_path)
     counts = [int(stored[f"workers/{worker}/batches"]) for worker in range(2)]
-    assert abs(sum(counts) - stored["global_step"]) <= 1 and 300 <= result_of(tmp_path)["global_step"] <= 301
+    # The other worker may be in mid-step when the chief stops and saves.
+    assert abs(sum(counts) - stored["global_step"]) <= 2 and 300 <= result_of(tmp_path)["global_step"] <= 304
     assert "test accuracy" in outcomes["evaluator-0"][1] and "accuracy" not in outcomes["chief-0"][1]
 
 

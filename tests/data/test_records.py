@@ -74,7 +74,8 @@ def test_slim_records_train_as_they_are(tmp_path):
         "--train-steps=4",
         "--batch-size=8",
     )
-    assert result_of(tmp_path / "job")["sparsity"] == pytest.approx(0.9516, abs=0.0001)
+    expected = np.average([0.3, 0.8, 0.955, 0.7], weights=[25 * 32, 25 * 32 * 64, 49 * 64 * 1024, 1024 * 3])
+    assert result_of(tmp_path / "job")["sparsity"] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ PIXEL_LIMIT = 64_000_000
 EXTENSIONS = {".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 EXTENSIONS |= {".avif", ".heic"}  # named as unreadable where Pillow lacks them, not passed over
 Image.init()
-_FORMATS = [name for name in ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF") if name in Image.OPEN]
+_FORMATS = tuple(name for name in ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF") if name in Image.OPEN)
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 

@@ -1,12 +1,23 @@
 """A classifier's logits, computed on all towers."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.models.base import Network, inference_layers
 from cifar10_estimator.towers.averaging import run_towers
 from cifar10_estimator.towers.devices import Devices
+
+
+def with_filled_batch(function: Callable[[Tensor], Tensor], batch: Tensor, towers: int = 1) -> Tensor:
+    """Fills a short batch up to two examples a tower, and drops their results.
+
+    Not every kernel takes an empty batch, and on one example oneDNN convolves hundreds of times slower.
+    """
+    count, rest = tf.shape(batch)[0], batch.shape[1:]
+    filled = tf.pad(batch, [(0, tf.maximum(2 * towers - count, 0))] + [(0, 0)] * len(rest))
+    filled.set_shape((None, *rest))
+    return function(filled)[:count]
 
 
 def tower_logits(network: Network, weights: Mapping[str, Tensor], devices: Devices, images: Tensor) -> Tensor:
@@ -19,10 +30,8 @@ def tower_logits(network: Network, weights: Mapping[str, Tensor], devices: Devic
     def logits(weights: Mapping[str, Tensor], images: Tensor) -> Tensor:
         return network(inference_layers(network, weights, backend), images)
 
+    def on_towers(filled: Tensor) -> Tensor:
+        return tf.concat(run_towers(lambda part: logits(weights, part), devices.towers, filled)[0], 0)
+
     with tf.device(devices.host):
-        count = tf.shape(images)[0]
-        # Not every kernel takes an empty batch, so a very short one is filled up.
-        filled = tf.pad(images, [(0, tf.maximum(len(devices.towers) - count, 0)), (0, 0), (0, 0), (0, 0)])
-        filled.set_shape((None, *network.shape))
-        results, _ = run_towers(lambda part: logits(weights, part), devices.towers, filled)
-        return tf.concat(results, 0)[:count]
+        return with_filled_batch(on_towers, images, len(devices.towers))

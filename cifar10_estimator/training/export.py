@@ -11,6 +11,7 @@ from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.base import Model, inference_layers
 from cifar10_estimator.models.gan import Gan
 from cifar10_estimator.pruning.channels import shrink
+from cifar10_estimator.towers.inference import with_filled_batch
 from cifar10_estimator.towers.variables import Values
 from cifar10_estimator.training.model_fn import predictions_of
 from cifar10_estimator.training.state import inference_weights
@@ -71,7 +72,11 @@ def export_saved_model(model: Model, data: DataSpec, weights: Mapping[str, Tenso
         feeds = {name: v1.placeholder(tf.float32, value.shape) for name, value in weights.items()}
         variables = {name: v1.Variable(feed, name=name) for name, feed in feeds.items()}
         values = {name: variable.read_value() for name, variable in variables.items()}
-        signatures = _signatures(model, data, lambda x: model(inference_layers(model, values, Backend()), x))
+
+        def run(inputs: Tensor) -> Tensor:
+            return with_filled_batch(lambda x: model(inference_layers(model, values, Backend()), x), inputs)
+
+        signatures = _signatures(model, data, run)
         with v1.Session(config=v1.ConfigProto(device_count={"GPU": 0})) as session:
             session.run([v.initializer for v in variables.values()], {feeds[name]: weights[name] for name in feeds})
             builder = v1.saved_model.Builder(str(staging))

@@ -50,6 +50,6 @@ def test_vgg16_prunes_from_a_slim_checkpoint_on_imagenet_style_records(tmp_path,
     for name in (name for name in values if name.endswith("/weights")):
         magnitudes, dropped = np.abs(values[name]), values[name].size - round(0.2 * values[name].size)
         values[name] *= magnitudes >= np.partition(magnitudes, dropped, None)[dropped]
-    images = rng.integers(0, 256, (1, 224, 224, 3), np.uint8)
-    served = serve(result["export_dir"], image=images)["probabilities"]
-    np.testing.assert_allclose(served, slim_probabilities(values, images), rtol=1e-3)
+    images = rng.integers(0, 256, (2, 224, 224, 3), np.uint8)
+    served = serve(result["export_dir"], image=images[:1])["probabilities"]
+    np.testing.assert_allclose(served, slim_probabilities(values, images)[:1], rtol=1e-3)

@@ -19,6 +19,7 @@ setup(
         "tensorflow-estimator==2.15.0",
         "tensorboard>=2.22",
         "absl-py>=2.1",
+        "flatbuffers>=25",
         "numpy>=1.26",
         "pillow>=10.1",
     ],

@@ -113,5 +113,9 @@ def saving_listeners(hook: Any) -> list[Any]:
     return hook._listeners
 
 
+def litert_schema() -> Any:
+    return importlib.import_module("tensorflow.lite.python.schema_py_generated")
+
+
 def read_trace(serialized: bytes) -> Any:
     return importlib.import_module("tensorflow.tsl.profiler.protobuf.xplane_pb2").XSpace.FromString(serialized)

@@ -35,6 +35,11 @@ class Talkative(Linear):
         return super().logits(net, x)
 
 
+class Exotic(Linear):
+    def logits(self, net, x):
+        return super().logits(net, tf.math.bessel_i0e(x))
+
+
 class Broken(Network):
     def logits(self, net, x):
         return net.dense("logits", x, self.num_classes)

@@ -1,12 +1,16 @@
 """main.py export"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cifar10_estimator import console
 from cifar10_estimator.cli.arguments import option
 from cifar10_estimator.cli.job_flags import open_job, parse_job, subset_of, subset_option
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import write_json
+
+if TYPE_CHECKING:
+    from cifar10_estimator.training.trained import TrainedModel
 
 _USAGE = """usage: cifar10-estimator export --job-dir=JOB [--format=tflite [--quantize=int8]] [--report]
 
@@ -21,6 +25,43 @@ _OPTIONS = [
 ]
 
 
+def _contenders(trained: "TrainedModel", baseline: str) -> dict[str, "TrainedModel"]:
+    from cifar10_estimator.models.base import Network
+    from cifar10_estimator.training.job import data_differences
+    from cifar10_estimator.training.trained import TrainedModel
+
+    models, parent = {"pruned" if trained.config.pruning_hparams else "model": trained}, trained.config.warm_start_from
+    if baseline and not _is_job(baseline):
+        raise UserError(f"--baseline={baseline} has no config.json; give the folder of a training run.")
+    if baseline or (parent and _is_job(parent)):
+        dense = TrainedModel(Path(baseline or parent).expanduser())
+        differences = data_differences(dense.data, trained.data)
+        if differences and baseline:
+            raise UserError(f"{baseline} was trained on other data: {differences[0]}; give another --baseline.")
+        if not differences:  # a parent that knows other classes is no baseline
+            models = {"dense": dense, **models}
+    for each in models.values():
+        if not isinstance(each.model, Network):
+            raise UserError(f"{each.config.job_dir} holds a GAN, which has no accuracy; drop --report and --baseline.")
+    return models
+
+
+def _is_job(folder: str) -> bool:
+    return Path(folder, "config.json").expanduser().exists()
+
+
+def _print_report(figures: dict[str, dict[str, float]], layers: dict[str, dict[str, float]]) -> None:
+    width = max(22, *(len(name) + 2 for name in ("", *layers)))
+    print(" " * width + "".join(f"{name:>14}" for name in figures))
+    for measure in next(iter(figures.values())):
+        style = ".2%" if measure == "accuracy" else ".3f" if measure.startswith("latency") else ","
+        print(f"{measure:<{width}}" + "".join(f"{each[measure]:>14{style}}" for each in figures.values()))
+    if layers:
+        print(f"\n{'zero or cut out':<{width}}{'target':>14}{'in the export':>14}")
+    for name, layer in layers.items():
+        print(f"{name:<{width}}{layer['target']:>14.2%}{layer['sparsity']:>14.2%}")
+
+
 def run(words: list[str]) -> None:
     parsed = parse_job(words, _USAGE, _OPTIONS)
     options = parsed.options
@@ -33,24 +74,20 @@ def run(words: list[str]) -> None:
     output = Path(options["output"]).expanduser() if options["output"] else None
     if output and kind == "saved_model" and output.exists() and (output.is_file() or any(output.iterdir())):
         raise UserError(f"--output={output} is not empty; choose a new folder.")
+    if output and kind == "tflite" and output.is_dir():
+        raise UserError(f"--output={output} is a folder; give a file's name, such as {output / 'model.tflite'}.")
     trained = open_job(parsed)
-    from cifar10_estimator.training.comparison import compare
-    from cifar10_estimator.training.job import data_differences
-    from cifar10_estimator.training.trained import TrainedModel
-
-    console.say(f"Exported step {trained.step:,} to {trained.export(kind, quantize, output)}.")
-    if not (options["report"] or options["baseline"]):
+    # All that a report needs is checked first.
+    models = _contenders(trained, options["baseline"]) if options["report"] or options["baseline"] else {}
+    examples = trained.subset(subset_of(parsed)) if models else None
+    exported = trained.export(kind, quantize, output)
+    console.say(f"Exported step {trained.step:,} to {exported}.")
+    if examples is None:
         return
-    models, parent = {"pruned" if trained.config.pruning_hparams else "model": trained}, trained.config.warm_start_from
-    if baseline := options["baseline"] or (parent if parent and Path(parent, "config.json").exists() else ""):
-        dense = TrainedModel(Path(baseline).expanduser())
-        for difference in data_differences(dense.data, trained.data):
-            raise UserError(f"{baseline} was trained on other data: {difference}; give another --baseline.")
-        models = {"dense": dense, **models}
-    figures = compare(models, trained.subset(subset_of(parsed)), kind, quantize)
-    print(f"{'':<22}" + "".join(f"{name:>14}" for name in figures))
-    for measure in next(iter(figures.values())):
-        style = ".2%" if measure == "accuracy" else ".3f" if measure.startswith("latency") else ","
-        print(f"{measure:<22}" + "".join(f"{each[measure]:>14{style}}" for each in figures.values()))
-    report = {"format": kind, "quantize": options["quantize"], "subset": subset_of(parsed), **figures}
+    from cifar10_estimator.training.comparison import compare
+    from cifar10_estimator.training.zeros import count_zeros
+
+    figures, layers = compare(models, examples, kind, quantize), count_zeros(trained, exported).layers
+    _print_report(figures, layers)
+    report = {"format": kind, "quantize": options["quantize"], "subset": subset_of(parsed), **figures, "layers": layers}
     write_json(Path(trained.config.job_dir, "report.json"), report)

@@ -11,9 +11,9 @@ import numpy as np
 
 from cifar10_estimator.compat import tf
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.models.base import weight_specs
 from cifar10_estimator.training import litert
 from cifar10_estimator.training.trained import TrainedModel
+from cifar10_estimator.training.zeros import count_zeros
 
 _ROUNDS, _CALLS = 15, 5
 _BATCH = 100
@@ -54,11 +54,10 @@ def compare(
         for name, trained in models.items():
             path = trained.export(kind, quantize, Path(scratch, name))
             content = [file.read_bytes() for file in [path, *path.rglob("*")] if file.is_file()]
-            classifiers[name], specs = _load(path), weight_specs(trained.model)
-            trainable = [value for weight, value in trained.exported_weights().items() if specs[weight].trainable]
+            classifiers[name] = _load(path)
             figures[name] = {
                 "accuracy": _accuracy(classifiers[name], examples),
-                "nonzero_weights": int(sum(map(np.count_nonzero, trainable))),
+                "nonzero_weights": count_zeros(trained, path).nonzero_weights,
                 "bytes": sum(map(len, content)),
                 "compressed_bytes": sum(len(zlib.compress(part)) for part in content),
             }

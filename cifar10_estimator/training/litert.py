@@ -10,9 +10,11 @@ import numpy as np
 
 from cifar10_estimator.compat import Tensor, quietly, tf
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.base import Network, inference_layers
 from cifar10_estimator.towers.variables import Values
+from cifar10_estimator.training.litert_file import with_sparse_products
 from cifar10_estimator.training.model_fn import predictions_of
 
 _CALIBRATION_EXAMPLES = 256
@@ -22,6 +24,12 @@ _CALIBRATION_EXAMPLES = 256
 def _silently() -> Iterator[None]:
     with quietly(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         yield
+
+
+def _refusal(network: Network, what: str, error: Exception) -> UserError:
+    lines = [line for line in str(error).splitlines() if line.startswith("TF Select ops")]
+    reason = f"it lacks {lines[0].partition(': ')[2]}" if lines else first_line(error)
+    return UserError(f"{network.config.model} cannot be {what} by LiteRT ({reason}); use --format=saved_model.")
 
 
 def convert(network: Network, weights: Values, calibration: Examples | None = None) -> bytes:
@@ -39,7 +47,16 @@ def convert(network: Network, weights: Values, calibration: Examples | None = No
             positions = np.unique(np.linspace(0, len(calibration) - 1, _CALIBRATION_EXAMPLES).astype(int))
             converter.optimizations.append(tf.lite.Optimize.DEFAULT)
             converter.representative_dataset = lambda: ([calibration.read(one)] for one in positions[:, None])
-        return converter.convert()
+        try:
+            content = converter.convert()
+        except Exception as error:  # the converter's own error type is private
+            raise _refusal(network, "converted", error) from None
+    content = with_sparse_products(content)
+    try:
+        runner(content)(image=np.zeros((1, *network.shape), np.uint8))
+    except (RuntimeError, ValueError) as error:
+        raise _refusal(network, "run", error) from None
+    return content
 
 
 def runner(model: bytes, threads: int = 1) -> Any:

@@ -1,0 +1,109 @@
+"""The inside of a LiteRT file: how it stores kernels, and which ops multiply by them."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import flatbuffers
+import numpy as np
+
+from cifar10_estimator.compat import litert_schema
+
+_schema = litert_schema()
+_OPS, _TYPES = _schema.BuiltinOperator, _schema.TensorType
+_DTYPES = {_TYPES.FLOAT32: np.float32, _TYPES.INT8: np.int8}
+_TO_OUR_LAYOUT = {_OPS.CONV_2D: (1, 2, 3, 0), _OPS.DEPTHWISE_CONV_2D: (1, 2, 0, 3), _OPS.FULLY_CONNECTED: (1, 0)}
+# By this version alone, XNNPACK knows to leave the op to LiteRT's own kernels.
+_SPARSE_PRODUCT_VERSION = 8
+# With more weights left than this, the dense product is faster even on one example.
+_MOST_DENSITY = 0.1
+
+
+class _AligningBuilder(flatbuffers.Builder):
+    """The schema aligns buffers to 16 bytes, which its Python code forgets."""
+
+    def CreateNumpyVector(self, x: np.ndarray) -> int:
+        self.Prep(16, x.nbytes)
+        return super().CreateNumpyVector(x)
+
+
+class _File:
+    def __init__(self, content: bytes) -> None:
+        self.model = _schema.ModelT.InitFromPackedBuf(content, 0)
+        self.graph = self.model.subgraphs[0]
+        self._densified = {op.outputs[0]: op.inputs[0] for op in self.ops(_OPS.DENSIFY)}
+
+    def code(self, op: Any) -> Any:
+        return self.model.operatorCodes[op.opcodeIndex]
+
+    def ops(self, *kinds: int) -> list[Any]:
+        return [op for op in self.graph.operators if self.code(op).builtinCode in kinds]
+
+    def kernel_index(self, op: Any) -> int:
+        return self._densified.get(op.inputs[1], op.inputs[1])
+
+    def stored(self, tensor: Any) -> np.ndarray | None:
+        """None for a tensor that is computed."""
+        data = self.model.buffers[tensor.buffer].data
+        return None if data is None else data.view(_DTYPES[tensor.type])
+
+    def set_version(self, op: Any, version: int) -> None:
+        """Of this op alone: others of its kind share its code."""
+        self.model.operatorCodes.append(copy.copy(self.code(op)))
+        op.opcodeIndex = len(self.model.operatorCodes) - 1
+        self.code(op).version = version
+
+    def pack(self) -> bytes:
+        builder = _AligningBuilder()
+        builder.Finish(self.model.Pack(builder), file_identifier=b"TFL3")
+        return bytes(builder.Output())
+
+
+def _spread(values: np.ndarray, shape: np.ndarray, sparsity: Any) -> np.ndarray:
+    """Each axis, and then each axis of a block, is stored whole or as compressed rows."""
+    places: list[np.ndarray] = []
+    for axis in sparsity.dimMetadata:
+        if axis.format == _schema.DimensionType.DENSE:
+            counts = np.full(len(places[0]) if places else 1, axis.denseSize)
+            own = np.tile(np.arange(axis.denseSize), len(counts))
+        else:
+            counts, own = np.diff(axis.arraySegments.values), np.asarray(axis.arrayIndices.values, np.int64)
+        places = [np.repeat(place, counts) for place in places] + [own]
+    for inner, axis in enumerate(() if sparsity.blockMap is None else sparsity.blockMap, len(shape)):
+        places[axis] = places[axis] * sparsity.dimMetadata[inner].denseSize + places[inner]
+    whole = np.zeros(shape, values.dtype)
+    whole[tuple(places[: len(shape)])] = values
+    return whole
+
+
+def stored_kernels(content: bytes) -> Iterator[np.ndarray]:
+    """The kernels of its convolutions and dense layers, in our layout."""
+    file = _File(content)
+    for op in file.ops(*_TO_OUR_LAYOUT):
+        tensor = file.graph.tensors[file.kernel_index(op)]
+        if (values := file.stored(tensor)) is not None:
+            whole = _spread(values, tensor.shape, tensor.sparsity) if tensor.sparsity else values.reshape(tensor.shape)
+            yield whole.transpose(_TO_OUR_LAYOUT[file.code(op).builtinCode])
+
+
+def with_sparse_products(content: bytes) -> bytes:
+    """Takes two kinds of sparse dense layer away from XNNPACK, which fills their zeros in as the file loads.
+
+    A very sparse float32 one is faster in LiteRT's own kernel, which skips them. On an int8 one XNNPACK fails.
+    """
+    file, changed = _File(content), False
+    for op in file.ops(_OPS.FULLY_CONNECTED):
+        kernel = file.graph.tensors[file.kernel_index(op)]
+        values = file.stored(kernel)
+        if values is None or not kernel.sparsity:
+            continue
+        if kernel.type == _TYPES.FLOAT32:
+            if values.size > _MOST_DENSITY * np.prod(kernel.shape):
+                continue
+            op.inputs = [op.inputs[0], file.kernel_index(op), *op.inputs[2:]]
+        file.set_version(op, _SPARSE_PRODUCT_VERSION)
+        changed = True
+    read = {index for op in file.graph.operators for index in op.inputs}
+    unread = [op for op in file.ops(_OPS.DENSIFY) if op.outputs[0] not in read]
+    file.graph.operators = [op for op in file.graph.operators if op not in unread]
+    return file.pack() if changed else content

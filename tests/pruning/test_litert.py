@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from cifar10_estimator import create_network, make_config
+from cifar10_estimator.compat import tf
+from cifar10_estimator.data.examples import from_arrays
+from cifar10_estimator.models.backend import Backend
+from cifar10_estimator.models.base import inference_layers
+from cifar10_estimator.training import litert
+from cifar10_estimator.training.litert_file import stored_kernels
+from tests.helpers import command
+
+
+def ops_of(content):
+    return [op["op_name"] for op in litert.runner(content)._interpreter._get_ops_details()]
+
+
+@pytest.mark.parametrize(
+    ("block", "density", "int8", "filled_in"),
+    [(1, 0.05, False, 1), (1, 0.4, False, 2), (4, 0.3, False, 1), (1, 0.05, True, 2), (16, 0.3, True, 1)],
+)
+def test_sparse_kernels_are_stored_whole_and_multiply_right(block, density, int8, filled_in):
+    rng = np.random.default_rng(0)
+    network, weights = create_network(make_config(model="lenet", synthetic=True, image_size=8, seed=1))
+    weights["conv2/kernel"] *= rng.random((5, 5, 32, 64)) < 0.3
+    weights["fc3/kernel"] *= (rng.random((256 // block, 1024)) < density).repeat(block, 0) * 20 / density**0.5
+    images = rng.integers(0, 256, (9, 8, 8, 1), np.uint8)
+    content = litert.convert(network, weights, from_arrays(images, np.zeros(9)) if int8 else None)
+
+    logits = network(inference_layers(network, tf.nest.map_structure(tf.constant, weights), Backend()), images)
+    served, expected = litert.runner(content)(image=images)["probabilities"], tf.nn.softmax(logits).numpy()
+    assert expected.max() > 0.4
+    np.testing.assert_allclose(served, expected, atol=0.06 if int8 else 1e-5)
+    assert ops_of(content).count("DENSIFY") == filled_in
+    for stored, layer in zip(stored_kernels(content), ("conv1", "conv2", "fc3", "fc4"), strict=True):
+        kernel = weights[f"{layer}/kernel"]
+        step = np.abs(kernel).reshape(-1, kernel.shape[-1]).max(0, initial=1e-9) / 127 if int8 else 1
+        np.testing.assert_allclose(stored, kernel / step, atol=0.501 * int8)
+
+
+def test_an_op_that_litert_lacks_is_named(tmp_path, refused):
+    command("--synthetic", "--model=tests.networks:Exotic", "--train-steps=1", f"--job-dir={tmp_path}")
+    assert "BesselI0e" in refused("export", f"--job-dir={tmp_path}", "--format=tflite")
+    assert "is a folder" in refused("export", f"--job-dir={tmp_path}", "--format=tflite", f"--output={tmp_path}")
+    assert "--baseline" in refused("export", f"--job-dir={tmp_path}", f"--baseline={tmp_path}/absent")
+    assert {path.name for path in (tmp_path / "export").iterdir()} == {"best", "final"}

@@ -3,7 +3,8 @@
 import math
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.pruning.settings import PruningSettings
+from cifar10_estimator.pruning.selection import nth_largest
+from cifar10_estimator.pruning.settings import Block, PruningSettings
 
 
 def scheduled_sparsity(settings: PruningSettings, step: Tensor, target: float) -> Tensor:
@@ -20,20 +21,19 @@ def _kept_count(size: int, sparsity: Tensor) -> Tensor:
 
 def _threshold(magnitudes: Tensor, sparsity: Tensor) -> Tensor:
     """The smallest magnitude that is kept."""
-    flat = tf.reshape(magnitudes, [-1])
-    return tf.raw_ops.NthElement(input=flat, n=_kept_count(flat.shape[0], sparsity) - 1, reverse=True)
+    return nth_largest(magnitudes, _kept_count(magnitudes.shape.num_elements(), sparsity))
 
 
 def magnitude_mask(
-    weights: Tensor, sparsity: Tensor, last_threshold: Tensor, settings: PruningSettings
+    weights: Tensor, sparsity: Tensor, last_threshold: Tensor, block: Block, settings: PruningSettings
 ) -> tuple[Tensor, Tensor]:
     """Returns the mask and its threshold. All that tie at the threshold are kept."""
-    magnitudes, block = tf.abs(weights), (settings.block_height, settings.block_width)
-    matrix_shape = [side for side in weights.shape if side > 1]
-    in_blocks = math.prod(block) > 1 and len(matrix_shape) == 2
+    magnitudes, matrix_shape = tf.abs(weights), [side for side in weights.shape if side > 1]
+    in_blocks = block != (1, 1) and len(matrix_shape) == 2
     if in_blocks:
         # Blocks start at the first row and column; a short one at the edge counts only its own weights.
         rows, columns = matrix_shape
+        block = (rows if block[0] < 0 else min(block[0], rows), columns if block[1] < 0 else min(block[1], columns))
         padded = tf.pad(tf.reshape(magnitudes, matrix_shape), [(0, -rows % block[0]), (0, -columns % block[1])])
         tiled = [math.ceil(rows / block[0]), block[0], math.ceil(columns / block[1]), block[1]]
         if settings.block_pooling_function == "MAX":

@@ -1,7 +1,9 @@
 """Masks as training state: which weights have one, and their update after a step."""
 
+import bisect
+import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,21 +14,31 @@ from cifar10_estimator.pruning import masks
 from cifar10_estimator.pruning.channels import Link, find_links
 from cifar10_estimator.pruning.settings import PruningSettings
 
+_T = TypeVar("_T")
+
 
 def mask_name(weight: str) -> str:
     return f"{weight}/mask"
 
 
-def _matching(model: Model, pattern: str, names: Iterable[str], setting: str) -> list[str]:
+def _matching(model: Model, pattern: str, names: Iterable[str]) -> list[str]:
     foreign = model.foreign_names()
-    spellings = {name: (name, name.replace("/kernel", "/weights"), foreign.get(name, "")) for name in names}
-    matches = [name for name, known in spellings.items() if any(pattern in spelling for spelling in known)]
-    if not matches and setting == "weight_sparsity_map":
-        raise UserError(
-            f"--pruning_hparams: {pattern} in {setting} matches no prunable weight; "
-            f"did you mean {nearest(pattern, spellings)}?"
-        )
-    return matches
+    spellings = {name: (name, name.replace("/kernel", "/weights"), foreign.get(name, name)) for name in names}
+    return [name for name, known in spellings.items() if any(pattern in s or re.search(pattern, s) for s in known)]
+
+
+def _by_layer(model: Model, kernels: list[str], default: _T, patterns: Mapping[str, _T], setting: str) -> dict[str, _T]:
+    values = dict.fromkeys(kernels, default)
+    # The longest pattern is the most specific, and wins.
+    for pattern in sorted(patterns, key=len) if kernels else ():
+        matches = _matching(model, pattern, kernels)
+        if not matches:
+            raise UserError(
+                f"--pruning_hparams: {pattern} in {setting} matches no prunable weight; "
+                f"did you mean {nearest(pattern, kernels)}?"
+            )
+        values |= dict.fromkeys(matches, patterns[pattern])
+    return values
 
 
 class Pruner:
@@ -40,14 +52,12 @@ class Pruner:
         elif structure == "2:4":
             kernels = [name for name in kernels if self._specs[name].shape[-2] % 4 == 0]
 
-        self.targets = dict.fromkeys(kernels, settings.target_sparsity)
+        targets, blocks = settings.layer_targets(), settings.layer_blocks()
+        self.targets = _by_layer(model, kernels, settings.target_sparsity, targets, "weight_sparsity_map")
+        self._blocks = _by_layer(model, kernels, settings.block, blocks, "block_dims_map")
         self.unmatched = []
-        # The longest pattern is the most specific, and wins.
-        for pattern, target in sorted(settings.layer_targets().items(), key=lambda item: len(item[0])):
-            if kernels:
-                self.targets |= dict.fromkeys(_matching(model, pattern, kernels, "weight_sparsity_map"), target)
-        for pattern in filter(None, (entry.strip("'\"") for entry in settings.do_not_prune)):
-            matches = _matching(model, pattern, self._specs, "do_not_prune")
+        for pattern in settings.dense_layers():
+            matches = _matching(model, pattern, self._specs)
             self.unmatched += [] if matches else [pattern]
             self.targets = {name: target for name, target in self.targets.items() if name not in matches}
         if not self.targets:
@@ -75,19 +85,44 @@ class Pruner:
         due = (step >= begin) & tf.equal((step - begin) % self.settings.pruning_frequency, 0)
         return due & (step <= end) if end >= 0 else due
 
-    def warnings(self, last_step: int) -> list[str]:
+    def _updates(self, last_step: int) -> range:
+        """The steps after which masks change."""
         settings = self.settings
-        found = [f"do_not_prune's {pattern} matches no weight." for pattern in self.unmatched]
         end = last_step if settings.end_pruning_step < 0 else min(last_step, settings.end_pruning_step)
-        last_update = end - (end - settings.begin_pruning_step) % settings.pruning_frequency
-        if last_update < max(1, settings.begin_pruning_step):
-            found.append("no mask update falls within this run; lower begin_pruning_step or train for longer.")
-        elif last_update < settings.sparsity_function_end_step:
+        return range(settings.begin_pruning_step or settings.pruning_frequency, end + 1, settings.pruning_frequency)
+
+    def settled_step(self, last_step: int) -> int:
+        """From this step on, the model is as sparse as the run will make it."""
+        updates = self._updates(last_step)
+        finished = updates[bisect.bisect_left(updates, self.settings.sparsity_function_end_step) :]
+        return finished[0] if finished else updates[-1] if updates else 0
+
+    def warnings(self, last_step: int) -> list[str]:
+        updates, end = self._updates(last_step), self.settings.sparsity_function_end_step
+        found = [f"do_not_prune's {pattern} matches no weight." for pattern in self.unmatched]
+        if not updates:
             found.append(
-                f"the pruning schedule cannot finish: it ends at step {settings.sparsity_function_end_step:,}, and "
-                f"masks last change at step {last_update:,}; lower sparsity_function_end_step or train for longer."
+                "no mask update falls within this run; lower begin_pruning_step or pruning_frequency, "
+                "or train for longer."
+            )
+        elif updates[-1] < end:
+            stopped = updates[-1] + updates.step <= last_step
+            found.append(
+                f"the pruning schedule cannot finish: it ends at step {end:,}, and masks last change at step "
+                f"{updates[-1]:,}; lower sparsity_function_end_step or "
+                f"{'raise end_pruning_step' if stopped else 'train for longer'}."
             )
         return found
+
+    def dense_start_warning(self, step: int, last_step: int) -> str | None:
+        """The schedule counts global steps, so a dense job that resumes at `step` may be past part of it."""
+        updates, begin = self._updates(last_step), self.settings.sparsity_function_begin_step
+        fix = "move the schedule later, or give this job as --warm-start-from to a new one."
+        if updates and updates[-1] <= step:
+            return f"nothing will be pruned: masks last change at step {updates[-1]:,}, and the job is past it; {fix}"
+        if begin < step:
+            return f"sparsity will jump: its schedule began at step {begin:,}, and the job is dense at {step:,}; {fix}"
+        return None
 
     def _channel_scores(self, link: Link, values: Mapping[str, Tensor]) -> Tensor:
         """How much each channel can move the next layer. A channel that is gone stays gone."""
@@ -114,7 +149,7 @@ class Pruner:
                     state[mask_name(name)], state[threshold] = masks.two_of_four_mask(values[name], sparsity)
                 else:
                     state[mask_name(name)], state[threshold] = masks.magnitude_mask(
-                        values[name], sparsity, values[threshold], settings
+                        values[name], sparsity, values[threshold], self._blocks[name], settings
                     )
         for link in self._links:
             kept, consumer_shape = state[link.mask_name], self._specs[link.consumer].shape

@@ -1,6 +1,8 @@
 """--pruning_hparams, with the names and defaults of tf.contrib.model_pruning."""
 
 import dataclasses
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cifar10_estimator.config import parse_field, setting
@@ -8,6 +10,20 @@ from cifar10_estimator.errors import UserError, nearest
 from cifar10_estimator.hparams import parse_pairs
 
 _FLAG = "--pruning_hparams"
+_PATTERN_LISTS = ("weight_sparsity_map", "block_dims_map", "do_not_prune")
+
+Block = tuple[int, int]  # rows and columns; -1 is all of them
+
+
+def _entries(values: tuple[str, ...]) -> Iterator[str]:
+    return filter(None, (entry.strip("'\"") for entry in values))
+
+
+def _pattern(text: str, name: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise UserError(f"{_FLAG}: {text} in {name} is not a regular expression ({error}); correct it.") from None
 
 
 @dataclass(frozen=True)
@@ -17,10 +33,11 @@ class PruningSettings:
     end_pruning_step: int = setting(-1, "Last such step; -1 is never.", least=-1)
     pruning_frequency: int = setting(10, "Steps between mask updates.", least=1)
     threshold_decay: float = setting(0.0, "Decay of each threshold's moving average.", least=0, below=1)
-    block_height: int = setting(1, "Rows of a block.", least=1)
-    block_width: int = setting(1, "Columns of a block.", least=1)
+    block_height: int = setting(1, "Rows of a block; -1 is all.", least=-1)
+    block_width: int = setting(1, "Columns of a block; -1 is all.", least=-1)
     block_pooling_function: str = setting("AVG", "A block's magnitude.", choices=("AVG", "MAX"))
     weight_sparsity_map: tuple[str, ...] = setting((), "Targets by layer, as name:sparsity.")
+    block_dims_map: tuple[str, ...] = setting((), "Blocks by layer, as name:4x1.")
     do_not_prune: tuple[str, ...] = setting((), "Layers to leave dense.")
     initial_sparsity: float = setting(0.0, "Sparsity at the schedule's start.", least=0, below=1)
     target_sparsity: float = setting(0.5, "Sparsity at its end.", least=0, below=1)
@@ -35,12 +52,29 @@ class PruningSettings:
     def layer_targets(self) -> dict[str, float]:
         targets = {}
         field = next(field for field in dataclasses.fields(self) if field.name == "target_sparsity")
-        for entry in filter(None, (entry.strip("'\"") for entry in self.weight_sparsity_map)):
+        for entry in _entries(self.weight_sparsity_map):
             layer, _, target = entry.rpartition(":")
             if not layer:
                 raise UserError(f"{_FLAG}: weight_sparsity_map has {entry!r}; write [conv1:0.9,conv2:0.8].")
-            targets[layer] = parse_field(field, target, f"{_FLAG}: weight_sparsity_map's {layer}")
+            label = f"{_FLAG}: weight_sparsity_map's {layer}"
+            targets[_pattern(layer, "weight_sparsity_map")] = parse_field(field, target, label)
         return targets
+
+    @property
+    def block(self) -> Block:
+        return self.block_height, self.block_width
+
+    def layer_blocks(self) -> dict[str, Block]:
+        blocks = {}
+        for entry in _entries(self.block_dims_map):
+            match = re.fullmatch(r"(.+):(-1|\d+)[xX](-1|\d+)", entry)
+            if not match:
+                raise UserError(f"{_FLAG}: block_dims_map has {entry!r}; write [dense1:4x4,dense2:1x16].")
+            blocks[_pattern(match[1], "block_dims_map")] = int(match[2]), int(match[3])
+        return blocks
+
+    def dense_layers(self) -> list[str]:
+        return [_pattern(entry, "do_not_prune") for entry in _entries(self.do_not_prune)]
 
     def for_run(self, total_steps: int) -> "PruningSettings":
         if not self.schedule_fractions:
@@ -59,10 +93,15 @@ def parse_pruning(text: str) -> PruningSettings | None:
     for name, value in parse_pairs(text, _FLAG).items():
         if name not in fields:
             raise UserError(f"{_FLAG} has no setting {name}; did you mean {nearest(name, fields)}?")
-        values[name] = parse_field(fields[name], value, f"{_FLAG}: {name}")
+        # Split here, as the brackets inside belong to the patterns.
+        is_patterns = name in _PATTERN_LISTS and value.startswith("[") and value.endswith("]")
+        given = re.split(r"[\s,]+", value[1:-1]) if is_patterns else value
+        values[name] = parse_field(fields[name], given, f"{_FLAG}: {name}")
     settings = PruningSettings(**values)
     fractions, structure = settings.schedule_fractions, settings.sparsity_structure
     targets = [settings.target_sparsity, *settings.layer_targets().values()]
+    block_sides = {side for block in (settings.block, *settings.layer_blocks().values()) for side in block}
+    settings.dense_layers()  # raises if malformed
     for wrong, message in (
         (
             settings.sparsity_function_end_step < settings.sparsity_function_begin_step,
@@ -77,8 +116,9 @@ def parse_pruning(text: str) -> PruningSettings | None:
             "schedule_fractions is not a start and an end; write it as [0.1,0.6]",
         ),
         (structure == "2:4" and max(targets) > 0.5, "2:4 sparsity cannot pass 0.5; lower the target"),
+        (0 in block_sides, "a block's side is 0; give 1 or more, or -1 for the whole side"),
         (
-            structure != "unstructured" and settings.block_height * settings.block_width > 1,
+            structure != "unstructured" and block_sides != {1},
             f"blocks do not combine with sparsity_structure={structure}; drop one of them",
         ),
     ):

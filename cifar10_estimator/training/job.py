@@ -16,6 +16,7 @@ from cifar10_estimator.data.dataset import DataSpec
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import read_json, write_json
 from cifar10_estimator.models.base import weight_specs
+from cifar10_estimator.pruning.pruner import mask_name
 from cifar10_estimator.training import checkpoints
 from cifar10_estimator.training.plan import Plan
 
@@ -89,7 +90,8 @@ def _check_resumable(plan: Plan, stored: dict[str, Any]) -> None:
         name: f"{flag_name(name)} was {before[name]}, not {now[name]}" for name in now if before[name] != now[name]
     }
     differences = [changed[name] for name in _IDENTITY if name in changed] + data_differences(data, plan.dataset.spec)
-    if before["pruning_hparams"] and not now["pruning_hparams"]:
+    is_pruned = any(mask_name(name) in stored for name in weight_specs(plan.model))
+    if is_pruned and not plan.pruner:
         differences.append(f"it is pruned with {before['pruning_hparams']}")
     differences = (
         differences
@@ -106,6 +108,10 @@ def _check_resumable(plan: Plan, stored: dict[str, Any]) -> None:
         )
     if changed:
         console.say("Changed since the last run: " + ", ".join(f"{flag_name(n)}={now[n]}" for n in changed) + ".")
+    if plan.pruner and not is_pruned:
+        warning = plan.pruner.dense_start_warning(int(stored["global_step"]), plan.total_steps)
+        if warning:
+            console.warn(warning)
 
 
 def prepare(plan: Plan) -> int:

@@ -126,4 +126,6 @@ def make_plan(
         pattern = getattr(config, setting)
         if not any(re.search(pattern, name) for name in names):
             raise UserError(f"{flag_name(setting)}={pattern} matches no variable; names look like {names[0]}.")
-    return Plan(config, dataset, model, devices or choose_devices(config), team or Team([config.train_batch_size]))
+    plan = Plan(config, dataset, model, devices or choose_devices(config), team or Team([config.train_batch_size]))
+    plan.pruner  # noqa: B018 (raises before the job directory is touched)
+    return plan

@@ -83,9 +83,9 @@ class Results(Exporter):
 
     def _keep_if_best(self, checkpoint: Path, metrics: Metrics) -> None:
         step, best, folder = int(metrics["global_step"]), read_best(self._job_dir), self._job_dir / "best"
-        # A denser model is no rival of a pruned one, so the contest opens when the schedule ends.
+        # A denser model is no rival of a pruned one, so the contest opens once the last weights have gone.
         pruner = self._plan.pruner
-        opens = min(pruner.settings.sparsity_function_end_step, self._plan.total_steps) if pruner else 0
+        opens = pruner.settled_step(self._plan.total_steps) if pruner else 0
         rival = best and best["global_step"] >= opens and best.get("pruned", False) == bool(pruner)
         if step < opens or (best and rival and metrics["accuracy"] <= best["validation_accuracy"]):
             return

@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 
 from cifar10_estimator.compat import tf
-from cifar10_estimator.pruning import masks
+from cifar10_estimator.pruning import masks, selection
 from cifar10_estimator.pruning.settings import parse_pruning
 
 RNG = np.random.default_rng(0)
 
 
 def mask_of(weights, sparsity, hparams="name=x", last=0.0):
-    mask, threshold = masks.magnitude_mask(tf.constant(weights), np.float64(sparsity), last, parse_pruning(hparams))
+    settings = parse_pruning(hparams)
+    mask, threshold = masks.magnitude_mask(tf.constant(weights), np.float64(sparsity), last, settings.block, settings)
     return mask.numpy(), float(threshold)
 
 
@@ -37,10 +38,18 @@ def test_the_schedule_is_the_formula():
 
 @pytest.mark.parametrize("sparsity", [0, 0.3, 0.9, 0.9999])
 @pytest.mark.parametrize("decimals", [6, 0])
-def test_masks_match_numpy_and_ties_are_kept(sparsity, decimals):
-    weights = RNG.standard_normal((3, 3, 5, 7)).round(decimals).astype(np.float32)
+@pytest.mark.parametrize("shape", [(3, 3, 5, 7), (512, 256)])
+def test_masks_match_numpy_and_ties_are_kept(sparsity, decimals, shape):
+    weights = RNG.standard_normal(shape).round(decimals).astype(np.float32)
     threshold = np.sort(np.abs(weights), None)[::-1][max(1, round(weights.size * (1 - sparsity))) - 1]
     np.testing.assert_equal(mask_of(weights, sparsity), (np.abs(weights) >= threshold, threshold))
+
+
+@pytest.mark.parametrize("misleading", [1e-6, 1e6])
+def test_the_threshold_is_exact_even_if_its_sample_misleads(misleading):
+    magnitudes = RNG.random(2**17, np.float32)
+    magnitudes[selection.sample_positions(len(magnitudes))] *= misleading
+    assert selection.nth_largest(tf.constant(magnitudes), 40_000) == np.sort(magnitudes)[-40_000]
 
 
 def test_threshold_decay():
@@ -57,6 +66,12 @@ def test_blocks_with_short_edges(pooling, pool):
     np.testing.assert_array_equal(mask_of(weights, 0.5, hparams)[0][0, 0], expected)
     spatial = RNG.standard_normal((3, 3, 4, 4)).astype(np.float32)
     np.testing.assert_equal(mask_of(spatial, 0.5, hparams), mask_of(spatial, 0.5))
+
+
+def test_a_block_of_minus_one_spans_the_side():
+    weights = RNG.standard_normal((6, 10)).astype(np.float32)
+    scores = np.abs(weights).mean(0)
+    np.testing.assert_array_equal(mask_of(weights, 0.5, "block_height=-1")[0], [scores > np.median(scores)] * 6)
 
 
 def test_two_of_four_with_ties():

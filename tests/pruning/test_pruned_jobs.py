@@ -99,6 +99,10 @@ def test_from_a_dense_job_to_sparse_exports_and_a_report(trained, small, tmp_pat
         result_of(trained)["accuracy"],
     )
     assert report["pruned"]["bytes"] < 0.5 * report["dense"]["bytes"]
+    assert set(report["layers"]) == set(kernels) - {"logits/kernel"}
+    for name, layer in report["layers"].items():
+        assert layer["sparsity"] == pytest.approx(np.mean(kernels[name] == 0))
+        assert layer["sparsity"] == pytest.approx(layer["target"], abs=0.005)
     command("export", job, "--format=tflite", "--quantize=int8")
     images = np.random.default_rng(0).integers(90, 140, (3, 32, 32, 3), np.uint8)
     expected = serve(result["export_dir"], image=images)["probabilities"]
@@ -108,10 +112,26 @@ def test_from_a_dense_job_to_sparse_exports_and_a_report(trained, small, tmp_pat
         np.testing.assert_allclose(litert.runner(content)(image=images)["probabilities"], expected, atol=tolerance)
 
 
+def test_a_schedule_that_a_dense_job_is_past_is_reported(small, tmp_path, capsys):
+    flags = [*small, f"--model={TINY}", f"--job-dir={tmp_path}"]
+    command(*flags, "--train-steps=5")
+    command(*flags, "--train-steps=8", f"--pruning_hparams={QUICK},end_pruning_step=4")
+    assert "nothing will be pruned" in capsys.readouterr().err
+    assert result_of(tmp_path)["sparsity"] == 0
+
+
+def test_the_best_checkpoint_is_never_one_from_before_the_masks(small, tmp_path):
+    hparams = "target_sparsity=0.99,sparsity_function_end_step=1,pruning_frequency=30"
+    flags = [f"--model={TINY}", "--recipe=fast", "--train-steps=30", "--eval-every-steps=20"]
+    command(*small, *flags, f"--job-dir={tmp_path}", f"--pruning_hparams={hparams}")
+    assert result_of(tmp_path)["best_step"] == 30
+
+
 def test_a_dense_job_can_go_on_pruned_but_not_back(small, tmp_path, capsys, refused):
     flags = [*small, f"--model={TINY}", f"--job-dir={tmp_path}"]
     command(*flags, "--train-steps=2")
     command(*flags, "--train-steps=10", "--pruning_hparams=target_sparsity=0.5")
-    assert "cannot finish" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "cannot finish" in said and "sparsity will jump" in said
     assert result_of(tmp_path)["sparsity"] == pytest.approx(0.5 * (1 - 0.9**3), abs=0.005)
     assert "it is pruned" in refused(*flags, "--train-steps=20")

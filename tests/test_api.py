@@ -52,6 +52,21 @@ def test_our_model_fn_fits_a_plain_estimator(data_dir, tmp_path):
     assert (metrics["global_step"], metrics["examples"]) == (4, 40)
 
 
+def test_eager_towers_train_in_a_program_that_has_already_run_tensorflow(tmp_path):
+    script = f"""
+from cifar10_estimator import make_config, train
+from cifar10_estimator.compat import tf
+for eager in ("false", "true"):
+    settings = dict(synthetic=True, model="{TINY}", num_gpus=2, train_steps=2, seed=1)
+    print(train(make_config(job_dir="{tmp_path}/" + eager, eager=eager, **settings))["loss"])
+    tf.constant(1) + 1
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    in_graph, eagerly = map(float, done.stdout.split())
+    assert eagerly == pytest.approx(in_graph, rel=1e-4)
+
+
 def test_average_gradients_weights_towers_by_their_examples():
     gradients = [[tf.constant([1.0, 2.0]), None], [tf.constant([5.0, 6.0]), None], [tf.constant([np.nan] * 2), None]]
     averaged = ce.average_gradients(gradients, [3, 1, 0])

@@ -123,6 +123,7 @@ def prepare_eager(config: Config, devices: Devices) -> None:
     within, at_once = _threads(config, devices)
     tf.debugging.set_log_device_placement(config.log_device_placement)
     # A program that has already run an eager op keeps its devices; towers then share those that exist.
+    tf.config.set_soft_device_placement(True)
     with contextlib.suppress(RuntimeError):
         tf.config.threading.set_intra_op_parallelism_threads(within)
         tf.config.threading.set_inter_op_parallelism_threads(at_once)

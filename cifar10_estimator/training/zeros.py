@@ -17,7 +17,7 @@ from cifar10_estimator.training.trained import TrainedModel
 
 class Zeros(NamedTuple):
     nonzero_weights: int
-    # For each layer that was pruned: its target, and the share of its weights that are zero or cut out.
+    # For each layer that was pruned: its target, and the share of its weights that are zero, or of its channels cut.
     layers: dict[str, dict[str, float]]
 
 
@@ -48,9 +48,11 @@ def count_zeros(trained: TrainedModel, export: Path) -> Zeros:
     nonzero = {name: int(np.count_nonzero(stored.get(name, value))) for name, value in weights.items()}
     settings = parse_pruning(trained.config.pruning_hparams)
     targets = Pruner(settings, trained.model).targets if settings else {}
-    layers = {
-        name: {"target": target, "sparsity": 1 - nonzero[name] / math.prod(specs[name].shape)}
-        for name, target in targets.items()
-        if name in stored
-    }
+
+    def kept(name: str) -> float:
+        if settings and settings.sparsity_structure == "channel":
+            return stored[name].shape[-1] / specs[name].shape[-1]
+        return nonzero[name] / math.prod(specs[name].shape)
+
+    layers = {name: {"target": targets[name], "sparsity": 1 - kept(name)} for name in targets if name in stored}
     return Zeros(sum(nonzero.values()), layers)

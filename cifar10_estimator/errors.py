@@ -17,7 +17,8 @@ class Interrupted(BaseException):
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
-    return difflib.get_close_matches(name, list(valid), n=1, cutoff=0)[0]
+    spellings = {each.casefold(): each for each in valid}
+    return spellings[difflib.get_close_matches(name.casefold(), spellings, n=1, cutoff=0)[0]]
 
 
 def first_line(error: BaseException) -> str:

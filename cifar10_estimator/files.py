@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -46,12 +47,13 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_text(path: Path) -> str:
-    """Reads text as editors save it: UTF-8 or UTF-16, with or without a byte-order mark."""
+    """Reads text as editors save it: UTF-8 or UTF-16, with or without a byte-order mark, and any line ends."""
     content = path.read_bytes()
     try:
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+        text = content.decode("cp1252", errors="replace")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def read_json(path: Path, fix: str, newest_version: int | None = None) -> dict[str, Any]:

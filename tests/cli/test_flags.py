@@ -79,6 +79,13 @@ def test_flagfiles_and_hparams_files_as_editors_save_them(encoding, tmp_path):
         assert (config.sync, config.seed, config.optimizer, config.lr_factors) == (True, 5, "adam", (1, 0.5))
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_comment_ends_with_its_line(end, tmp_path):
+    (tmp_path / "text").write_bytes(f"# why{end}num_layers=8{end}momentum=0.5{end}".encode())
+    config = config_of(f"--hparams={tmp_path}/text")
+    assert (config.num_layers, config.momentum) == (8, 0.5)
+
+
 def test_repeated_hparams_add_up():
     config = config_of("--hparams=momentum=0.1,num_layers=8", "--hparams", "momentum=0.2")
     assert (config.momentum, config.num_layers) == (0.2, 8)
@@ -93,6 +100,7 @@ def test_flags_beat_hparams_which_beat_the_recipe():
     ("words", "message"),
     [
         ("--num-layers=21", "use 20 or 26"),
+        ("--model=LENET", "did you mean lenet"),
         ("--num-layers=2", "use 8 or 14"),
         ("--num-layer=20", "did you mean --num-layers"),
         ("--train-batch-size=0", "at least 1"),

@@ -27,7 +27,7 @@ setup(
         "gpu": [f"tensorflow[and-cuda]{TENSORFLOW}"],
         "profile": ["xprof"],
         "ray": ["ray>=2.40"],
-        "dev": ["pytest>=8", "pytest-xdist", "pytest-timeout", "ruff", "mypy"],
+        "dev": ["pytest>=8", "pytest-xdist", "pytest-timeout", "ruff", "mypy", "ai-edge-litert"],
     },
     entry_points={"console_scripts": ["cifar10-estimator=cifar10_estimator.cli:main"]},
 )

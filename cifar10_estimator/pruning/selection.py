@@ -30,6 +30,6 @@ def nth_largest(magnitudes: Tensor, rank: Tensor) -> Tensor:
     high, low = (_directly(sample, tf.clip_by_value(place + off, 1, _SAMPLE + 2)) for off in (-_MARGIN, _MARGIN))
     above = flat > high
     between = tf.gather_nd(flat, tf.where((flat >= low) & ~above))
-    rank_between = rank - tf.reduce_sum(tf.cast(above, tf.int32))
+    rank_between = rank - tf.cast(tf.math.count_nonzero(above), tf.int32)  # a GPU would sum int32 on the host
     is_between = (rank_between >= 1) & (rank_between <= tf.size(between))
     return tf.cond(is_between, lambda: _directly(between, rank_between), lambda: _directly(flat, rank))

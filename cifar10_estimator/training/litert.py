@@ -12,9 +12,11 @@ from cifar10_estimator.compat import Tensor, quietly, tf
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.models.backend import Backend
-from cifar10_estimator.models.base import Network, inference_layers
+from cifar10_estimator.models.base import Network
+from cifar10_estimator.models.initializers import Initializer
+from cifar10_estimator.models.layers import HE, Layers
 from cifar10_estimator.towers.variables import Values
-from cifar10_estimator.training.litert_file import with_sparse_products
+from cifar10_estimator.training.litert_file import fills_in_dense_layers, with_sparse_products
 from cifar10_estimator.training.model_fn import predictions_of
 
 _CALIBRATION_EXAMPLES = 256
@@ -32,13 +34,18 @@ def _refusal(network: Network, what: str, error: Exception) -> UserError:
     return UserError(f"{network.config.model} cannot be {what} by LiteRT ({reason}); use --format=saved_model.")
 
 
-def convert(network: Network, weights: Values, calibration: Examples | None = None) -> bytes:
-    """With `calibration` examples, weights and activations become int8."""
+class _DenseByConvolution(Layers):
+    def dense(self, name: str, x: Tensor, units: int, *, bias: bool = True, init: Initializer = HE) -> Tensor:
+        kernel = self.weight(f"{name}/kernel", (x.shape[1], units))
+        y = tf.nn.conv2d(tf.reshape(x, [-1, 1, 1, x.shape[1]]), kernel[None, None], 1, "VALID")
+        return tf.reshape(self.bias(name, y) if bias else y, [-1, y.shape[3]])
 
+
+def _converted(network: Network, weights: Values, calibration: Examples | None, layers: type[Layers]) -> bytes:
     @tf.function(input_signature=[tf.TensorSpec((None, *network.shape), tf.uint8, "image")], autograph=False)
     def serve(image: Tensor) -> dict[str, Tensor]:
         constants = {name: tf.constant(value) for name, value in weights.items()}
-        return predictions_of(network(inference_layers(network, constants, Backend()), image))
+        return predictions_of(network(layers(constants, Backend(), network.config.batch_norm_epsilon), image))
 
     with _silently():
         converter = tf.lite.TFLiteConverter.from_concrete_functions([serve.get_concrete_function()], tf.Module())
@@ -48,10 +55,18 @@ def convert(network: Network, weights: Values, calibration: Examples | None = No
             converter.optimizations.append(tf.lite.Optimize.DEFAULT)
             converter.representative_dataset = lambda: ([calibration.read(one)] for one in positions[:, None])
         try:
-            content = converter.convert()
+            return converter.convert()
         except Exception as error:  # the converter's own error type is private
             raise _refusal(network, "converted", error) from None
-    content = with_sparse_products(content)
+
+
+def convert(network: Network, weights: Values, calibration: Examples | None = None) -> bytes:
+    """With `calibration` examples, weights and activations become int8."""
+    content = _converted(network, weights, calibration, Layers)
+    if not calibration:
+        content = with_sparse_products(content)
+    elif fills_in_dense_layers(content):  # in int8, XNNPACK fails on these and takes the same convolution
+        content = _converted(network, weights, calibration, _DenseByConvolution)
     try:
         runner(content)(image=np.zeros((1, *network.shape), np.uint8))
     except (RuntimeError, ValueError) as error:

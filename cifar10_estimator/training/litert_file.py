@@ -13,7 +13,7 @@ _schema = litert_schema()
 _OPS, _TYPES = _schema.BuiltinOperator, _schema.TensorType
 _DTYPES = {_TYPES.FLOAT32: np.float32, _TYPES.INT8: np.int8}
 _TO_OUR_LAYOUT = {_OPS.CONV_2D: (1, 2, 3, 0), _OPS.DEPTHWISE_CONV_2D: (1, 2, 0, 3), _OPS.FULLY_CONNECTED: (1, 0)}
-# By this version alone, XNNPACK knows to leave the op to LiteRT's own kernels.
+# Under any other version, TensorFlow's XNNPACK reads the kernel as a dense one and crashes.
 _SPARSE_PRODUCT_VERSION = 8
 # With more weights left than this, the dense product is faster even on one example.
 _MOST_DENSITY = 0.1
@@ -86,23 +86,22 @@ def stored_kernels(content: bytes) -> Iterator[np.ndarray]:
             yield whole.transpose(_TO_OUR_LAYOUT[file.code(op).builtinCode])
 
 
-def with_sparse_products(content: bytes) -> bytes:
-    """Takes two kinds of sparse dense layer away from XNNPACK, which fills their zeros in as the file loads.
+def fills_in_dense_layers(content: bytes) -> bool:
+    """Whether a dense layer is stored sparse, but multiplied with its zeros put back."""
+    file = _File(content)
+    return any(file.kernel_index(op) != op.inputs[1] for op in file.ops(_OPS.FULLY_CONNECTED))
 
-    A very sparse float32 one is faster in LiteRT's own kernel, which skips them. On an int8 one XNNPACK fails.
-    """
+
+def with_sparse_products(content: bytes) -> bytes:
+    """Makes very sparse float32 dense layers skip their zeros, which the converter does only for blocks."""
     file, changed = _File(content), False
     for op in file.ops(_OPS.FULLY_CONNECTED):
         kernel = file.graph.tensors[file.kernel_index(op)]
-        values = file.stored(kernel)
-        if values is None or not kernel.sparsity:
-            continue
-        if kernel.type == _TYPES.FLOAT32:
-            if values.size > _MOST_DENSITY * np.prod(kernel.shape):
-                continue
+        values = file.stored(kernel) if kernel.sparsity and kernel.type == _TYPES.FLOAT32 else None
+        if values is not None and values.size <= _MOST_DENSITY * np.prod(kernel.shape):
             op.inputs = [op.inputs[0], file.kernel_index(op), *op.inputs[2:]]
-        file.set_version(op, _SPARSE_PRODUCT_VERSION)
-        changed = True
+            file.set_version(op, _SPARSE_PRODUCT_VERSION)
+            changed = True
     read = {index for op in file.graph.operators for index in op.inputs}
     unread = [op for op in file.ops(_OPS.DENSIFY) if op.outputs[0] not in read]
     file.graph.operators = [op for op in file.graph.operators if op not in unread]

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -11,6 +14,19 @@ from cifar10_estimator.training.litert_file import stored_kernels
 from tests.helpers import command
 
 
+def on_a_device(content, images, folder):
+    """The stand-alone runtime refuses some files that TensorFlow's copy takes."""
+    (folder / "model.tflite").write_bytes(content)
+    np.save(folder / "in.npy", images)
+    script = """
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+np.save("out.npy", Interpreter("model.tflite").get_signature_runner()(image=np.load("in.npy"))["probabilities"])
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True)
+    return np.load(folder / "out.npy")
+
+
 def ops_of(content):
     return [op["op_name"] for op in litert.runner(content)._interpreter._get_ops_details()]
 
@@ -19,7 +35,7 @@ def ops_of(content):
     ("block", "density", "int8", "filled_in"),
     [(1, 0.05, False, 1), (1, 0.4, False, 2), (4, 0.3, False, 1), (1, 0.05, True, 2), (16, 0.3, True, 1)],
 )
-def test_sparse_kernels_are_stored_whole_and_multiply_right(block, density, int8, filled_in):
+def test_sparse_kernels_are_stored_whole_and_multiply_right(block, density, int8, filled_in, tmp_path):
     rng = np.random.default_rng(0)
     network, weights = create_network(make_config(model="lenet", synthetic=True, image_size=8, seed=1))
     weights["conv2/kernel"] *= rng.random((5, 5, 32, 64)) < 0.3
@@ -28,14 +44,15 @@ def test_sparse_kernels_are_stored_whole_and_multiply_right(block, density, int8
     content = litert.convert(network, weights, from_arrays(images, np.zeros(9)) if int8 else None)
 
     logits = network(inference_layers(network, tf.nest.map_structure(tf.constant, weights), Backend()), images)
-    served, expected = litert.runner(content)(image=images)["probabilities"], tf.nn.softmax(logits).numpy()
+    expected = tf.nn.softmax(logits).numpy()
     assert expected.max() > 0.4
-    np.testing.assert_allclose(served, expected, atol=0.06 if int8 else 1e-5)
+    for served in (litert.runner(content)(image=images)["probabilities"], on_a_device(content, images, tmp_path)):
+        np.testing.assert_allclose(served, expected, atol=0.06 if int8 else 1e-5)
     assert ops_of(content).count("DENSIFY") == filled_in
     for stored, layer in zip(stored_kernels(content), ("conv1", "conv2", "fc3", "fc4"), strict=True):
         kernel = weights[f"{layer}/kernel"]
         step = np.abs(kernel).reshape(-1, kernel.shape[-1]).max(0, initial=1e-9) / 127 if int8 else 1
-        np.testing.assert_allclose(stored, kernel / step, atol=0.501 * int8)
+        np.testing.assert_allclose(stored.squeeze(), (kernel / step).squeeze(), atol=0.501 * int8)
 
 
 def test_an_op_that_litert_lacks_is_named(tmp_path, refused):

@@ -112,6 +112,15 @@ def test_from_a_dense_job_to_sparse_exports_and_a_report(trained, small, tmp_pat
         np.testing.assert_allclose(litert.runner(content)(image=images)["probabilities"], expected, atol=tolerance)
 
 
+def test_an_export_keeps_two_of_every_four_inputs(small, tmp_path):
+    flags = [f"--model={TINY}", "--train-steps=5", "--moving-average-decay=0.9", f"--job-dir={tmp_path}"]
+    command(*small, *flags, f"--pruning_hparams={QUICK},sparsity_structure=2:4")
+    exported = checkpoints.read(f"{result_of(tmp_path)['export_dir']}/variables/variables")
+    for kernel in (exported["conv2/kernel"], exported["logits/kernel"]):
+        assert np.all(np.count_nonzero(kernel.reshape(-1, 4, kernel.shape[-1]), axis=1) == 2)
+    assert exported["conv1/kernel"].all()  # it has three inputs
+
+
 def test_a_schedule_that_a_dense_job_is_past_is_reported(small, tmp_path, capsys):
     flags = [*small, f"--model={TINY}", f"--job-dir={tmp_path}"]
     command(*flags, "--train-steps=5")

@@ -28,7 +28,16 @@ class Config:
     recipe: str = setting(
         "original",
         "A named set of defaults; flags override it.",
-        choices=("original", "paper", "fast", "sprint", "prune_cifarnet", "prune_lenet", "prune_vgg16"),
+        choices=(
+            "original",
+            "paper",
+            "fast",
+            "sprint",
+            "prune_cifarnet",
+            "prune_cifarnet_long",
+            "prune_lenet",
+            "prune_vgg16",
+        ),
     )
     seed: int | None = setting(None, "Seed of weights and batches; drawn if unset.", least=0, below=2**31)
     train_steps: int | None = setting(80000, "Step to stop at.", least=1)

@@ -118,6 +118,17 @@ RECIPES: dict[str, dict[str, Any]] = {
         "pruning_hparams": "target_sparsity=0.9,schedule_fractions=[0.15,0.6],"
         "weight_sparsity_map=[conv1:0.4,conv2:0.7,local3:0.93,softmax_linear:0.5]",
     },
+    # Sparse weights learn more slowly, so the gap to the dense network closes only as both near their limit.
+    "prune_cifarnet_long": {
+        **_ONE_CYCLE,
+        "model": "cifarnet",
+        "optimizer": "muon",
+        "learning_rate": 0.01,
+        "train_epochs": 40,
+        "moving_average_decay": 0,
+        "pruning_hparams": "target_sparsity=0.9,schedule_fractions=[0.2,0.7],"
+        "weight_sparsity_map=[conv1:0.2,conv2:0.6,local3:0.945,local4:0.85,softmax_linear:0.3]",
+    },
     "prune_lenet": {
         **_ONE_CYCLE,
         "model": "lenet",

@@ -56,6 +56,8 @@ def _converted(network: Network, weights: Values, calibration: Examples | None, 
             converter.representative_dataset = lambda: ([calibration.read(one)] for one in positions[:, None])
         try:
             return converter.convert()
+        except UserError:  # from reading the examples
+            raise
         except Exception as error:  # the converter's own error type is private
             raise _refusal(network, "converted", error) from None
 

@@ -15,8 +15,8 @@ _DTYPES = {_TYPES.FLOAT32: np.float32, _TYPES.INT8: np.int8}
 _TO_OUR_LAYOUT = {_OPS.CONV_2D: (1, 2, 3, 0), _OPS.DEPTHWISE_CONV_2D: (1, 2, 0, 3), _OPS.FULLY_CONNECTED: (1, 0)}
 # Under any other version, TensorFlow's XNNPACK reads the kernel as a dense one and crashes.
 _SPARSE_PRODUCT_VERSION = 8
-# With more weights left than this, the dense product is faster even on one example.
-_MOST_DENSITY = 0.1
+# On one example, the dense product is as fast once about a twelfth of the weights are left.
+_MOST_DENSITY = 0.07
 
 
 class _AligningBuilder(flatbuffers.Builder):

@@ -1,5 +1,6 @@
 """main.py export"""
 
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -87,7 +88,13 @@ def run(words: list[str]) -> None:
     from cifar10_estimator.training.comparison import compare
     from cifar10_estimator.training.zeros import count_zeros
 
-    figures, layers = compare(models, examples, kind, quantize), count_zeros(trained, exported).layers
+    with tempfile.TemporaryDirectory() as scratch:
+        exports = {
+            name: (each, exported if each is trained else each.export(kind, quantize, Path(scratch, name)))
+            for name, each in models.items()
+        }
+        figures = compare(exports, examples)
+    layers = count_zeros(trained, exported).layers
     _print_report(figures, layers)
     report = {"format": kind, "quantize": options["quantize"], "subset": subset_of(parsed), **figures, "layers": layers}
     write_json(Path(trained.config.job_dir, "report.json"), report)

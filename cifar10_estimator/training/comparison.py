@@ -1,6 +1,5 @@
 """Exports side by side: accuracy, non-zero weights, bytes and latency, each measured on the export itself."""
 
-import tempfile
 import time
 import zlib
 from collections.abc import Callable, Mapping
@@ -16,6 +15,7 @@ from cifar10_estimator.training.trained import TrainedModel
 from cifar10_estimator.training.zeros import count_zeros
 
 _ROUNDS, _CALLS = 15, 5
+_MOST_SECONDS = 20  # a large model gets fewer rounds and calls
 _BATCH = 100
 
 Classify = Callable[[np.ndarray], Any]
@@ -37,30 +37,32 @@ def _accuracy(classify: Classify, examples: Examples) -> float:
 def _latencies(classifiers: Mapping[str, Classify], images: np.ndarray) -> dict[str, float]:
     """Median milliseconds a call. The models take turns, so that a drifting machine slows them alike."""
     seconds: dict[str, list[float]] = {name: [] for name in classifiers}
+    for classify in classifiers.values():
+        classify(images)  # the first call of a size allocates
     for _ in range(_ROUNDS):
         for name, classify in classifiers.items():
             for _ in range(_CALLS):
                 began = time.perf_counter()
                 classify(images)
                 seconds[name].append(time.perf_counter() - began)
+                if seconds[name][-1] > _MOST_SECONDS / _ROUNDS:
+                    break
+        if sum(map(sum, seconds.values())) > _MOST_SECONDS:
+            break
     return {name: 1000 * float(np.median(each)) for name, each in seconds.items()}
 
 
-def compare(
-    models: Mapping[str, TrainedModel], examples: Examples, kind: str, quantize: bool
-) -> dict[str, dict[str, float]]:
+def compare(exports: Mapping[str, tuple[TrainedModel, Path]], examples: Examples) -> dict[str, dict[str, float]]:
     figures, classifiers = {}, {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, trained in models.items():
-            path = trained.export(kind, quantize, Path(scratch, name))
-            content = [file.read_bytes() for file in [path, *path.rglob("*")] if file.is_file()]
-            classifiers[name] = _load(path)
-            figures[name] = {
-                "accuracy": _accuracy(classifiers[name], examples),
-                "nonzero_weights": count_zeros(trained, path).nonzero_weights,
-                "bytes": sum(map(len, content)),
-                "compressed_bytes": sum(len(zlib.compress(part)) for part in content),
-            }
+    for name, (trained, path) in exports.items():
+        content = [file.read_bytes() for file in [path, *path.rglob("*")] if file.is_file()]
+        classifiers[name] = _load(path)
+        figures[name] = {
+            "accuracy": _accuracy(classifiers[name], examples),
+            "nonzero_weights": count_zeros(trained, path).nonzero_weights,
+            "bytes": sum(map(len, content)),
+            "compressed_bytes": sum(len(zlib.compress(part)) for part in content),
+        }
     for batch in (1, _BATCH):
         images = examples.read(np.arange(batch) % len(examples))
         for name, milliseconds in _latencies(classifiers, images).items():

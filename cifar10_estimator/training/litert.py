@@ -1,6 +1,8 @@
 """LiteRT (TensorFlow Lite) models, with sparse weights where they were pruned."""
 
 import contextlib
+import ctypes
+import gc
 import io
 import warnings
 from collections.abc import Iterator
@@ -26,6 +28,13 @@ _CALIBRATION_EXAMPLES = 256
 def _silently() -> Iterator[None]:
     with quietly(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         yield
+
+
+def _release_memory() -> None:
+    """The converter takes some 30 times the weights' size, and glibc would keep most of it."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _refusal(network: Network, what: str, error: Exception) -> UserError:
@@ -65,10 +74,12 @@ def _converted(network: Network, weights: Values, calibration: Examples | None, 
 def convert(network: Network, weights: Values, calibration: Examples | None = None) -> bytes:
     """With `calibration` examples, weights and activations become int8."""
     content = _converted(network, weights, calibration, Layers)
+    _release_memory()
     if not calibration:
         content = with_sparse_products(content)
     elif fills_in_dense_layers(content):  # in int8, XNNPACK fails on these and takes the same convolution
         content = _converted(network, weights, calibration, _DenseByConvolution)
+        _release_memory()
     try:
         runner(content)(image=np.zeros((1, *network.shape), np.uint8))
     except (RuntimeError, ValueError) as error:

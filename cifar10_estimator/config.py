@@ -188,6 +188,14 @@ def _parse_number(label: str, kind: type, value: Any) -> float:
     return kind(number)
 
 
+def checked_regex(text: str, described: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise UserError(f"{described} is not a regular expression ({error}); correct it.") from None
+    return text
+
+
 def _parse_scalar(label: str, kind: type, limits: Mapping[str, Any], value: Any) -> Any:
     if kind is bool:
         return parse_boolean(label, value)
@@ -211,12 +219,7 @@ def _parse_scalar(label: str, kind: type, limits: Mapping[str, Any], value: Any)
         if word not in choices:
             raise UserError(f"{label}={text} is not known; choose from {', '.join(choices.values())}.")
         return choices[word]
-    if limits.get("regex"):
-        try:
-            re.compile(text)
-        except re.error as error:
-            raise UserError(f"{label}={text} is not a regular expression ({error}); correct it.") from None
-    return text
+    return checked_regex(text, f"{label}={text}") if limits.get("regex") else text
 
 
 def parse_field(field: dataclasses.Field[Any], value: Any, label: str = "") -> Any:

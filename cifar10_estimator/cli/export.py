@@ -26,16 +26,21 @@ _OPTIONS = [
 ]
 
 
+def _title(trained: "TrainedModel") -> str:
+    return "pruned" if trained.config.pruning_hparams else "model"
+
+
 def _contenders(trained: "TrainedModel", baseline: str) -> dict[str, "TrainedModel"]:
     from cifar10_estimator.models.base import Network
-    from cifar10_estimator.training.job import data_differences
+    from cifar10_estimator.training.job import CONFIG_FILE, data_differences
     from cifar10_estimator.training.trained import TrainedModel
 
-    models, parent = {"pruned" if trained.config.pruning_hparams else "model": trained}, trained.config.warm_start_from
-    if baseline and not _is_job(baseline):
-        raise UserError(f"--baseline={baseline} has no config.json; give the folder of a training run.")
-    if baseline or (parent and _is_job(parent)):
-        dense = TrainedModel(Path(baseline or parent).expanduser())
+    models, other = {_title(trained): trained}, baseline or trained.config.warm_start_from
+    is_job = other and Path(other, CONFIG_FILE).expanduser().exists()
+    if baseline and not is_job:
+        raise UserError(f"--baseline={baseline} has no {CONFIG_FILE}; give the folder of a training run.")
+    if is_job:
+        dense = TrainedModel(Path(other).expanduser())
         differences = data_differences(dense.data, trained.data)
         if differences and baseline:
             raise UserError(f"{baseline} was trained on other data: {differences[0]}; give another --baseline.")
@@ -45,10 +50,6 @@ def _contenders(trained: "TrainedModel", baseline: str) -> dict[str, "TrainedMod
         if not isinstance(each.model, Network):
             raise UserError(f"{each.config.job_dir} holds a GAN, which has no accuracy; drop --report and --baseline.")
     return models
-
-
-def _is_job(folder: str) -> bool:
-    return Path(folder, "config.json").expanduser().exists()
 
 
 def _print_report(figures: dict[str, dict[str, float]], layers: dict[str, dict[str, float]]) -> None:
@@ -86,15 +87,14 @@ def run(words: list[str]) -> None:
     if examples is None:
         return
     from cifar10_estimator.training.comparison import compare
-    from cifar10_estimator.training.zeros import count_zeros
 
     with tempfile.TemporaryDirectory() as scratch:
         exports = {
             name: (each, exported if each is trained else each.export(kind, quantize, Path(scratch, name)))
             for name, each in models.items()
         }
-        figures = compare(exports, examples)
-    layers = count_zeros(trained, exported).layers
+        compared = compare(exports, examples)
+    figures, layers = compared.figures, compared.layers[_title(trained)]
     _print_report(figures, layers)
     report = {"format": kind, "quantize": options["quantize"], "subset": subset_of(parsed), **figures, "layers": layers}
     write_json(Path(trained.config.job_dir, "report.json"), report)

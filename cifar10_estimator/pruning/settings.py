@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cifar10_estimator.config import parse_field, setting
+from cifar10_estimator.config import checked_regex, parse_field, setting
 from cifar10_estimator.errors import UserError, nearest
 from cifar10_estimator.hparams import parse_pairs
 
@@ -20,10 +20,7 @@ def _entries(values: tuple[str, ...]) -> Iterator[str]:
 
 
 def _pattern(text: str, name: str) -> str:
-    try:
-        return re.compile(text).pattern
-    except re.error as error:
-        raise UserError(f"{_FLAG}: {text} in {name} is not a regular expression ({error}); correct it.") from None
+    return checked_regex(text, f"{_FLAG}: {text} in {name}")
 
 
 @dataclass(frozen=True)

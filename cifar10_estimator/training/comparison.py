@@ -4,7 +4,7 @@ import time
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,13 @@ _MOST_SECONDS = 20  # a large model gets fewer rounds and calls
 _BATCH = 100
 
 Classify = Callable[[np.ndarray], Any]
+
+
+class Comparison(NamedTuple):
+    """Both are by the exports' names."""
+
+    figures: dict[str, dict[str, float]]
+    layers: dict[str, dict[str, dict[str, float]]]  # as in Zeros
 
 
 def _load(path: Path) -> Classify:
@@ -52,14 +59,15 @@ def _latencies(classifiers: Mapping[str, Classify], images: np.ndarray) -> dict[
     return {name: 1000 * float(np.median(each)) for name, each in seconds.items()}
 
 
-def compare(exports: Mapping[str, tuple[TrainedModel, Path]], examples: Examples) -> dict[str, dict[str, float]]:
-    figures, classifiers = {}, {}
+def compare(exports: Mapping[str, tuple[TrainedModel, Path]], examples: Examples) -> Comparison:
+    figures, layers, classifiers = {}, {}, {}
     for name, (trained, path) in exports.items():
         content = [file.read_bytes() for file in [path, *path.rglob("*")] if file.is_file()]
         classifiers[name] = _load(path)
+        nonzero_weights, layers[name] = count_zeros(trained, path)
         figures[name] = {
             "accuracy": _accuracy(classifiers[name], examples),
-            "nonzero_weights": count_zeros(trained, path).nonzero_weights,
+            "nonzero_weights": nonzero_weights,
             "bytes": sum(map(len, content)),
             "compressed_bytes": sum(len(zlib.compress(part)) for part in content),
         }
@@ -67,4 +75,4 @@ def compare(exports: Mapping[str, tuple[TrainedModel, Path]], examples: Examples
         images = examples.read(np.arange(batch) % len(examples))
         for name, milliseconds in _latencies(classifiers, images).items():
             figures[name][f"latency_ms_batch_{batch}"] = milliseconds
-    return figures
+    return Comparison(figures, layers)

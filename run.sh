@@ -27,7 +27,7 @@ install() { # extras
 
 if [ "${1:-}" = test ]; then
   shift
-  install dev,parquet,ray
+  install dev,onnx,parquet,pretrained,ray
   cd "$here"
   exec "$python" -m pytest -n 2 --dist=worksteal "$@"
 fi

@@ -12,17 +12,21 @@ from cifar10_estimator import console
 __all__ = [
     "Callback",
     "Config",
+    "Coupling",
     "Estimator",
     "EstimatorSpec",
     "EvalSpec",
     "FlatWorker",
     "Gan",
+    "GradientTransform",
     "Layers",
     "ModeKeys",
     "Network",
+    "Optimizer",
     "Run",
     "RunConfig",
     "ServingInputReceiver",
+    "Step",
     "StepReport",
     "TrainSpec",
     "UserError",
@@ -36,6 +40,7 @@ __all__ = [
     "make_session_config",
     "per_example_gradient_norms",
     "per_example_gradients",
+    "predict",
     "run_towers",
     "tower_devices",
     "train",
@@ -50,6 +55,7 @@ if TYPE_CHECKING:
         make_input_fn,
         make_model_fn,
         make_session_config,
+        predict,
         tower_devices,
         train,
     )
@@ -69,6 +75,8 @@ if TYPE_CHECKING:
     from cifar10_estimator.errors import UserError
     from cifar10_estimator.models.layers import Layers
     from cifar10_estimator.models.network import Gan, Network
+    from cifar10_estimator.optim.contract import Coupling, GradientTransform, Step
+    from cifar10_estimator.optim.optimizers import Optimizer
     from cifar10_estimator.per_example.methods import per_example_gradient_norms, per_example_gradients
     from cifar10_estimator.towers.averaging import average_gradients, run_towers
     from cifar10_estimator.training.contract import Callback, Run, StepReport
@@ -80,6 +88,7 @@ else:
         "training.contract",
         "compat",
         "models.network",
+        "optim.optimizers",
         "towers.averaging",
         "per_example.methods",
         "api",

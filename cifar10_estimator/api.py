@@ -1,12 +1,17 @@
 """The pipeline's parts for your own programs. Import them from `cifar10_estimator`."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from cifar10_estimator.compat import Estimator, EstimatorSpec
 from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.config.schema import Config
+from cifar10_estimator.data.inputs import from_pictures
 from cifar10_estimator.data.manifest import SUBSETS
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import resuming
@@ -19,16 +24,29 @@ from cifar10_estimator.towers.devices import choose_devices, session_config
 from cifar10_estimator.training import run
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.estimator import building
-from cifar10_estimator.training.plan import make_plan
+from cifar10_estimator.training.plan import checked_callbacks, make_plan
 from cifar10_estimator.training.state import starting_values
 
 
 def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     """Does what `main.py` does, on this machine, and returns what result.json holds."""
-    for callback in callbacks:
-        if Callback not in type(callback).__mro__:
-            raise UserError(f"{callback!r} is not a callback; pass an instance of a subclass of Callback.")
-    return run.train(config, callbacks=callbacks)
+    return run.train(config, callbacks=checked_callbacks(callbacks))
+
+
+def predict(job_dir: str | Path, images: Any, checkpoint: str | int = "latest") -> dict[str, np.ndarray]:
+    """Classifies paths, Pillow images or uint8 arrays of any size: one, a list of them, or an array of many.
+
+    It gives `classes`, `labels`, `probabilities` and `logits`, each with a row for each image, in their order.
+    """
+    trained = TrainedModel(Path(job_dir).expanduser(), str(checkpoint))
+    shape: Any = getattr(images, "shape", ())
+    is_one_array = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
+    pictures = [images] if is_one_array or isinstance(images, str | bytes | os.PathLike | Image.Image) else list(images)
+    if not pictures:
+        raise UserError("There is nothing to classify; pass at least one image.")
+    batches = list(trained.predictions(from_pictures(pictures, trained.data)))
+    found = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+    return found | {"labels": np.array(trained.data.class_names)[found["classes"]]}
 
 
 def make_estimator(config: Config) -> Estimator:
@@ -65,7 +83,8 @@ def make_session_config(config: Config) -> Any:
 
 def _classifier(model: Model) -> Network:
     if not isinstance(model, ClassifierModel):
-        raise UserError(f"{model.name} is a GAN; choose a classifier.")
+        kind = "GAN; choose a classifier" if model.is_gan else "Keras model; get it with `export --format=keras`"
+        raise UserError(f"{model.name} is a {kind}.")
     return model.architecture
 
 

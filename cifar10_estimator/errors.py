@@ -1,11 +1,14 @@
 """Errors that the command line prints as one line."""
 
+import contextlib
 import difflib
 import errno
+import importlib
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 
 class UserError(Exception):
@@ -52,3 +55,21 @@ def where_raised(error: BaseException) -> str:
         if not frame.filename.startswith(not_theirs) and "site-packages" not in frame.filename
     ]
     return f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+
+
+@contextlib.contextmanager
+def as_users_fault(what: str, fix: str) -> Iterator[None]:
+    """Around the user's own code: any exception becomes one line, which says where it was raised."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{what}{where_raised(error)} ({type(error).__name__}: {first_line(error)}); {fix}.") from None
+
+
+def import_extra(module: str, extra: str, feature: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(f"{feature} needs {module}; in the checkout, run: pip install '.[{extra}]'") from None

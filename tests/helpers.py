@@ -96,11 +96,17 @@ class Steps:
             fed = {name: v1.placeholder(part.dtype, part.shape) for name, part in plan.batches.template.items()}
             result = TrainingStep(plan, variables)(fed)
             with v1.Session(config=session_config(plan.devices)) as session:
+                self.graph = session.graph
                 variables.write(self.before, session)
                 feeds = ({fed[name]: part for name, part in plan.batches(step).items()} for step in range(count))
                 self.outputs = [session.run(result, feed) for feed in feeds]
                 self.after = variables.read(session)
                 self.replicas = session.run([replica.variables for replica in variables.replicas])
+
+    @property
+    def op_types(self):
+        """Of the ops within the step's functions."""
+        return [node.op for function in self.graph.as_graph_def().library.function for node in function.node_def]
 
     def assert_reached_by(self, values, names=None):
         """Within the rounding that this network allows."""

@@ -13,9 +13,9 @@ logger = logging.getLogger(__name__)
 
 COMMANDS = {
     "train": "train, evaluate and export a classifier (the default)",
-    "evaluate": "measure a checkpoint's accuracy",
+    "evaluate": "measure a checkpoint, class by class, and picture its mistakes",
     "predict": "classify records or images into a CSV file",
-    "export": "write a SavedModel or a LiteRT model; compare pruned with dense",
+    "export": "write a SavedModel, or a LiteRT, ONNX or Keras model; compare pruned with dense",
     "convert": "turn a data set into records",
     "benchmark": "time the training step",
     "gan": "train a generator and a discriminator",

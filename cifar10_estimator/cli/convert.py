@@ -24,13 +24,14 @@ _OPTIONS = [
         least=8,
         most=1024,
     ),
+    option("keep_size", bool, False, "folder, parquet: store each image whole, so that crops can see all of it."),
     option("labels", str, "", "folder: a CSV or TSV file of images and labels. It may be repeated.", repeatable=True),
     option("image_column", str, "", "Of a table or of Parquet files, if it is not clear: its header or its number."),
     option("label_column", str, "", "The same for the labels."),
     option("shard_mb", float, 128, "Image megabytes in one file.", above=0),
 ]
 _ONLY_FOR = {"labels": [DataSetKind.FOLDER]} | dict.fromkeys(
-    ("image_size", "image_column", "label_column"), [DataSetKind.FOLDER, DataSetKind.PARQUET]
+    ("image_size", "keep_size", "image_column", "label_column"), [DataSetKind.FOLDER, DataSetKind.PARQUET]
 )
 
 
@@ -44,11 +45,15 @@ def run(words: list[str]) -> None:
     for name, kinds in _ONLY_FOR.items():
         if options[name] and dataset not in kinds:
             raise UserError(f"--dataset={dataset} takes no {flag_name(name)}; drop it, or give --dataset={kinds[0]}.")
+    if options["keep_size"] and options["image_size"]:
+        raise UserError("--keep-size contradicts --image-size; drop one of them.")
     tables = [Path(each).expanduser() for each in options["labels"]]
     for table in (table for table in tables if not table.is_file()):
         raise UserError(f"--labels={table} does not exist; give a CSV or TSV file.")
     from cifar10_estimator.data.sources.convert import convert
     from cifar10_estimator.data.sources.source import ReadOptions
 
-    reading = ReadOptions(options["image_size"], tables, options["image_column"], options["label_column"])
+    reading = ReadOptions(
+        options["image_size"], tables, options["image_column"], options["label_column"], options["keep_size"]
+    )
     convert(dataset, source, data_dir.expanduser(), reading, options["shard_mb"])

@@ -1,13 +1,53 @@
 """main.py evaluate"""
 
 import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
 
+from cifar10_estimator.cli.arguments import option
 from cifar10_estimator.cli.job_flags import open_job, parse_job, subset_of, subset_option
+from cifar10_estimator.files import replacing
 
-_USAGE = "usage: cifar10-estimator evaluate --job-dir=JOB [flags]\n\nPrints a checkpoint's accuracy and loss as JSON."
+logger = logging.getLogger(__name__)
+
+_USAGE = """usage: cifar10-estimator evaluate --job-dir=JOB [flags]
+
+Prints a checkpoint's accuracy, loss, figures by class and worst mistakes as JSON, and pictures those mistakes."""
+_OPTIONS = [
+    subset_option("eval"),
+    option("mistakes", str, "", "The PNG file for the worst mistakes; JOB/mistakes-SUBSET.png if unset."),
+]
+_MOST_ROWS = 20
+
+
+def _show_classes(classes: list[dict[str, Any]]) -> None:
+    shown = classes if len(classes) <= _MOST_ROWS else sorted(classes, key=lambda each: each["f1"])[:_MOST_ROWS]
+    title = "class" if shown is classes else f"the {_MOST_ROWS} weakest classes"
+    width = max(len(title), *(len(each["label"]) for each in shown))
+    logger.info(f"{title:<{width}}  precision  recall      F1  examples")
+    for each in shown:
+        shares = f"{each['precision']:>11.1%}{each['recall']:>8.1%}{each['f1']:>8.1%}"
+        logger.info(f"{each['label']:<{width}}{shares}{each['examples']:>10,}")
 
 
 def run(words: list[str]) -> None:
-    parsed = parse_job(words, _USAGE, [subset_option("eval")])
-    trained, subset = open_job(parsed), subset_of(parsed)
-    print(json.dumps({"subset": subset, **trained.evaluate(trained.subset(subset))}))
+    parsed = parse_job(words, _USAGE, _OPTIONS)
+    trained, subset, given = open_job(parsed), subset_of(parsed), parsed.options["mistakes"]
+    from cifar10_estimator.tools import evaluation
+
+    examples, names = trained.subset(subset), trained.data.class_names
+    outcomes = evaluation.outcomes_of((each["logits"] for each in trained.predictions(examples)), examples.labels)
+    summary = evaluation.summary(outcomes, examples, names)
+    _show_classes(summary["classes"])
+    sheet = Path(given).expanduser() if given else Path(trained.config.job_dir, f"mistakes-{subset}.png")
+    if not given and not os.access(sheet.parent, os.W_OK):
+        logger.info("The job directory is read-only; --mistakes=FILE pictures the worst mistakes elsewhere.")
+    elif summary["worst_mistakes"]:
+        with replacing(sheet) as scratch:
+            evaluation.mistakes_sheet(outcomes, examples, names).save(scratch, "PNG")
+        logger.info(f"The worst {len(summary['worst_mistakes'])} mistakes are pictured in {sheet}.")
+    elif not given:
+        sheet.unlink(missing_ok=True)  # an earlier checkpoint's
+    print(json.dumps({"subset": subset, "global_step": trained.step, **summary}))

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 if TYPE_CHECKING:
     from cifar10_estimator.tools.trained import TrainedModel
 
-_USAGE = """usage: cifar10-estimator export --job-dir=JOB [--format=tflite [--quantize=int8]] [--report]
+_USAGE = """usage: cifar10-estimator export --job-dir=JOB [--format=onnx|keras|tflite [--quantize=int8]] [--report]
 
 Exports a checkpoint. --report measures the export, beside a dense job's if there is one to compare with."""
 _FORMATS = {
@@ -24,6 +24,8 @@ _FORMATS = {
     "savedmodel": ExportFormat.SAVED_MODEL,
     "tflite": ExportFormat.TFLITE,
     "litert": ExportFormat.TFLITE,
+    "onnx": ExportFormat.ONNX,
+    "keras": ExportFormat.KERAS,
 }
 _QUANTIZES = {"none": False, "int8": True}
 _OPTIONS = [
@@ -87,8 +89,12 @@ def run(words: list[str]) -> None:
         and (output.is_file() or any(output.glob("[!.]*")))
     ):
         raise UserError(f"--output={output} is not empty; choose a new folder.")
-    if output and kind is ExportFormat.TFLITE and output.is_dir():
-        raise UserError(f"--output={output} is a folder; give a file's name, such as {output / 'model.tflite'}.")
+    if output and kind is not ExportFormat.SAVED_MODEL and output.is_dir():
+        raise UserError(f"--output={output} is a folder; give a file's name, such as {output / f'model.{kind}'}.")
+    if output and kind is ExportFormat.KERAS and output.suffix != ".keras":
+        raise UserError(f"Keras opens only files that end in .keras; give --output={output.with_suffix('.keras')}.")
+    if kind in (ExportFormat.ONNX, ExportFormat.KERAS) and (options["report"] or options["baseline"]):
+        raise UserError(f"--report measures SavedModels and LiteRT models; drop it, or --format={kind}.")
     trained = open_job(parsed)
     # All that a report needs is checked first.
     models = _contenders(trained, options["baseline"]) if options["report"] or options["baseline"] else {}

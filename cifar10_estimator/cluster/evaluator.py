@@ -27,8 +27,7 @@ def _as_the_chiefs(own: Plan, run: dict[str, Any]) -> Plan:
         Strategy(run["batch_sizes"], synchronous=run["synchronous"]),
         directory.read_history(own.job_dir),
     )
-    dataset = own.dataset if history.stratified == own.history.stratified else None
-    return make_plan(own.config, own.devices, strategy, dataset, history)
+    return make_plan(own.config, own.devices, strategy, own.dataset, history)
 
 
 def follow_checkpoints(config: Config, cluster: Cluster) -> None:
@@ -40,15 +39,19 @@ def follow_checkpoints(config: Config, cluster: Cluster) -> None:
             'validates. To hand it that work, add "evaluator" to every task\'s "cluster".'
         )
     validated, heard, reminded = -1, time.monotonic(), time.monotonic()
+    has_seen_chief = False
     while True:
         # A chief that trains alone starts no server.
         chief_is_up = cluster.is_listening(chief) or directory.is_in_use(job_dir)
         heard, steps = time.monotonic() if chief_is_up else heard, checkpoints.saved_steps(job_dir)
-        if steps and steps[-1] != validated:
+        has_seen_chief |= chief_is_up
+        has_left = steps and has_seen_chief and not chief_is_up
+        was_stopped = has_left and directory.read_run(job_dir).get("stopped_at") == steps[-1]
+        if steps and (steps[-1] != validated or was_stopped):
             if run != (run := directory.read_run(job_dir)):
                 plan = _as_the_chiefs(plan, run)
                 results = Results(plan)
-            is_last = steps[-1] >= plan.total_steps
+            is_last = was_stopped or steps[-1] >= plan.total_steps
             if is_last and cluster.has_evaluator:
                 results.finish()
                 return

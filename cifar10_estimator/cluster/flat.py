@@ -44,9 +44,12 @@ class FlatWorker:
         self._worker.write(self._layout.unflatten(weights))
 
     def get_state(self) -> Values:
-        """What travels beside the vector, by name: batch norm's moving statistics, and any masks."""
+        """What travels beside the vector, by name: moving statistics, any masks, and its transforms' state."""
         specs = self._worker.model.weights
-        beside = {name for name, spec in specs.items() if not spec.trainable} | set(map(mask_name, specs))
+        beside = {name for name, spec in specs.items() if not spec.trainable} | {
+            *map(mask_name, specs),
+            *self._worker.own_state,
+        }
         return {name: value for name, value in self._worker.read().items() if name in beside}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
@@ -69,4 +72,5 @@ class FlatWorker:
         computed = self._worker.compute(batch if step is None else step, batch)
         self.metrics = {name: float(value) for name, value in computed.scalars.items()}
         self.batch_statistics = computed.statistics
+        self._worker.write(computed.state)
         return self._layout.flatten(computed.gradients)

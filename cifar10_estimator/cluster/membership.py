@@ -15,7 +15,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from cifar10_estimator.cluster.board import Board, Note, clear_server
+from cifar10_estimator.cluster.board import Note, chiefs_board, clear_server
 from cifar10_estimator.cluster.tf_config import Cluster, Task
 from cifar10_estimator.errors import UserError
 
@@ -39,6 +39,10 @@ def leave(code: int) -> NoReturn:
 
 def restart(reason: str) -> NoReturn:
     logger.warning(f"{reason}; starting again from the last checkpoint.")
+    start_again()
+
+
+def start_again() -> NoReturn:
     for name in os.listdir("/dev/fd"):
         if int(name) > 2:
             try:
@@ -57,7 +61,7 @@ class Membership:
         self._tasks = [*cluster.workers, *cluster.servers]
         # Asynchronous workers may come and go.
         self._needed = self._tasks if synchronous else [self._chief, *cluster.servers]
-        self._board = Board(cluster)
+        self._board = chiefs_board(cluster)
         self._note: Note = {"id": uuid.uuid4().hex, "state": _FORMING, **details}
         self._notes: dict[str, Note] = {}
         self._heard: dict[str, float] = {}  # when each task's note last changed
@@ -179,7 +183,7 @@ class Membership:
     def end(self, code: int, error: str = "") -> None:
         """Tells the others, and gives them time to hear."""
         self._note |= {"state": _ENDED, "code": code, "error": error}
-        board, deadline = Board(self._cluster), time.monotonic() + _FAREWELL_SECS
+        board, deadline = chiefs_board(self._cluster), time.monotonic() + _FAREWELL_SECS
 
         def unaware(notes: dict[str, Any]) -> bool:
             others = (task for task in self._tasks if task != self._cluster.task and not self._is_silent(task))

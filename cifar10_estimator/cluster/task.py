@@ -3,17 +3,17 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import signal
 from pathlib import Path
 from typing import Any
 
-from cifar10_estimator.cluster import evaluator
+from cifar10_estimator.cluster import evaluator, rendezvous
 from cifar10_estimator.cluster.board import Note
 from cifar10_estimator.cluster.membership import Membership, leave, restart
+from cifar10_estimator.cluster.server import start_server
 from cifar10_estimator.cluster.strategies import ClusterStrategy, CollectiveStrategy, SynchronousStrategy
-from cifar10_estimator.cluster.tf_config import Cluster, Role
-from cifar10_estimator.compat import quietly, tf
+from cifar10_estimator.cluster.tf_config import Cluster, Role, SparseCluster
+from cifar10_estimator.compat import tf
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.errors import Interrupted, UserError, explained, first_line
@@ -22,7 +22,7 @@ from cifar10_estimator.jobs.history import History
 from cifar10_estimator.towers.devices import Devices, choose_devices, session_config
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.results import Results
-from cifar10_estimator.training.run import announce, guarded, require_kind, take_steps
+from cifar10_estimator.training.run import announce, guarded, has_steps_left, require_kind, take_steps
 
 logger = logging.getLogger(__name__)
 
@@ -31,21 +31,10 @@ _SECS_TO_LEARN_WHY = 5.0
 
 def _start_server(cluster: Cluster, devices: Devices) -> Any:
     """Estimator's own server would lose the logical CPU devices and the thread limits."""
-    proto, task = session_config(devices), cluster.task
+    proto = session_config(devices)
     if not cluster.servers:
         proto.experimental.collective_group_leader = cluster.workers[0].device
-    addresses = {role: each for role, each in cluster.addresses.items() if role != Role.EVALUATOR}
-    # gRPC would send even loopback through https_proxy. It reads no_proxy only where its own variable is unset.
-    exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
-    os.environ["no_grpc_proxy"] = ",".join(dict.fromkeys(filter(None, [*exempt.split(","), *cluster.hosts])))  # noqa: SIM112
-    in_use = UserError(f"{cluster.describe(task)} cannot listen on its port; free it, or change TF_CONFIG.")
-    if cluster.is_listening(task):  # gRPC would share the port without a word
-        raise in_use
-    try:
-        with quietly():
-            return tf.distribute.Server(addresses, task.role, task.number, config=proto)
-    except tf.errors.OpError:
-        raise in_use from None
+    return start_server(cluster.known, cluster.task, proto)
 
 
 def _check_agreement(cluster: Cluster, roster: dict[str, Note], own: Note) -> None:
@@ -87,13 +76,11 @@ def _train(config: Config, cluster: Cluster, devices: Devices, target: str, join
         dataclasses.replace(config, seed=chief["seed"]),
         History.from_json(chief["history"], chief["step"]),
     )
-    plan = make_plan(
-        config, devices, strategy, dataset if history.stratified == alone.history.stratified else None, history
-    )
+    plan = make_plan(config, devices, strategy, dataset, history)
     require_kind(plan.model, gan=False)
     results, step = Results(plan), resuming.prepare(plan.job) if strategy.is_chief else 0
     announce(plan, step)
-    if step < plan.total_steps:
+    if not strategy.is_chief or has_steps_left(plan, step, results):
         try:
             take_steps(plan, results)
         except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
@@ -105,12 +92,15 @@ def _train(config: Config, cluster: Cluster, devices: Devices, target: str, join
         results.finish()
 
 
-def run_task(config: Config, cluster: Cluster) -> None:
+def run_task(config: Config, given: Cluster | SparseCluster) -> None:
+    cluster = rendezvous.meet(given, config.cluster_timeout) if isinstance(given, SparseCluster) else given
     task, is_chief = cluster.task, cluster.task == cluster.workers[0]
     mode = "all-reduce" if not cluster.servers else "synchronous" if config.sync else "asynchronous"
     logger.info(
         f"This is {task.role} {task.number}; {len(cluster.workers)} workers, {len(cluster.servers)} ps, {mode}."
     )
+    if cluster.has_evaluator and config.early_stopping_patience:
+        raise UserError("--early-stopping-patience needs the chief to validate; take the evaluator out of the cluster.")
     if task.role == Role.EVALUATOR:
         with guarded(Path(config.job_dir)):
             evaluator.follow_checkpoints(config, cluster)
@@ -131,6 +121,7 @@ def run_task(config: Config, cluster: Cluster) -> None:
             if task.role != Role.PS:
                 _train(config, cluster, devices, server.target, joined)
             else:
+                rendezvous.announce(cluster)
                 joined.append(Membership(cluster, config.cluster_timeout, synchronous=True, details={}))
                 joined[0].form()
                 joined[0].wait_for_end()

@@ -3,8 +3,12 @@
 import json
 import re
 import socket
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from cifar10_estimator.config.choices import Execution, VariableStrategy
@@ -56,15 +60,15 @@ class Cluster:
     def has_evaluator(self) -> bool:
         return bool(self.addresses.get(Role.EVALUATOR))
 
+    @property
+    def known(self) -> dict[Task, str]:
+        return {task: self.address(task) for task in self._tasks(*self.addresses)}
+
     def address(self, task: Task) -> str:
         return self.addresses[task.role][task.number]
 
     def describe(self, task: Task) -> str:
         return f"{task.name} at {self.address(task)}"
-
-    @property
-    def hosts(self) -> list[str]:
-        return sorted({each.rpartition(":")[0].strip("[]") for own in self.addresses.values() for each in own})
 
     def is_listening(self, task: Task) -> bool:
         return is_listening(self.address(task))
@@ -83,42 +87,62 @@ def _malformed(fault: str) -> UserError:
     return UserError(f"TF_CONFIG {fault}; write it like {_EXAMPLE}")
 
 
-def _dynamic() -> UserError:
-    return UserError(
-        "TF_CONFIG is sparse: it leaves out some tasks, as Kubeflow does under enableDynamicWorker. Workers here "
-        "share out the examples, so each must know them all; turn that off, or list every task."
-    )
-
-
-def _as_list(addresses: Any) -> Any:
-    """TensorFlow also takes a role's addresses by index."""
-    if not (isinstance(addresses, dict) and all(index.isdecimal() for index in addresses)):
-        return addresses
-    if set(addresses) != set(map(str, range(len(addresses)))):
-        raise _dynamic()
-    return [addresses[str(index)] for index in range(len(addresses))]
-
-
-def _addresses(given: object) -> dict[str, list[str]]:
+def _by_task(given: object) -> dict[Task, str]:
+    """A role's addresses are a list or, as TensorFlow also takes them, an object by index."""
     if not isinstance(given, dict):
         raise _malformed('has no "cluster" of roles and addresses')
-    given = {role: _as_list(addresses) for role, addresses in given.items()}
+    found = {}
     for role, addresses in given.items():
         if role not in list(Role):
             raise _malformed(f"has the role {role!r}, which is none of {', '.join(Role)}")
-        if not isinstance(addresses, list):
+        if isinstance(addresses, list):
+            addresses = {str(index): address for index, address in enumerate(addresses)}
+        if not (isinstance(addresses, dict) and all(map(_is_index, addresses))):
             raise _malformed(f"does not give {role} a list of addresses")
-        for address in addresses:
+        for index, address in addresses.items():
             match = re.fullmatch(r"[^\s/]+:(\d{1,5})", address) if isinstance(address, str) else None
             if not match or not 0 < int(match[1]) < 2**16:
                 raise _malformed(f"has the address {address!r}, which is not host:port")
-    listed = [address for addresses in given.values() for address in addresses]
-    for address in {address for address in listed if listed.count(address) > 1}:
+            found[Task(role, int(index))] = address
+    for address in (address for address, count in Counter(found.values()).items() if count > 1):
         raise _malformed(f"gives {address} to two tasks")
     for roles in ((Role.CHIEF, Role.MASTER), (Role.EVALUATOR,)):
-        if sum(len(given.get(role, ())) for role in roles) > 1:
+        if sum(task.role in roles for task in found) > 1:
             raise _malformed(f"has more than one {' or '.join(roles)}")
-    return {role: addresses for role, addresses in given.items() if addresses}
+    return found
+
+
+def _is_index(text: str) -> bool:
+    return text.isdecimal() and len(text) <= 9
+
+
+def _has_gaps(known: Collection[Task]) -> bool:
+    return any(task.number and Task(task.role, task.number - 1) not in known for task in known)
+
+
+def _count_workers(known: Collection[Task]) -> int:
+    return sum(task.role not in (Role.PS, Role.EVALUATOR) for task in known)
+
+
+def _listed(known: Mapping[Task, str], task: Task) -> Cluster:
+    return Cluster(
+        {role: [known[each] for each in own] for role, own in groupby(sorted(known), attrgetter("role"))}, task
+    )
+
+
+@dataclass(frozen=True)
+class SparseCluster:
+    """A task that knows only some of the others. rendezvous.py finds the rest."""
+
+    known: dict[Task, str]
+    task: Task
+    workers: int  # how many there are in all
+
+    def completed(self, known: Mapping[Task, str]) -> Cluster | None:
+        """None while tasks are missing."""
+        if _count_workers(known) > self.workers:
+            raise UserError(f"--num-workers={self.workers}, but {_count_workers(known)} workers came; make them agree.")
+        return None if _has_gaps(known) or _count_workers(known) < self.workers else _listed(known, self.task)
 
 
 def _load(text: str) -> dict[str, Any]:
@@ -139,39 +163,60 @@ def model_dir_in(text: str) -> str:
     return folder
 
 
-def _parse(text: str) -> Cluster | None:
+def _sparse(known: dict[Task, str], task: Task, workers: int | None) -> SparseCluster:
+    servers = [each for each in known if each.role == Role.PS]
+    if task.role == Role.PS and task not in known and len(servers) == 1:  # Kubeflow lists it alone, whatever its index
+        known = {task if each.role == Role.PS else each: address for each, address in known.items()}
+    if not servers or task not in known or task.role == Role.EVALUATOR:
+        raise UserError(
+            "TF_CONFIG is sparse, and does not list both this task and a parameter server, where the tasks could meet; "
+            "use only workers and parameter servers, or turn off Kubeflow's enableDynamicWorker."
+        )
+    if not workers:
+        raise UserError(
+            "TF_CONFIG is sparse, as under Kubeflow's enableDynamicWorker, and workers must know their number to "
+            "share out the examples; give every task --num-workers."
+        )
+    return SparseCluster(known, task, workers)
+
+
+def _parse(text: str, workers: int | None) -> Cluster | SparseCluster | None:
     given = _load(text)
-    if "sparseCluster" in given:
-        raise _dynamic()
-    if not given.get("cluster") and not given.get("task"):
+    roles: Any = given.get("sparseCluster", given.get("cluster"))
+    if not roles and not given.get("task"):
         if unknown := set(given) - {"cluster", "task", "environment", "job", "model_dir"}:
             raise _malformed(f'has {sorted(unknown)[0]!r} but no "cluster"')
         return None
-    addresses, task = _addresses(given.get("cluster")), given.get("task")
-    if not isinstance(task, dict) or task.get("type") not in list(Role):
+    known, named = _by_task(roles), given.get("task")
+    if not isinstance(named, dict) or named.get("type") not in list(Role):
         raise _malformed(f'needs a "task" whose "type" is one of {", ".join(Role)}')
-    role, index = task["type"], str(task.get("index", 0))
+    role, index = named["type"], str(named.get("index", 0))
+    task = Task(role, int(index) if _is_index(index) else -1)
+    lacks_workers = isinstance(roles.get(Role.WORKER), dict) and _count_workers(known) < (workers or 1)
+    if task.number >= 0 and ("sparseCluster" in given or _has_gaps(known) or lacks_workers):
+        return _sparse(known, task, workers)
     # Estimator's convention leaves the evaluator out of the cluster.
-    count = len(addresses.get(role, ())) or (role == Role.EVALUATOR)
-    if not index.isdecimal() or len(index) > 9 or int(index) >= count:
-        raise _malformed(f"names {role} {index}, but the cluster lists {int(count)} of that role, counted from 0")
-    cluster = Cluster(addresses, Task(role, int(index)))
-    if not cluster.workers:
+    if task not in known and task != Task(Role.EVALUATOR, 0):
+        count = sum(each.role == role for each in known)
+        raise _malformed(f"names {role} {index}, but the cluster lists {count} of that role, counted from 0")
+    if not _count_workers(known):
         raise _malformed("has no chief or worker to train")
-    return cluster
+    return _listed(known, task)
 
 
-def read_tf_config(text: str, config: Config) -> Cluster | None:
+def read_tf_config(text: str, config: Config) -> Cluster | SparseCluster | None:
     """None where this process trains alone."""
-    cluster = _parse(text)
-    workers = len(cluster.workers) if cluster else 1
-    if config.num_workers not in (None, workers):
-        told = f"TF_CONFIG lists {workers}, the chief included" if cluster else "TF_CONFIG names no cluster"
-        raise UserError(f"--num-workers={config.num_workers}, but {told}; make them agree, or drop the flag.")
-    if not cluster or (workers == 1 and set(cluster.addresses) == {cluster.task.role}):
-        return None
+    cluster = _parse(text, config.num_workers)
+    if not isinstance(cluster, SparseCluster):
+        workers = len(cluster.workers) if cluster else 1
+        if config.num_workers not in (None, workers):
+            told = f"TF_CONFIG lists {workers}, the chief included" if cluster else "TF_CONFIG names no cluster"
+            raise UserError(f"--num-workers={config.num_workers}, but {told}; make them agree, or drop the flag.")
+        if not cluster or (workers == 1 and set(cluster.addresses) == {cluster.task.role}):
+            return None
     if config.eager != Execution.GRAPH:
         raise UserError("--eager trains on one machine; drop it, or unset TF_CONFIG.")
-    if cluster.servers and config.variable_strategy == VariableStrategy.COLLECTIVE:
+    has_servers = isinstance(cluster, SparseCluster) or cluster.servers
+    if has_servers and config.variable_strategy == VariableStrategy.COLLECTIVE:
         raise UserError("--variable-strategy=collective uses no parameter server; take ps out of TF_CONFIG.")
     return cluster

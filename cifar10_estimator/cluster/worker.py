@@ -13,7 +13,7 @@ from cifar10_estimator.data.contract import Batch
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.models.contract import Values, trainable_shapes
 from cifar10_estimator.optim.contract import State, Tensors
-from cifar10_estimator.towers.devices import choose_devices, prepare_eager, session_config
+from cifar10_estimator.towers.devices import choose_devices, session_config
 from cifar10_estimator.training.gradients import ORIGINAL, WorkerGradients, with_loss
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.run import require_kind
@@ -27,6 +27,7 @@ class Computed(NamedTuple):
     scalars: Any
     statistics: Any
     details: Any
+    state: Any  # of the worker's transforms, anew; it is not yet written
 
 
 class GradientWorker:
@@ -37,6 +38,7 @@ class GradientWorker:
         self._plan = plan = make_plan(config, choose_devices(config, warn=False), strategy, history=history)
         require_kind(plan.model, gan=False)
         self.model, self.layout = plan.model, FlatLayout(trainable_shapes(plan.model), shards)
+        self.own_state = plan.update.on_worker.names_on(index)
         self._session = None
         self._run = self._in_graph() if plan.devices.execution is Execution.GRAPH else self._eagerly()
         self.write(starting_values(plan))
@@ -50,15 +52,20 @@ class GradientWorker:
             """Also returns the other replicas' gradients: an all-reduce needs them all to be run."""
             own, step = worker(worker.towers.split(batch), number), plan.step(number)
 
-            def prepare(state: State) -> tuple[Tensors, Tensors, Tensors]:
+            def prepare(state: State) -> tuple[Tensors, Tensors, Tensors, Tensors]:
                 prepared = worker.prepare(state, own.gradients[0], step)
-                return prepared.gradients, prepared.scalars, worker.histograms(prepared.original, ORIGINAL)
+                return (
+                    prepared.gradients,
+                    prepared.scalars,
+                    worker.histograms(prepared.original, ORIGINAL),
+                    prepared.state,
+                )
 
-            gradients, scalars, histograms = self._variables.replicas[0].read(prepare, worker.compiles_update)
+            gradients, scalars, histograms, state = self._variables.replicas[0].read(prepare, worker.compiles_update)
             metrics, statistics = worker.towers.sums.unpack(own.sums)
             scalars = with_loss(worker.objective, own.scalars | scalars | metrics)
             others = [flat for buckets in own.gradients[1:] for flat in buckets]
-            return Computed(gradients, own.sums, scalars, statistics, own.details | histograms), others
+            return Computed(gradients, own.sums, scalars, statistics, own.details | histograms, state), others
 
         return compute
 
@@ -77,7 +84,6 @@ class GradientWorker:
         return run
 
     def _eagerly(self) -> Callable[[Batch, int, bool], Computed]:
-        prepare_eager(self._plan.devices)
         compute = self._build()
         if self._plan.devices.execution is Execution.FUNCTION:
             compute = tf.function(compute, autograph=False)

@@ -148,6 +148,14 @@ def redirect(output: Tensor, source: Tensor, input_number: int = 0) -> None:
     output.op._update_input(input_number, source)
 
 
+def passes_gradient(op: Any) -> bool:
+    """False for an op such as StopGradient or Round."""
+    try:
+        return importlib.import_module("tensorflow.python.framework.ops").get_gradient_function(op) is not None
+    except LookupError:  # a function's call, whose gradient is made when it is needed
+        return True
+
+
 def nccl_sum(tensors: list[Tensor]) -> list[Tensor]:
     """The sum on each tensor's own GPU. All results must be run together."""
     return importlib.import_module("tensorflow.python.ops.nccl_ops").all_sum(tensors)

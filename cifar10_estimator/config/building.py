@@ -6,10 +6,10 @@ from typing import Any
 from cifar10_estimator.config.choices import Schedule, VariableStrategy
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.hparams import read_hparams
-from cifar10_estimator.config.models import MODELS, ModelRecord, model_record
+from cifar10_estimator.config.models import KERAS_FILE, MODELS, ModelRecord, model_record
 from cifar10_estimator.config.parsing import parse_settings
 from cifar10_estimator.config.recipes import RECIPES
-from cifar10_estimator.config.schema import FIELDS, Config, settings_with
+from cifar10_estimator.config.schema import FIELDS, HUB, Config, settings_with
 from cifar10_estimator.errors import UserError, did_you_mean
 
 
@@ -31,9 +31,14 @@ def wrong_kind(model: str, wanted_gan: bool) -> UserError:
 
 
 def _checked_record(model: str, gan: bool) -> ModelRecord:
-    if ":" not in model and model not in MODELS:
+    if model.endswith((".h5", ".hdf5")):
+        raise UserError(f"--model={model} is in Keras's old format; load it in Keras 3 and save it as a .keras file.")
+    if ":" not in model and model not in MODELS and not model.endswith(KERAS_FILE):
         advice = did_you_mean(model, MODELS, f"choose from {', '.join(MODELS)}")
-        raise UserError(f"--model={model} is not known; {advice} Your own is written my_module:MyNet.")
+        raise UserError(
+            f"--model={model} is not known; {advice} Others are written keras:MobileNetV2, saved.keras or "
+            "my_module:MyNet."
+        )
     record = model_record(model, gan)
     if record.is_gan != gan:
         raise wrong_kind(model, gan)
@@ -65,7 +70,9 @@ def _check(config: Config) -> None:
     if config.accumulate_steps > config.train_batch_size:
         raise UserError("--accumulate-steps is larger than --train-batch-size; lower it.")
     for name in settings_with(Trait.PATH):
-        if "://" in getattr(config, name):
+        if "://" in getattr(config, name) and not (
+            name == "warm_start_from" and config.warm_start_from.startswith(HUB)
+        ):
             raise UserError(f"{flag_name(name)} must be a local path; mount or copy {getattr(config, name)}.")
     config.profile_range  # noqa: B018 (raises if malformed)
 

@@ -24,6 +24,12 @@ class Subset(StrEnum):
     TRAIN_AND_VALIDATION = "train+validation"
 
 
+class AutoAugment(StrEnum):
+    NONE = auto()
+    RANDAUGMENT = auto()
+    TRIVIALAUGMENT = auto()
+
+
 class Schedule(StrEnum):
     PIECEWISE = auto()
     EXPONENTIAL = auto()
@@ -76,3 +82,5 @@ class GradientMethod(StrEnum):
 class ExportFormat(StrEnum):
     SAVED_MODEL = auto()
     TFLITE = auto()
+    ONNX = auto()
+    KERAS = auto()

@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import math
 import re
-import types
 import typing
 from typing import Any
 
@@ -25,6 +24,7 @@ class Trait(enum.Flag):
     PATH = enum.auto()
     OF_MACHINE = enum.auto()  # goes back to its default when a trained job is opened
     FOR_INFERENCE = enum.auto()  # a flag of evaluate, predict and export too
+    NEEDS_LABELS = enum.auto()  # a GAN has no use for it
     SAVING_PACE = enum.auto()  # when checkpoints are written and evaluated
 
 
@@ -32,7 +32,8 @@ def setting(default: Any, help_text: str, traits: Trait | None = None, **metadat
     """A dataclass field.
 
     Its limits are `choices`, `least`, `above`, `below`, `most` and `regex`. A field that is unset by default may
-    name a `twin`: the same quantity in another unit. `group` starts a section of --help.
+    name a `twin`: the same quantity in another unit. `group` starts a section of --help. `parse` takes the
+    flag's name and the value, in place of the type's parser.
     """
     return dataclasses.field(default=default, metadata={"help": help_text, "traits": traits or Trait(0), **metadata})
 
@@ -108,12 +109,14 @@ def parse_field(field: Field, value: Any, label: str = "") -> Any:
     """Turns text, or a Python or JSON value, into the field's type and checks its limits."""
     label = label or flag_name(field.name)
     kind: Any = field.type
-    if isinstance(kind, types.UnionType):
+    if type(None) in typing.get_args(kind):
         if value is None or str(value).lower() in ("none", AUTO):
             return None
         kind = typing.get_args(kind)[0]
     if value is None:
         raise UserError(f"{label} cannot be empty; give it a value or leave it out.")
+    if "parse" in field.metadata:
+        return field.metadata["parse"](label, value)
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else re.findall(r"[^\s,\[\]()]+", str(value))
         return tuple(_parse_scalar(label, typing.get_args(kind)[0], field, item) for item in items)

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from cifar10_estimator.config.schema import HUB
+
 _ZOO = "cifar10_estimator.models.zoo"
+KERAS_APPLICATION, KERAS_FILE = "keras:", ".keras"  # how --model begins, and how it ends
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,17 @@ class ModelRecord:
 def _fast_rate(rate: float) -> dict[str, dict[str, float]]:
     """Networks without normalisation diverge at the fast recipe's own rate."""
     return {"fast": {"learning_rate": rate}}
+
+
+def _imagenet_resnet(depth: int) -> ModelRecord:
+    return ModelRecord(
+        f"{_ZOO}.imagenet_resnet:ResNet{depth}",
+        {"lr_schedule": "cosine", "warmup_epochs": 5, "train_epochs": 90, "weight_decay": 1e-4},
+        {"finetune": {"warm_start_from": f"{HUB}timm/resnet{depth}.a1_in1k", "warmup_epochs": None}},
+        image_shape=(224, 224, 3),
+        classes=1000,
+        examples=64,
+    )
 
 
 _UNNORMALISED_RESNET = {
@@ -49,6 +63,7 @@ GAN_DEFAULTS = {
 MODELS = {
     "resnet": ModelRecord(f"{_ZOO}.resnet:ResNet", has_depth=True),
     "resnet_v2": ModelRecord(f"{_ZOO}.resnet:ResNetV2", has_depth=True),
+    **{f"resnet{depth}": _imagenet_resnet(depth) for depth in (18, 34, 50)},
     "resnet_scalenorm": ModelRecord(
         f"{_ZOO}.biased_resnet:ScaleNormResNet",
         {**_UNNORMALISED_RESNET, "batch_norm_epsilon": 1e-8},
@@ -128,6 +143,19 @@ MODELS = {
 }
 
 
+# The usual rate of 0.1 would wipe out pretrained weights.
+_APPLICATION_DEFAULTS = {
+    "optimizer": "adam",
+    "learning_rate": 1e-4,
+    "lr_schedule": "cosine",
+    "train_epochs": 10,
+    "weight_decay": 0,
+}
+
+
 def model_record(name: str, gan: bool = False) -> ModelRecord:
-    """A built-in model's record, or a plain one for a user's module:Class."""
-    return MODELS.get(name) or ModelRecord(name, GAN_DEFAULTS if gan else {}, is_gan=gan)
+    """A built-in model's record, or a plain one for any other."""
+    if name.startswith(KERAS_APPLICATION):
+        return ModelRecord(name, _APPLICATION_DEFAULTS, image_shape=(224, 224, 3), examples=64)
+    is_gan = gan and not name.endswith(KERAS_FILE)
+    return MODELS.get(name) or ModelRecord(name, GAN_DEFAULTS if is_gan else {}, is_gan=is_gan)

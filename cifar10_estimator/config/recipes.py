@@ -34,6 +34,22 @@ RECIPES: dict[str, dict[str, Any]] = {
         "batch_norm_decay": 0.9,
         "preprocessing": "alternating_flip",
     },
+    # config/models.py names each ResNet's pretrained weights.
+    "finetune": {
+        "model": "resnet18",
+        "image_size": 224,
+        "preprocessing": "photo",
+        "train_epochs": 6,
+        "train_batch_size": 32,
+        "eval_batch_size": 32,
+        "eval_every_epochs": 1,
+        "optimizer": "adamw",
+        "learning_rate": 1e-3,
+        "lr_schedule": "one_cycle",
+        "weight_decay": 0.01,
+        "label_smoothing": 0.1,
+        "batch_norm_decay": 0.9,
+    },
     # The small layers are pruned less, and the largest a little more, to reach the target overall.
     "prune_cifarnet": {
         **_ONE_CYCLE,

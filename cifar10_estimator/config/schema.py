@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from cifar10_estimator.config.choices import (
     AUTO,
     ActivationSummary,
+    AutoAugment,
     DataFormat,
     Execution,
     Precision,
@@ -19,11 +20,16 @@ from cifar10_estimator.config.choices import (
 )
 from cifar10_estimator.config.fields import Field, Trait, setting
 from cifar10_estimator.config.recipes import RECIPES
+from cifar10_estimator.config.references import parse_reference, parse_references
 from cifar10_estimator.config.tables import AUGMENTATIONS, OPTIMIZERS
+from cifar10_estimator.config.values import name_or_code, parse_class_weights, parse_model, parse_scale
 from cifar10_estimator.errors import UserError
 
 DEFINES_JOB, PER_WORKER, PATH = Trait.DEFINES_JOB, Trait.PER_WORKER, Trait.PATH
 OF_MACHINE, FOR_INFERENCE, SAVING_PACE = Trait.OF_MACHINE, Trait.FOR_INFERENCE, Trait.SAVING_PACE
+NEEDS_LABELS = Trait.NEEDS_LABELS
+
+HUB = "hf://"  # before the name of a model on the Hugging Face Hub
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,15 +54,18 @@ class DataSettings:
     """Which examples are read, and how."""
 
     data_dir: str = setting(
-        "cifar-10-data", "Folder of records, or of raw CIFAR-10.", PER_WORKER | PATH | FOR_INFERENCE, group="Data"
+        "cifar-10-data",
+        "Folder of records, of images, or of raw CIFAR-10.",
+        PER_WORKER | PATH | FOR_INFERENCE,
+        group="Data",
     )
     train_subset: str = setting("train", "What to train on.", choices=(Subset.TRAIN, Subset.TRAIN_AND_VALIDATION))
     synthetic: bool = setting(False, "Train on random images, with no data folder.")
     use_distortion_for_training: bool = setting(True, "Augment training images.")
     preprocessing: str = setting(
-        AUTO, "How images are augmented and, for vgg and inception, resized.", choices=AUGMENTATIONS, or_auto=True
+        AUTO, "How images are cropped, mirrored and recoloured.", choices=AUGMENTATIONS, or_auto=True
     )
-    image_size: int | None = setting(None, "Side that PNG and JPEG records are resized to.", least=8)
+    image_size: int | None = setting(None, "Side that images are resized to.", least=8)
     image_feature: str = setting("", "The image's name in the records, if it is not a usual one.", FOR_INFERENCE)
     label_feature: str = setting("", "The label's name in the records, if it is not a usual one.", FOR_INFERENCE)
     image_shape: tuple[int, ...] = setting(
@@ -70,10 +79,47 @@ class DataSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RegulariserSettings:
+    """What is done to training images after --preprocessing."""
+
+    auto_augment: str = setting("none", "A policy of random changes to each image.", choices=AutoAugment)
+    randaugment_magnitude: float = setting(9.0, "randaugment: the strength of its two changes.", least=0, most=30)
+    random_erasing: float = setting(0.0, "Probability that a part of an image becomes noise.", least=0, most=1)
+    mixup: float = setting(0.0, "Blend pairs of examples, with this alpha; 0.2 is usual.", NEEDS_LABELS, least=0)
+    cutmix: float = setting(
+        0.0, "Paste in a part of another example, with this alpha; 1 is usual.", NEEDS_LABELS, least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSettings:
+    """What a classifier minimises."""
+
+    loss: str = setting(
+        "",
+        "my_module:name of loss(targets, logits); cross-entropy if unset.",
+        NEEDS_LABELS,
+        parse=parse_reference,
+        group="Loss",
+    )
+    label_smoothing: float = setting(0.0, "Share of each label spread over all classes.", least=0, below=1)
+    class_weights: str = setting("", "balanced, or a weight for each class.", NEEDS_LABELS, parse=parse_class_weights)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     """The network."""
 
-    model: str = setting("resnet", "A built-in network, or my_module:MyNet.", DEFINES_JOB, group="Model")
+    model: str = setting(
+        "resnet",
+        "A built-in network, keras:MobileNetV2, a .keras file, or my_module:name of a Network or of a function that "
+        "builds a Keras model.",
+        DEFINES_JOB,
+        parse=parse_model,
+        group="Model",
+    )
+    keras_weights: str = setting("imagenet", "keras:NAME starts from these: imagenet, none or a file.", PER_WORKER)
+    freeze: str = setting("", "Leave the variables that match as they are.", regex=True)
     num_layers: int = setting(44, "Depth of a ResNet: 6n+2.", DEFINES_JOB)
     batch_norm_decay: float = setting(0.997, "Decay of batch norm's moving statistics.", least=0, most=1)
     batch_norm_epsilon: float = setting(1e-5, "Added to batch norm's variance.", above=0)
@@ -89,7 +135,11 @@ class ModelSettings:
 class WarmStartSettings:
     """First weights from another checkpoint."""
 
-    warm_start_from: str = setting("", "Checkpoint or job directory to take first weights from.", PER_WORKER | PATH)
+    warm_start_from: str = setting(
+        "",
+        f"Job directory, checkpoint, .safetensors file or {HUB}OWNER/NAME with the first weights.",
+        PER_WORKER | PATH,
+    )
     warm_start_include: str = setting("", "Load only the variables that match.", regex=True)
     warm_start_exclude: str = setting("", "Do not load the variables that match.", regex=True)
 
@@ -98,15 +148,30 @@ class WarmStartSettings:
 class UpdateSettings:
     """From the loss to new weights."""
 
-    optimizer: str = setting("momentum", "The update rule.", DEFINES_JOB, choices=OPTIMIZERS, group="Optimisation")
+    optimizer: str = setting(
+        "momentum",
+        "The update rule, or my_module:MyOptimizer.",
+        DEFINES_JOB,
+        choices=OPTIMIZERS,
+        parse=name_or_code(OPTIMIZERS),
+        group="Optimisation",
+    )
     momentum: float = setting(0.9, "Momentum; Adam's first decay.", least=0, below=1)
     weight_decay: float = setting(2e-4, "Factor of the L2 penalty; decoupled under adamw.", least=0)
     weight_decay_pattern: str = setting("", "Decay only the variables that match.", regex=True)
     weight_decay_steps: int | None = setting(None, "Steps between two drops of the weight decay.", least=1)
     weight_decay_rate: float = setting(1.0, "Multiplies the weight decay at each drop.", least=0)
-    label_smoothing: float = setting(0.0, "Share of each label spread over all classes.", least=0, below=1)
     moving_average_decay: float = setting(0.0, "Evaluate and export averaged weights.", least=0, below=1)
-    gradient_scale: float = setting(1.0, "Multiplies the averaged gradients.", PER_WORKER)
+    gradient_scale: float | str = setting(
+        1.0,
+        "Multiplies the averaged gradients: a number, STEP:FACTOR,... or my_module:name.",
+        PER_WORKER,
+        parse=parse_scale,
+    )
+    worker_transforms: tuple[str, ...] = setting(
+        (), "my_module:name,... of gradient transforms that run before workers meet.", parse=parse_references
+    )
+    gradient_transforms: tuple[str, ...] = setting((), "The same, after they have met.", parse=parse_references)
     clip_gradient_norm: float | None = setting(None, "Clip the gradients' global norm to this.", above=0)
     per_example_clip: float | None = setting(None, "Clip each example's gradient norm to this.", above=0)
     noise_multiplier: float = setting(0.0, "Noise on the clipped sum, in units of the clip.", least=0)
@@ -192,7 +257,9 @@ class ClusterSettings:
     """Several machines."""
 
     sync: bool = setting(False, "Workers of a cluster take their steps together.", group="Cluster")
-    num_workers: int | None = setting(None, "Checked against TF_CONFIG's chief and workers.", PER_WORKER, least=1)
+    num_workers: int | None = setting(
+        None, "How many train, the chief included; a sparse TF_CONFIG needs it.", PER_WORKER, least=1
+    )
     cluster_timeout: float = setting(300.0, "Seconds to wait for a peer.", PER_WORKER, above=0)
 
 
@@ -211,6 +278,16 @@ class CheckpointSettings:
         None, "Time between evaluations; if unset, each checkpoint.", PER_WORKER | SAVING_PACE, above=0
     )
     eval_every_steps: int | None = setting(None, "Steps between evaluations.", PER_WORKER | SAVING_PACE, least=1)
+    eval_every_epochs: float | None = setting(
+        None, "The same, in epochs.", PER_WORKER | SAVING_PACE, above=0, twin="eval_every_steps"
+    )
+    early_stopping_patience: int | None = setting(
+        None,
+        "Stop after this many evaluations with no better accuracy.",
+        PER_WORKER | SAVING_PACE | NEEDS_LABELS,
+        least=1,
+    )
+    callbacks: tuple[str, ...] = setting((), "my_module:name,... of callbacks.", PER_WORKER, parse=parse_references)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,7 +322,9 @@ class Config(
     ScheduleSettings,
     UpdateSettings,
     WarmStartSettings,
+    LossSettings,
     ModelSettings,
+    RegulariserSettings,
     DataSettings,
     JobSettings,
 ):

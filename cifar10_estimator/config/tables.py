@@ -23,6 +23,7 @@ AUGMENTATIONS = {
     "cifarnet": "cifar10_estimator.data.augment:cifarnet",
     "vgg": "cifar10_estimator.data.augment:vgg",
     "inception": "cifar10_estimator.data.augment:inception",
+    "photo": "cifar10_estimator.data.augment:photo",
 }
 
 

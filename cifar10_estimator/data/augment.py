@@ -115,9 +115,14 @@ def _vgg_crop(width: int, height: int, draws: Sequence[float]) -> tuple[float, f
     return side, side
 
 
-def _inception_crop(width: int, height: int, draws: Sequence[float]) -> tuple[float, float]:
-    area, aspect = width * height * (0.05 + 0.95 * draws[_SIZE]), (4 / 3) ** (2 * draws[_ASPECT] - 1)
-    return min(width, math.sqrt(area * aspect)), min(height, math.sqrt(area / aspect))
+def _crop_of_area(least: float) -> Callable[[int, int, Sequence[float]], tuple[float, float]]:
+    """From that share of the image to all of it, and up to a third wider or higher than a square."""
+
+    def size(width: int, height: int, draws: Sequence[float]) -> tuple[float, float]:
+        area, aspect = width * height * (least + (1 - least) * draws[_SIZE]), (4 / 3) ** (2 * draws[_ASPECT] - 1)
+        return min(width, math.sqrt(area * aspect)), min(height, math.sqrt(area / aspect))
+
+    return size
 
 
 def _flip_and_recolour(batch: Batch, draws: Draws) -> Batch:
@@ -136,4 +141,5 @@ def _flip_and_recolour(batch: Batch, draws: Draws) -> Batch:
 
 
 vgg = Augmentation(_flip, _vgg_crop)
-inception = Augmentation(_flip_and_recolour, _inception_crop)
+inception = Augmentation(_flip_and_recolour, _crop_of_area(0.05))
+photo = Augmentation(_flip, _crop_of_area(0.4))

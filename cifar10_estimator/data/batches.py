@@ -2,13 +2,16 @@
 
 import functools
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from cifar10_estimator.config.schema import RegulariserSettings
 from cifar10_estimator.data.augment import DRAWS, Draws, unchanged
 from cifar10_estimator.data.contract import IMAGE, LABEL, Batch
 from cifar10_estimator.data.dataset import DataSet
+from cifar10_estimator.data.regularisers import for_each_example, mix
 from cifar10_estimator.errors import UserError
 
 _ORDER, _AUGMENTATION, _PARITY, _NAMED_DRAWS = range(4)
@@ -38,7 +41,20 @@ class InputShard:
 
 
 class Batches:
-    def __init__(self, dataset: DataSet, subset: str, shard: InputShard, seed: int, distort: bool) -> None:
+    def __init__(
+        self,
+        dataset: DataSet,
+        subset: str,
+        shard: InputShard,
+        seed: int,
+        distort: bool,
+        regularisers: RegulariserSettings | None = None,
+    ) -> None:
+        self._settings = regularisers = regularisers or RegulariserSettings()
+        self._regularisers, self._mixes = (
+            for_each_example(regularisers),
+            bool(regularisers.mixup or regularisers.cutmix),
+        )
         self.shard, self.shape = shard, dataset.spec.shape
         self.augmentation = dataset.augmentation if distort else unchanged
         self._examples = dataset.subsets[subset] if self.augmentation.crop_size else dataset.load(subset)
@@ -52,37 +68,66 @@ class Batches:
     def _rng(self, purpose: int, *counts: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, self.shard.part, purpose, *counts])
 
-    def positions(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+    @property
+    def is_regularised(self) -> bool:
+        """Whether anything follows `augmentation`."""
+        return bool(self._regularisers or self._mixes)
+
+    @property
+    def _own_rows(self) -> range:
+        return range(self.shard.offset, self.shard.offset + self.shard.size)
+
+    def positions(self, step: int, rows: range | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Which examples the step takes, and in which epoch. A batch may straddle two epochs."""
-        first = max(0, step * self.shard.total + self.shard.skipped) + self.shard.offset
-        epochs, places = np.divmod(np.arange(first, first + self.shard.size), len(self._own))
+        first = max(0, step * self.shard.total + self.shard.skipped)
+        epochs, places = np.divmod(first + np.array(rows or self._own_rows), len(self._own))
         parts = [self._order(epoch)[places[epochs == epoch]] for epoch in range(epochs[0], epochs[-1] + 1)]
         return np.concatenate(parts), epochs
 
-    def _draws(self, step: int, positions: np.ndarray, epochs: np.ndarray) -> Draws:
-        def own_rows(rng: np.random.Generator, count: int) -> np.ndarray:
-            return rng.random((self.shard.offset + self.shard.size, count))[self.shard.offset :]
+    def _draws(self, step: int, rows: range) -> tuple[np.ndarray, Draws]:
+        """The positions of these rows of the whole batch, and their randomness."""
+        positions, epochs = self.positions(step, rows)
 
-        return Draws(
+        def own_rows(rng: np.random.Generator, count: int) -> np.ndarray:
+            return rng.random((rows.stop, count))[rows.start :]
+
+        return positions, Draws(
             own_rows(self._rng(_AUGMENTATION, step), DRAWS),
             (self._parity[positions] + epochs) % 2 == 1,
             lambda name, count: own_rows(self._rng(_NAMED_DRAWS, step, zlib.crc32(name.encode())), count),
         )
 
-    def __call__(self, step: int) -> Batch:
+    def _read(self, positions: np.ndarray, draws: Draws) -> np.ndarray:
         augmentation, cut_out = self.augmentation, self._examples.cut_out
-        positions, epochs = self.positions(int(step))
-        draws = self._draws(int(step), positions, epochs)
         if augmentation.crop_size and cut_out:
-            images = cut_out(positions, [functools.partial(augmentation.box, row) for row in draws.common.tolist()])
-        else:
-            images = self._examples.read(positions)
-        return augmentation.apply({IMAGE: images, LABEL: self._examples.labels[positions]}, draws)
+            return cut_out(positions, [functools.partial(augmentation.box, row) for row in draws.common.tolist()])
+        return self._examples.read(positions)
+
+    def _make(self, step: int, read: Callable[[np.ndarray, Draws], np.ndarray]) -> Batch:
+        def augmented(rows: range) -> tuple[Batch, Draws]:
+            positions, draws = self._draws(step, rows)
+            batch = {IMAGE: read(positions, draws), LABEL: self._examples.labels[positions]}
+            for change in (self.augmentation.apply, *self._regularisers):
+                batch = change(batch, draws)
+            return batch, draws
+
+        rows, total = self._own_rows, self.shard.total
+        batch, draws = augmented(rows)
+        if not self._mixes:
+            return batch
+        # An example's partner is its mirror image in the whole batch's order, which may be another worker's.
+        mirrored = range(total - rows.stop, total - rows.start)
+        others = batch if mirrored == rows else augmented(mirrored)[0]
+        others = {name: entry[::-1].copy() for name, entry in others.items()}
+        return mix(batch, others, draws, self._settings.mixup, self._settings.cutmix)
+
+    def __call__(self, step: int) -> Batch:
+        return self._make(int(step), self._read)
 
     def choices(self, step: int) -> Batch:
         """All of a batch but its pixels: which examples it takes, their labels and their draws."""
-        positions, epochs = self.positions(step)
-        draws, labels = self._draws(step, positions, epochs), self._examples.labels[positions]
+        positions, draws = self._draws(step, self._own_rows)
+        labels = self._examples.labels[positions]
         return {POSITION: positions, LABEL: labels, COMMON: draws.common, ALTERNATING: draws.alternating}
 
     @property
@@ -96,6 +141,4 @@ class Batches:
     @functools.cached_property
     def template(self) -> Batch:
         """A batch of blank images, which shows every entry's shape and dtype without reading any."""
-        size = self.shard.size
-        blank = {IMAGE: np.zeros((size, *self.shape), np.uint8), LABEL: np.zeros(size, np.int32)}
-        return self.augmentation.apply(blank, self._draws(0, *self.positions(0)))
+        return self._make(0, lambda positions, _: np.zeros((len(positions), *self.shape), np.uint8))

@@ -10,3 +10,4 @@ other numeric entries. Towers slice them all alike, and the model receives them 
 """
 
 IMAGE, LABEL = "image", "label"
+OTHER_LABEL, OTHER_SHARE = "other_label", "other_share"  # of the example that is mixed in, if any is

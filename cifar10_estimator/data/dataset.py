@@ -15,6 +15,7 @@ from cifar10_estimator.data import augment, record_folder, splits
 from cifar10_estimator.data.augment import Augmentation
 from cifar10_estimator.data.examples import Examples, from_arrays, joined
 from cifar10_estimator.data.features import MOST_CLASSES, FeatureNames
+from cifar10_estimator.data.image_folder import ImageFolder, holds_images
 from cifar10_estimator.data.manifest import SUBSETS, Manifest, Shape, read_manifest
 from cifar10_estimator.data.record_files import RecordFiles
 from cifar10_estimator.data.records import REMAKE
@@ -39,6 +40,7 @@ class DataSet:
     augmentation: Augmentation
     subsets: dict[str, Examples]  # on disk; `load` brings a small one into memory
     cache_bytes: int = 0
+    stratified: bool = True  # as in `splits.hold_out`
     _loaded: dict[str, Examples] = field(default_factory=dict)
 
     def load(self, subset: str) -> Examples:
@@ -90,11 +92,20 @@ def _find_files(settings: DataSettings) -> tuple[Path, Manifest | None, dict[str
     return root, manifest, files
 
 
-def _open_records(settings: DataSettings) -> tuple[DataSpec, Augmentation | None, dict[str, Examples]]:
-    """The augmentation is None where neither the settings nor the images' sizes choose one."""
-    chosen = (
-        None if settings.preprocessing == AUTO else look_up(AUGMENTATIONS, settings.preprocessing, "--preprocessing")
-    )
+Opened = tuple[DataSpec, Augmentation | None, dict[str, Examples]]  # None if neither settings nor sizes choose one
+_CENTRAL_FRACTION = 224 / 256
+
+
+def _open_images(settings: DataSettings, chosen: Augmentation | None) -> Opened:
+    if settings.labels_offset:
+        raise UserError(f"--labels-offset is for records, and {settings.data_dir} holds image files; set it to 0.")
+    folder = ImageFolder(Path(settings.data_dir))
+    shape, chosen = _resized_layout(settings, folder.stored_shapes, chosen)
+    fraction = _CENTRAL_FRACTION if _resizes(chosen) else 1.0
+    return DataSpec(shape, folder.class_names, fraction), chosen, folder.subsets(shape, fraction)
+
+
+def _open_records(settings: DataSettings, chosen: Augmentation | None) -> Opened:
     root, manifest, files = _find_files(settings)
     train, raw, usual = files["train"], {}, manifest.shape if manifest else given_shape(settings)
     for subset in sorted(files, key="train".__ne__):  # the others are taken to be like the training records
@@ -102,10 +113,9 @@ def _open_records(settings: DataSettings) -> tuple[DataSpec, Augmentation | None
             raw[subset] = files[subset].raw_shapes(usual)
             usual = tuple(raw[subset][0].tolist())
     stored = train.stored_shapes() if train.encoded else set(map(tuple, np.unique(raw["train"], axis=0).tolist()))
-    is_resized = train.encoded or len(stored) > 1
+    has_other_size = settings.image_size and any(each[:2] != (settings.image_size,) * 2 for each in stored)
+    is_resized = train.encoded or len(stored) > 1 or has_other_size
     shape, chosen = _resized_layout(settings, stored, chosen) if is_resized else (stored.pop(), chosen)
-    if settings.image_size and (settings.image_size,) * 2 != shape[:2]:
-        raise UserError(f"The records in {root} are {shape[0]}×{shape[1]}; give --image-size to `convert`.")
     first_raw = next(iter(raw), None)
     planar = bool(manifest or not first_raw or files[first_raw].is_planar(raw[first_raw], settings.byte_order))
 
@@ -122,7 +132,7 @@ def _open_records(settings: DataSettings) -> tuple[DataSpec, Augmentation | None
             f"{root} has {len(names):,} classes, and from 2 to {MOST_CLASSES:,} are needed; check its labels, "
             "--label-feature and --labels-offset."
         )
-    fraction = 224 / 256 if is_resized and _resizes(chosen) else 1.0
+    fraction = _CENTRAL_FRACTION if is_resized and _resizes(chosen) else 1.0
     subsets = {
         subset: found.examples(found.checked_labels(offset, names), shape, fraction, raw.get(subset), planar)
         for subset, found in files.items()
@@ -160,7 +170,10 @@ def open_dataset(settings: DataSettings, model: str = "", stratified: bool = Tru
     """
     if settings.synthetic:
         return _synthetic(model_record(model), settings.image_size)
-    spec, augmentation, subsets = _open_records(settings)
+    name, data_dir = settings.preprocessing, Path(settings.data_dir)
+    chosen = None if name == AUTO else look_up(AUGMENTATIONS, name, "--preprocessing")
+    is_images = not (read_manifest(data_dir) or record_folder.find_root(data_dir)) and holds_images(data_dir)
+    spec, augmentation, subsets = (_open_images if is_images else _open_records)(settings, chosen)
     if "validation" not in subsets:
         kept, held = splits.hold_out(subsets["train"].labels, stratified)
         logger.info(f"There are no validation records, so {len(held):,} training examples are held out.")
@@ -172,7 +185,7 @@ def open_dataset(settings: DataSettings, model: str = "", stratified: bool = Tru
     if augmentation is None or (_resizes(augmentation) and not subsets["train"].cut_out):
         # Grey sets are mostly digits and letters, which a mirror would change.
         augmentation = augment.crop_flip if spec.shape[2] == 3 else augment.crop
-    return DataSet(spec, augmentation, subsets, settings.cache_mb * 2**20)
+    return DataSet(spec, augmentation, subsets, settings.cache_mb * 2**20, stratified)
 
 
 def describe(dataset: DataSet, settings: DataSettings) -> None:

@@ -1,12 +1,13 @@
 """Random access to a subset's examples, in memory or on disk."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cifar10_estimator.data import images
+from cifar10_estimator.data import images, threads
 from cifar10_estimator.data.manifest import Shape
 
 
@@ -15,7 +16,7 @@ class Examples:
     labels: np.ndarray
     ids: np.ndarray  # empty text stands for the example's position
     read: Callable[[np.ndarray], np.ndarray]  # positions → uint8 [n, rows, columns, channels]
-    # Only for PNG and JPEG records: the same, from a chosen part of each image.
+    # Only for images that are resized: the same, from a chosen part of each image.
     cut_out: Callable[[np.ndarray, Sequence[images.ChooseBox]], np.ndarray] | None = None
     checksums: np.ndarray | None = None  # of each stored image
 
@@ -45,6 +46,27 @@ class Examples:
         for start in range(0, len(self), 256):
             pixels[start : start + 256] = self.read(np.arange(start, min(start + 256, len(self))))
         return replace(self, read=pixels.__getitem__)
+
+
+def of_any_size(
+    labels: np.ndarray,
+    ids: np.ndarray,
+    checksums: np.ndarray | None,
+    fill: Callable[[int, images.ChooseBox, np.ndarray], None],
+    shape: Shape,
+    crop_fraction: float,
+) -> Examples:
+    """`fill` resamples a part of the image at a position into an array."""
+
+    def cut_out(positions: np.ndarray, boxes: Sequence[images.ChooseBox]) -> np.ndarray:
+        pixels = np.empty((len(positions), *shape), np.uint8)
+        threads.for_each(len(positions), lambda slot: fill(positions[slot], boxes[slot], pixels[slot]))
+        return pixels
+
+    def read(positions: np.ndarray) -> np.ndarray:
+        return cut_out(positions, [functools.partial(images.central_box, shape, crop_fraction)] * len(positions))
+
+    return Examples(labels, ids, read, cut_out, checksums)
 
 
 def from_arrays(pixels: np.ndarray, labels: np.ndarray) -> Examples:

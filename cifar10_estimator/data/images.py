@@ -89,9 +89,12 @@ def _mend_transparent_colour(png: Any) -> None:
         del png.info["transparency"]
 
 
-def decode(source: Path | bytes, channels: int) -> Image.Image:
+def decode(source: Path | bytes | Image.Image, channels: int) -> Image.Image:
     """Upright, 8-bit, grey or RGB, with anything transparent laid over white."""
-    with _open(source) as stored, _as_unreadable():
+    with (
+        contextlib.nullcontext(source.copy()) if isinstance(source, Image.Image) else _open(source) as stored,
+        _as_unreadable(),
+    ):
         _mend_transparent_colour(stored)
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them
@@ -144,6 +147,15 @@ def cut_out_pixels(pixels: np.ndarray, choose_box: ChooseBox, out: np.ndarray) -
     out[...] = _resample(image, out.shape, choose_box(*image.size))
 
 
-def load(source: Path | bytes, shape: Shape, fraction: float = 1.0) -> np.ndarray:
+def load(source: Path | bytes | Image.Image, shape: Shape, fraction: float = 1.0) -> np.ndarray:
     image = decode(source, shape[2])
     return _resample(image, shape, central_box(shape, fraction, *image.size))
+
+
+def as_png_or_jpeg(source: Path | bytes) -> bytes:
+    """The file itself, once it is known to decode, or a PNG file of its pixels."""
+    image, content = decode(source, peek(source)[2]), source if isinstance(source, bytes) else source.read_bytes()
+    if content.startswith((b"\x89PNG", b"\xff\xd8")):
+        return content
+    image.save(encoded := io.BytesIO(), "PNG")
+    return encoded.getvalue()

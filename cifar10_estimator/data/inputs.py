@@ -3,17 +3,21 @@
 import glob
 import logging
 import os
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from cifar10_estimator.config.schema import DataSettings
 from cifar10_estimator.data import images
 from cifar10_estimator.data.dataset import DataSpec, feature_names, given_shape
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.data.manifest import read_manifest
+from cifar10_estimator.data.features import NO_LABEL
+from cifar10_estimator.data.manifest import Manifest, read_manifest
 from cifar10_estimator.data.record_files import RecordFiles
 from cifar10_estimator.data.record_folder import RECORD_NAME
 from cifar10_estimator.data.sources.convert import places_in_source
@@ -57,7 +61,50 @@ def _from_images(paths: list[Path], data: DataSpec) -> Examples:
     )
 
 
-def open_inputs(given: Sequence[str], data: DataSpec, settings: DataSettings, output: Path) -> Examples:
+def _class_of_folder(path: str, names: Collection[str]) -> str:
+    folder = unicodedata.normalize("NFC", Path(path).absolute().parent.name)
+    return folder if folder in names else ""
+
+
+def _classes_of_records(files: RecordFiles, own_names: Sequence[str], names: Sequence[str], offset: int) -> list[str]:
+    """A number is one of `own_names`, where the records have any, and otherwise one of the job's."""
+    by_number = dict(enumerate(own_names)) or dict(enumerate(names, offset))
+    pairs = zip(files.index.labels.tolist(), files.index.label_names.tolist())
+    return [text or by_number.get(number, "" if number == NO_LABEL else str(number)) for number, text in pairs]
+
+
+def from_pictures(pictures: Sequence[Any], data: DataSpec) -> Examples:
+    """Paths, Pillow images or uint8 arrays, of any sizes. None is passed over."""
+
+    def load(position: int) -> np.ndarray:
+        picture = pictures[position]
+        try:
+            return images.load(_as_source(picture), data.shape, data.crop_fraction)
+        except images.UnreadableImage as error:
+            name = picture if isinstance(picture, str | os.PathLike) else f"image {position}"
+            raise UserError(f"Cannot read {name} ({error}); give image files, or uint8 pixels from 0 to 255.") from None
+
+    return Examples(
+        np.zeros(len(pictures), np.int32), np.full(len(pictures), ""), lambda wanted: np.stack(list(map(load, wanted)))
+    )
+
+
+def _as_source(picture: Any) -> Path | bytes | Image.Image:
+    if isinstance(picture, str | os.PathLike):
+        return Path(picture).expanduser()
+    if isinstance(picture, bytes | Image.Image):
+        return picture
+    pixels = np.asarray(picture)
+    is_whole = pixels.dtype.kind in "iu" and pixels.size and 0 <= pixels.min() <= pixels.max() <= 255
+    if not is_whole or pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise images.UnreadableImage(f"it is {pixels.dtype} of shape {pixels.shape}, and the channels must be last")
+    return Image.fromarray((pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).astype(np.uint8))
+
+
+def open_inputs(
+    given: Sequence[str], data: DataSpec, settings: DataSettings, output: Path
+) -> tuple[Examples, list[str]]:
+    """Also gives each example's true class, which is empty where the input does not say."""
     paths = list(dict.fromkeys(path for one in given for path in _expand(one)))
     if output.resolve() in map(Path.resolve, paths):
         raise UserError(f"--output={output} is also an input; choose another file.")
@@ -66,13 +113,24 @@ def open_inputs(given: Sequence[str], data: DataSpec, settings: DataSettings, ou
         found = "both images and records" if paths else "no images or records"
         raise UserError(f"--input holds {found}; give one kind.")
     if pictures:
-        return _from_images(pictures, data)
-    files = RecordFiles(paths, feature_names(settings))
-    labels, manifest = np.zeros(len(files), np.int32), read_manifest(paths[0].parent)
+        examples, names = _from_images(pictures, data), set(data.class_names)
+        return examples, [_class_of_folder(path, names) for path in examples.ids.tolist()]
+    files, manifest = RecordFiles(paths, feature_names(settings)), read_manifest(paths[0].parent)
+    converted = [name for names in manifest.files.values() for name in names] if manifest else []
+    manifest = manifest if all(path.parent == paths[0].parent and path.name in converted for path in paths) else None
+    truths = _classes_of_records(
+        files, manifest.class_names if manifest else (), data.class_names, settings.labels_offset
+    )
+    return _from_records(files, paths, manifest, data, settings), truths
+
+
+def _from_records(
+    files: RecordFiles, paths: list[Path], manifest: Manifest | None, data: DataSpec, settings: DataSettings
+) -> Examples:
+    labels = np.zeros(len(files), np.int32)
     if files.encoded:
         return files.examples(labels, data.shape, data.crop_fraction)
-    converted = [name for names in manifest.files.values() for name in names] if manifest else []
-    if not (manifest and all(path.parent == paths[0].parent and path.name in converted for path in paths)):
+    if not manifest:
         raw = files.raw_shapes(given_shape(settings) or data.shape)
         return files.examples(labels, data.shape, data.crop_fraction, raw, files.is_planar(raw, settings.byte_order))
     examples = files.examples(labels, data.shape, data.crop_fraction, files.raw_shapes(manifest.shape))

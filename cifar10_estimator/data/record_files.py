@@ -1,7 +1,6 @@
 """Checked and indexed record files. Only the index is held in memory."""
 
 import contextlib
-import functools
 import io
 import logging
 import math
@@ -14,8 +13,8 @@ import numpy as np
 
 from cifar10_estimator import console
 from cifar10_estimator.config.choices import AUTO, DataFormat
-from cifar10_estimator.data import images, records, threads
-from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data import images, records
+from cifar10_estimator.data.examples import Examples, of_any_size
 from cifar10_estimator.data.features import NO_LABEL, Encoding, FeatureNames
 from cifar10_estimator.data.manifest import CIFAR10_SHAPE, Shape
 from cifar10_estimator.errors import UserError
@@ -190,22 +189,13 @@ class RecordFiles:
         """`raw` is what `raw_shapes` gave, unless the images are files."""
         (rows, columns, channels), sizes = shape, np.zeros((len(self), 2), np.int32)
 
-        def cut_out(positions: np.ndarray, boxes: Sequence[images.ChooseBox]) -> np.ndarray:
-            pixels, files = np.empty((len(positions), *shape), np.uint8), self._file_of(positions).tolist()
-
-            def fill(slot: int) -> None:
-                (payload,) = self._read(files[slot], positions[slot : slot + 1])
-                if raw is not None:
-                    images.cut_out_pixels(_as_image(payload, raw[positions[slot]], planar), boxes[slot], pixels[slot])
-                    return
-                with self._decoding(positions[slot]):
-                    images.cut_out(payload, boxes[slot], pixels[slot], sizes[positions[slot]])
-
-            threads.for_each(len(positions), fill)
-            return pixels
-
-        def read_resized(positions: np.ndarray) -> np.ndarray:
-            return cut_out(positions, [functools.partial(images.central_box, shape, crop_fraction)] * len(positions))
+        def fill(position: int, choose_box: images.ChooseBox, out: np.ndarray) -> None:
+            (payload,) = self._read(int(self._file_of(position)), np.array([position]))
+            if raw is not None:
+                images.cut_out_pixels(_as_image(payload, raw[position], planar), choose_box, out)
+                return
+            with self._decoding(position):
+                images.cut_out(payload, choose_box, out, sizes[position])
 
         def read_raw(positions: np.ndarray) -> np.ndarray:
             values = np.frombuffer(b"".join(self._payloads(positions)), np.uint8)
@@ -215,4 +205,4 @@ class RecordFiles:
 
         if raw is not None and (raw == shape).all():
             return Examples(labels, self.index.ids, read_raw, None, self.index.checksums)
-        return Examples(labels, self.index.ids, read_resized, cut_out, self.index.checksums)
+        return of_any_size(labels, self.index.ids, self.index.checksums, fill, shape, crop_fraction)

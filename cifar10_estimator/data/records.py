@@ -46,10 +46,10 @@ class Index(NamedTuple):
 _KINDS = (np.int64, np.int64, np.uint32, np.int8, np.int64, np.int64, np.str_, np.int32, np.str_)
 
 
-def serialize(image: np.ndarray, label: int, example_id: str | None = None) -> bytes:
+def serialize(image: np.ndarray | bytes, label: int, example_id: str | None = None) -> bytes:
     example = tf.train.Example()
     feature = example.features.feature
-    feature["image"].bytes_list.value.append(image.transpose(2, 0, 1).tobytes())
+    feature["image"].bytes_list.value.append(image if isinstance(image, bytes) else image.transpose(2, 0, 1).tobytes())
     feature["label"].int64_list.value.append(label)
     if example_id is not None:
         feature["id"].bytes_list.value.append(example_id.encode(errors="backslashreplace"))

@@ -3,35 +3,38 @@
 import functools
 from collections.abc import Callable
 
+import numpy as np
+
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.data.manifest import Shape
 
 _ORIENTATION_TAG = 0x0112
 _ABSENT = -1
+_EXIF_AS_TEXT = b"Raw profile type exif\0"
 
 
 class _File:
     """Past its end it reads as zeros, so a damaged header fails in the decoder and not here."""
 
-    def __init__(self, encoded: Tensor) -> None:
-        self.encoded, self._bytes = encoded, tf.pad(tf.io.decode_raw(encoded, tf.uint8), [(0, 1)])
-        self.size = tf.size(self._bytes, tf.int64) - 1
+    def __init__(self, content: Tensor) -> None:
+        self.content, self.size = tf.pad(content, [(0, 1)]), tf.size(content, tf.int64)
 
     def _at(self, place: Tensor, count: int) -> Tensor:
-        places = tf.cast(place, tf.int64)[..., None] + tf.range(count, dtype=tf.int64)
-        return tf.cast(tf.gather(self._bytes, tf.clip_by_value(places, 0, self.size)), tf.int64)
+        places = tf.expand_dims(tf.cast(place, tf.int64), -1) + np.arange(count)
+        return tf.cast(tf.gather(self.content, tf.maximum(tf.minimum(places, self.size), 0)), tf.int64)
 
     def number(self, place: Tensor, count: int, little_endian: Tensor = False) -> Tensor:
-        weights = tf.constant([256**power for power in range(count)], tf.int64)
-        return tf.reduce_sum(self._at(place, count) * tf.where(little_endian, weights, weights[::-1]), -1)
+        weights = 256 ** np.arange(count)
+        weights = weights[::-1] if little_endian is False else tf.where(little_endian, weights, weights[::-1])
+        return tf.reduce_sum(self._at(place, count) * weights, -1)
 
     def has(self, place: Tensor, text: bytes) -> Tensor:
         return tf.reduce_all(tf.equal(self._at(place, len(text)), list(text)))
 
-    def png_chunk(self, kind: bytes) -> Tensor:
-        """Where its content begins."""
+    def png_chunk(self, *beginnings: bytes) -> Tensor:
+        """Where the content begins of the first chunk whose kind and content begin in one of these ways."""
         (place,) = tf.while_loop(
-            lambda at: (at < self.size) & ~self.has(at + 4, kind),
+            lambda at: (at < self.size) & ~tf.reduce_any([self.has(at + 4, each) for each in beginnings]),
             lambda at: [at + 12 + self.number(at, 4)],
             [tf.constant(8, tf.int64)],
         )
@@ -49,9 +52,30 @@ class _File:
         return tf.where(is_exif(place), place + 10, _ABSENT)
 
 
-def _orientation(file: _File, exif: Tensor) -> Tensor:
-    """From 1 to 8, by the EXIF data that begins at `exif` or, failing that, by XMP."""
-    exif += 6 * tf.cast(file.has(exif, b"Exif\0\0"), tf.int64)
+def _from(file: _File, place: Tensor) -> Tensor:
+    return file.content[tf.where(place > _ABSENT, place, file.size) :]
+
+
+def _exif_as_text(encoded: Tensor, file: _File, place: Tensor) -> Tensor:
+    """ImageMagick writes three lines of heading and then hexadecimal digits, in a chunk that may be compressed."""
+    is_compressed = file.has(place - 4, b"zTXt")
+    skipped = len(_EXIF_AS_TEXT) + tf.cast(is_compressed, tf.int64)
+    stored = tf.strings.substr(encoded, place + skipped, file.number(place - 8, 4) - skipped)
+    text = tf.cond(is_compressed, lambda: tf.io.decode_compressed(stored, "ZLIB"), lambda: stored)
+    digits = tf.io.decode_raw(tf.strings.regex_replace(text, r"\A(.*\n){3}|\s", ""), tf.uint8)
+    digits = tf.cast(digits[: tf.size(digits) // 2 * 2], tf.int32)
+    return tf.cast(tf.reduce_sum(tf.reshape(digits % 16 + digits // 64 * 9, [-1, 2]) * [16, 1], 1), tf.uint8)
+
+
+def _png_exif(encoded: Tensor, file: _File) -> Tensor:
+    own, as_text = file.png_chunk(b"eXIf"), file.png_chunk(b"tEXt" + _EXIF_AS_TEXT, b"zTXt" + _EXIF_AS_TEXT)
+    is_text = (own <= _ABSENT) & (as_text > _ABSENT)
+    return tf.cond(is_text, lambda: _exif_as_text(encoded, file, as_text), lambda: _from(file, own))
+
+
+def _orientation(encoded: Tensor, file: _File) -> Tensor:
+    """From 1 to 8, by the EXIF data with which `file` begins or, failing that, by the image's XMP."""
+    exif = 6 * tf.cast(file.has(0, b"Exif\0\0"), tf.int64)
     little = file.has(exif, b"II")
     table = exif + file.number(exif + 4, 4, little)
     count = tf.where(little | file.has(exif, b"MM"), file.number(table, 2, little), 0)
@@ -60,7 +84,7 @@ def _orientation(file: _File, exif: Tensor) -> Tensor:
     values = tf.where(is_long, file.number(entries + 8, 4, little), file.number(entries + 8, 2, little))
     from_exif = tf.boolean_mask(values, tf.equal(file.number(entries, 2, little), _ORIENTATION_TAG))
 
-    after = tf.strings.substr(tf.raw_ops.StringSplitV2(input=[file.encoded], sep="tiff:Orientation").values[1:], 0, 3)
+    after = tf.strings.substr(tf.raw_ops.StringSplitV2(input=[encoded], sep="tiff:Orientation").values[1:], 0, 3)
     digits = tf.boolean_mask(after, tf.strings.regex_full_match(after, r'="[1-8]|>[1-8]<'))
     from_xmp = tf.strings.to_number(tf.strings.regex_replace(digits, r"\D", ""), tf.int64)
     found = tf.concat([from_exif, from_xmp, [1]], 0)[0]
@@ -73,28 +97,44 @@ def _upright(image: Tensor, orientation: Tensor) -> Tensor:
     return tf.reverse(image, tf.boolean_mask([0, 1], flips))
 
 
-def _png(file: _File) -> tuple[Tensor, Tensor]:
-    colours = tf.cast(tf.io.decode_png(file.encoded, 3), tf.float32)
+def _png(encoded: Tensor, file: _File) -> tuple[Tensor, Tensor]:
+    colours = tf.cast(tf.io.decode_png(encoded, 3), tf.float32)
 
     def over_white() -> Tensor:
-        opacity = tf.cast(tf.io.decode_png(file.encoded, 4)[..., 3:], tf.float32) / 255
+        opacity = tf.cast(tf.io.decode_png(encoded, 4)[..., 3:], tf.float32) / 255
         return tf.round(colours * opacity + 255 * (1 - opacity))
 
     # The alpha that TensorFlow makes up for a file without any is right only at 8 bits.
     bits, colour_type = file.number(24, 1), file.number(25, 1)
     has_alpha = (colour_type >= 4) | ((file.png_chunk(b"tRNS") > _ABSENT) & (bits < 16))
-    return tf.cond(has_alpha, over_white, lambda: colours), file.png_chunk(b"eXIf")
+    return tf.cond(has_alpha, over_white, lambda: colours), _png_exif(encoded, file)
 
 
-def _jpeg(file: _File) -> tuple[Tensor, Tensor]:
-    return tf.cast(tf.io.decode_jpeg(file.encoded, 3, dct_method="INTEGER_ACCURATE"), tf.float32), file.jpeg_exif()
+def _jpeg(encoded: Tensor, file: _File) -> tuple[Tensor, Tensor]:
+    pixels = tf.io.decode_jpeg(encoded, 3, dct_method="INTEGER_ACCURATE")
+    return tf.cast(pixels, tf.float32), _from(file, file.jpeg_exif())
 
 
-def _decode(encoded: Tensor, shape: Shape, crop_fraction: float) -> Tensor:
-    """Upright, with anything transparent laid over white; then the centre, resized."""
-    (rows, columns, channels), file = shape, _File(encoded)
-    image, exif = tf.cond(tf.io.is_jpeg(encoded), lambda: _jpeg(file), lambda: _png(file))
-    image = _upright(image, _orientation(file, exif))
+def _traced(function: Callable[[Tensor], Tensor], shape: list[int | None]) -> Callable[[Tensor], Tensor]:
+    """A tf.function would be traced again in each export's graph, which takes seconds."""
+    with tf.Graph().as_default():
+        return tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec(shape, tf.string))
+
+
+@functools.cache
+def _colours() -> Callable[[Tensor], Tensor]:
+    """From a file to its RGB pixels: upright, with anything transparent laid over white."""
+
+    def decode(encoded: Tensor) -> Tensor:
+        file = _File(tf.io.decode_raw(encoded, tf.uint8))
+        image, exif = tf.cond(tf.io.is_jpeg(encoded), lambda: _jpeg(encoded, file), lambda: _png(encoded, file))
+        return _upright(image, _orientation(encoded, _File(exif)))
+
+    return _traced(decode, [])
+
+
+def _centre(image: Tensor, shape: Shape, crop_fraction: float) -> Tensor:
+    rows, columns, channels = shape
     image = tf.round(tf.reduce_sum(image * [0.299, 0.587, 0.114], 2, keepdims=True)) if channels == 1 else image
     size, target = tf.cast(tf.shape(image)[:2], tf.float32), tf.constant([rows, columns], tf.float32)
     scale = tf.reduce_max(target / size) / crop_fraction
@@ -111,10 +151,6 @@ def _decode(encoded: Tensor, shape: Shape, crop_fraction: float) -> Tensor:
 @functools.lru_cache(4)
 def decoder(shape: Shape, crop_fraction: float) -> Callable[[Tensor], Tensor]:
     """From a batch of files to a batch of images. It is traced once, however often a run exports."""
-    one = tf.autograph.experimental.do_not_convert(lambda encoded: _decode(encoded, shape, crop_fraction))
-
-    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
-    def decode(files: Tensor) -> Tensor:
-        return tf.map_fn(one, files, fn_output_signature=tf.TensorSpec(shape, tf.uint8))
-
-    return decode
+    colours = _colours()
+    one = tf.autograph.experimental.do_not_convert(lambda encoded: _centre(colours(encoded), shape, crop_fraction))
+    return _traced(lambda files: tf.map_fn(one, files, fn_output_signature=tf.TensorSpec(shape, tf.uint8)), [None])

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, quietly, tf
-from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.export.litert_file import fills_in_dense_layers, with_sparse_products
+from cifar10_estimator.export.saved_model import with_constant_weights
 from cifar10_estimator.models.adapters import ClassifierModel
-from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, Context, Model, Values
+from cifar10_estimator.models.contract import Model, Values
 from cifar10_estimator.models.initializers import Initializer
 from cifar10_estimator.models.layers import HE, Layers
 
@@ -44,20 +44,15 @@ def _refusal(model: Model, what: str, error: Exception) -> UserError:
 
 class _DenseByConvolution(Layers):
     def dense(self, name: str, x: Tensor, units: int, *, bias: bool = True, init: Initializer = HE) -> Tensor:
-        kernel = self.weight(f"{name}/kernel", (x.shape[1], units))
+        if x.shape.rank != 2:
+            return super().dense(name, x, units, bias=bias, init=init)
+        kernel, self._recorder.embeddings = self.weight(f"{name}/kernel", (x.shape[1], units)), x
         y = tf.nn.conv2d(tf.reshape(x, [-1, 1, 1, x.shape[1]]), kernel[None, None], 1, "VALID")
         return tf.reshape(self.bias(name, y) if bias else y, [-1, y.shape[3]])
 
 
 def _converted(model: Model, weights: Values, calibration: Examples | None) -> bytes:
-    signature = model.signatures[DEFAULT_SIGNATURE]
-
-    @tf.function(input_signature=[tf.TensorSpec((None, *model.shape), tf.uint8, "image")], autograph=False)
-    def serve(image: Tensor) -> dict[str, Tensor]:
-        constants = {name: tf.constant(value) for name, value in weights.items()}
-        outputs = model.apply(constants, {IMAGE: image}, Context()).outputs
-        return {name: outputs[name] for name in signature.outputs}
-
+    serve = with_constant_weights(model, weights)
     with _silently():
         converter = tf.lite.TFLiteConverter.from_concrete_functions([serve.get_concrete_function()], tf.Module())
         converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY]

@@ -13,7 +13,7 @@ from cifar10_estimator.errors import UserError
 from cifar10_estimator.export import decoding
 from cifar10_estimator.files import plain_path, write_json
 from cifar10_estimator.jobs.extensions import inference_weights
-from cifar10_estimator.models.contract import ENCODED_IMAGE, Context, Model, Signature, Values
+from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, ENCODED_IMAGE, Context, Model, Signature, Values
 from cifar10_estimator.pruning.channels import shrink
 from cifar10_estimator.towers.inference import with_filled_batch
 
@@ -27,6 +27,19 @@ def exported_weights(model: Model, stored: Values) -> Values:
     weights = weights if model.is_gan else shrink(model, weights, stored)
     prefixes = tuple(signature.prefix for signature in model.signatures.values())
     return {name: value for name, value in weights.items() if name.startswith(prefixes)}
+
+
+def with_constant_weights(model: Model, weights: Values) -> Any:
+    """The default signature as a tf.function, for converters."""
+    signature = model.signatures[DEFAULT_SIGNATURE]
+
+    @tf.function(input_signature=[tf.TensorSpec((None, *model.shape), tf.uint8, IMAGE)], autograph=False)
+    def serve(image: Tensor) -> dict[str, Tensor]:
+        constants = {name: tf.constant(value) for name, value in weights.items()}
+        outputs = model.apply(constants, {IMAGE: image}, Context()).outputs
+        return {name: outputs[name] for name in signature.outputs}
+
+    return serve
 
 
 def _signature_def(model: Model, data: DataSpec, weights: Mapping[str, Tensor], signature: Signature) -> Any:

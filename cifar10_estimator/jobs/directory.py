@@ -22,10 +22,16 @@ from cifar10_estimator.jobs.history import History, Stretch
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
+MODEL_FILE = "initial-model.keras"
 _LOCK = ".lock"
 OUTCOMES = ("best", "export", "result.json", "training.json", "report.json", "samples.png")
 _WRITTEN = re.compile(
-    "|".join([*map(re.escape, OUTCOMES), r"checkpoint|damaged|\.saving|.*\.(index|ckpt)|model\.ckpt-.*"])
+    "|".join(
+        [
+            *map(re.escape, (*OUTCOMES, MODEL_FILE)),
+            r"mistakes-\w+\.png|checkpoint|damaged|\.saving|.*\.(index|ckpt)|model\.ckpt-.*",
+        ]
+    )
 )
 
 
@@ -107,6 +113,14 @@ def read_run(job_dir: Path) -> dict[str, Any]:
     """The last run's `Job.run`."""
     with stored_record(job_dir) as stored:
         return stored["run"]
+
+
+def record_stop(job_dir: Path, step: int) -> None:
+    """Tells an evaluator that a callback ended the run before its last step."""
+    if not (job_dir / CONFIG_FILE).is_file():  # the user's own Estimator
+        return
+    with stored_record(job_dir) as stored:
+        files.write_json(job_dir / CONFIG_FILE, stored | {"run": stored["run"] | {"stopped_at": step}})
 
 
 def read_history(job_dir: Path) -> History:

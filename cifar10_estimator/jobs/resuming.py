@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cifar10_estimator.config.fields import Trait, flag_name
-from cifar10_estimator.config.schema import Config, settings_with
+from cifar10_estimator.config.schema import HUB, Config, settings_with
 from cifar10_estimator.data.dataset import DataSet
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import write_json
@@ -18,6 +18,7 @@ from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.directory import (
     CONFIG_FILE,
     FORMAT_VERSION,
+    MODEL_FILE,
     OUTCOMES,
     data_differences,
     has_content,
@@ -49,7 +50,8 @@ class Job(NamedTuple):
 
 def _settings(config: Config) -> dict[str, Any]:
     settings = dataclasses.asdict(config)
-    return settings | {name: os.path.abspath(settings[name]) for name in settings_with(Trait.PATH) if settings[name]}
+    paths = [name for name in settings_with(Trait.PATH) if settings[name] and not settings[name].startswith(HUB)]
+    return settings | {name: os.path.abspath(settings[name]) for name in paths}
 
 
 def _data_record(dataset: DataSet) -> dict[str, Any]:
@@ -145,4 +147,6 @@ def prepare(job: Job, ends_at_total_steps: bool = True) -> int:
             logger.warning(warning)
     record = {"format_version": FORMAT_VERSION, "config": _settings(job.config), "data": _data_record(job.dataset)}
     write_json(job_dir / CONFIG_FILE, record | {"run": job.run, "history": job.history.to_json()})
+    if not stored:
+        job.model.keep_source(job_dir / MODEL_FILE)
     return step

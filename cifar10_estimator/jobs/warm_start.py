@@ -1,7 +1,8 @@
-"""First weights from another checkpoint: ours, the TensorFlow 1 example's, or TF-slim's."""
+"""First weights from another checkpoint: ours, the TensorFlow 1 example's, TF-slim's, or PyTorch's."""
 
 import functools
 import logging
+import math
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from cifar10_estimator.config.schema import WarmStartSettings
 from cifar10_estimator.errors import UserError, listed
-from cifar10_estimator.jobs import checkpoints
+from cifar10_estimator.jobs import checkpoints, pretrained
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import Model, Values
 
@@ -28,7 +29,10 @@ def _prefix(given: str) -> Path:
         return checkpoints.prefix(path, steps[-1])
     elif found := sorted([*path.glob("*.ckpt"), *(index.with_suffix("") for index in path.glob("*.index"))]):
         return found[-1]
-    raise UserError(f"--warm-start-from={given} holds no checkpoint; give a job directory or a checkpoint's prefix.")
+    raise UserError(
+        f"--warm-start-from={given} holds no checkpoint; give a job directory, a checkpoint's prefix or a "
+        ".safetensors file."
+    )
 
 
 def _fitted(value: np.ndarray, shape: tuple[int, ...], foreign_name: str) -> np.ndarray | None:
@@ -40,16 +44,38 @@ def _fitted(value: np.ndarray, shape: tuple[int, ...], foreign_name: str) -> np.
 
 
 class _Match(NamedTuple):
+    source: str
     loaded: Values
     absent: list[str]
     left_out: list[str]
+    fresh_head: str  # what the user is told of it
+
+
+def _head(model: Model) -> list[str]:
+    """The weights of the last layer that has a matrix, whose last axis is the classes."""
+    last = [name for name, spec in model.weights.items() if len(spec.shape) > 1][-1:]
+    layers = [] if model.is_gan else [name.rpartition("/")[0] or name for name in last]
+    return [name for name in model.weights if name in layers or name.rpartition("/")[0] in layers]
+
+
+def _check_same_network(model: Model, settings: WarmStartSettings, stored: Values, absent: list[str]) -> None:
+    """A deeper or a shallower network's weights would load, and be of little use."""
+    foreign, head = model.foreign_names(), _head(model)
+    known = {foreign.get(name, name) for name in model.weights}
+    differing = [*sorted(set(stored) - known), *(name for name in absent if name not in head)]
+    if differing and not (settings.warm_start_include or settings.warm_start_exclude):
+        raise UserError(
+            f"{settings.warm_start_from} holds another network than --model={model.name}: only one of them has "
+            f"{listed(differing, 3)}; correct --model, or choose what to load with --warm-start-include."
+        )
 
 
 def _match(model: Model, settings: WarmStartSettings) -> _Match:
-    prefix, specs, foreign = _prefix(settings.warm_start_from), model.weights, model.foreign_names()
-    stored = checkpoints.read(prefix)
-    ours = inference_weights(model, stored)
-    loaded, absent, left_out = {}, [], []
+    file, specs, foreign = pretrained.find(settings.warm_start_from), model.weights, model.foreign_names()
+    source = settings.warm_start_from if file else str(_prefix(settings.warm_start_from))
+    stored = pretrained.read(file) if file else checkpoints.read(source)
+    ours = {} if file else inference_weights(model, stored)
+    loaded, absent, left_out, fresh_head, head = {}, [], [], "", _head(model)
     for name, spec in specs.items():
         spellings = (name, foreign.get(name, name))
         included = any(re.search(settings.warm_start_include, spelling) for spelling in spellings)
@@ -61,30 +87,39 @@ def _match(model: Model, settings: WarmStartSettings) -> _Match:
             absent.append(name)
         elif (fitted := _fitted(value, spec.shape, "" if name in ours else spellings[1])) is not None:
             loaded[name] = fitted
+        elif name in head and value.ndim and value.size // value.shape[-1] == math.prod(spec.shape[:-1]):
+            fresh_head = (
+                f"The head has {value.shape[-1]:,} classes there and {spec.shape[-1]:,} here, so it starts fresh."
+            )
+        elif file:
+            raise UserError(f"{spellings[1]} in {source} is of another size than in {model.name}; correct --model.")
         else:
             raise UserError(
-                f"{name} has shape {value.shape} in {prefix} and {spec.shape} here; match the model, "
+                f"{name} has shape {value.shape} in {source} and {spec.shape} here; match the model, "
                 f"or add --warm-start-exclude={name.rpartition('/')[0]}."
             )
     if not loaded:
         raise UserError(
-            f"Nothing in {prefix} matches this model and the --warm-start patterns; it holds {_listed(sorted(stored))}."
+            f"Nothing in {source} matches this model and the --warm-start patterns; it holds {_listed(sorted(stored))}."
         )
-    return _Match(loaded, absent, left_out)
+    if file:
+        _check_same_network(model, settings, stored, absent)
+    return _Match(source, loaded, absent, left_out, fresh_head)
 
 
 def loaded_statistics(model: Model, settings: WarmStartSettings) -> frozenset[str]:
     """The moving statistics that `warm_start` will give."""
     statistics = frozenset(name for name, spec in model.weights.items() if spec.is_statistic)
-    return statistics.intersection(_match(model, settings).loaded if statistics and settings.warm_start_from else ())
+    return statistics.intersection(_match(model, settings).loaded if settings.warm_start_from else ())
 
 
 def warm_start(model: Model, settings: WarmStartSettings) -> Values:
-    loaded, absent, left_out = _match(model, settings)
+    source, loaded, absent, left_out, fresh_head = _match(model, settings)
     logger.info(
-        f"Warm start from {_prefix(settings.warm_start_from)}: loaded {len(loaded)} of {len(model.weights)} "
-        f"variables: {_listed(list(loaded))}."
+        f"Warm start from {source}: loaded {len(loaded)} of {len(model.weights)} variables: {_listed(list(loaded))}."
     )
+    if fresh_head:
+        logger.info(fresh_head)
     for reason, names in (("Left out by pattern", left_out), ("Not in the checkpoint", absent)):
         if names:
             logger.info(f"{reason}: {_listed(names)}.")

@@ -1,17 +1,21 @@
 """A Network or a Gan as a Model."""
 
 import functools
+import traceback
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
 from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.config.choices import AUTO
+from cifar10_estimator.config.models import MODELS
 from cifar10_estimator.data.contract import IMAGE, LABEL, Batch
 from cifar10_estimator.data.manifest import Shape
-from cifar10_estimator.errors import UserError, first_line, where_raised
+from cifar10_estimator.errors import UserError, as_users_fault
+from cifar10_estimator.models import layouts
+from cifar10_estimator.models.classification import LOGITS, Loss, classifier_signatures, inference_outputs
 from cifar10_estimator.models.contract import (
     DEFAULT_SIGNATURE,
-    ENCODED_IMAGE,
     Applied,
     Context,
     Model,
@@ -32,18 +36,7 @@ from cifar10_estimator.models.network import (
     generate,
 )
 
-LOGITS, CLASSES, PROBABILITIES = "logits", "classes", "probabilities"
 _A = TypeVar("_A", bound=Architecture)
-
-
-def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-    classes = logits.shape[1]
-    targets = tf.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
-    return -tf.reduce_sum(targets * tf.nn.log_softmax(logits), 1)
-
-
-def predictions_of(logits: Tensor) -> dict[str, Tensor]:
-    return {CLASSES: tf.argmax(logits, 1), PROBABILITIES: tf.nn.softmax(logits)}
 
 
 class LayersModel(Model, Generic[_A]):
@@ -53,7 +46,7 @@ class LayersModel(Model, Generic[_A]):
         self.architecture, self._layers = architecture, layers
 
     @abstractmethod
-    def _outputs(self, net: Layers, batch: Batch, context: Context) -> dict[str, Tensor]: ...
+    def _outputs(self, net: Layers, recorder: Recorder, batch: Batch, context: Context) -> dict[str, Tensor]: ...
 
     @property
     def name(self) -> str:
@@ -71,25 +64,55 @@ class LayersModel(Model, Generic[_A]):
         return self.architecture.foreign_names()
 
     def apply(self, weights: Mapping[str, Tensor], batch: Batch, context: Context) -> Applied:
-        recorder = Recorder(weights)
+        recorder = Recorder(weights, self.architecture.config.freeze)
         net = self._layers(recorder, context, self.architecture.config.batch_norm_epsilon)
-        return Applied(self._outputs(net, batch, context), recorder.statistics, recorder.activations)
+        return Applied(self._outputs(net, recorder, batch, context), recorder.statistics, recorder.activations)
 
     @functools.cached_property
-    def declaration(self) -> Declaration:
-        declaration = Declaration()
-        with declaration.graph.as_default():
-            batch = {IMAGE: tf.zeros((2, *self.shape), tf.uint8), LABEL: tf.zeros(2, tf.int32)}
+    def _layout_fault(self) -> str:
+        return "" if self.is_gan or self.name in MODELS else layouts.channels_first_fault(self)
+
+    @property
+    def channels_first_fault(self) -> str:
+        return self._layout_fault
+
+    @property
+    def warnings(self) -> list[str]:
+        if self.architecture.config.data_format != AUTO or not self._layout_fault:
+            return []
+        return [
+            f"--model={self.name} works only with its channels last, so it keeps them there on GPUs too: with them "
+            f"first {self._layout_fault}. Name axes by net.channel_axis and net.spatial_axes."
+        ]
+
+    def _trace(self, declaration: Declaration) -> list[Tensor]:
+        batch = {IMAGE: tf.zeros((2, *self.shape), tf.uint8), LABEL: tf.zeros(2, tf.int32)}
+        outputs: list[Tensor] = []
+        own_weights = UserError(
+            f"--model={self.name} uses Keras layers or variables of its own, which a Network cannot train; use `net`'s "
+            "layers, or give --model a function that builds a whole Keras model."
+        )
+        with as_users_fault(
+            f"--model={self.name} fails on {'×'.join(map(str, self.shape))} images", "correct the network"
+        ):
             try:
                 for objective in self.objectives:
                     context = Context(objective=objective, random=RandomContext(0, tf.constant(0, tf.int64), 0, 2))
-                    self._outputs(Layers(declaration, context), batch, context)
-            except Exception as error:  # the network may be the user's own code
-                raise UserError(
-                    f"--model={self.name} fails on {'×'.join(map(str, self.shape))} images"
-                    f"{where_raised(error)} ({type(error).__name__}: {first_line(error)}); correct the network."
-                ) from None
-        if not any(spec.trainable for spec in declaration.specs.values()):
+                    outputs += self._outputs(Layers(declaration, context), declaration, batch, context).values()
+            except Exception as error:
+                if any("/keras/" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
+                    raise own_weights from None
+                raise
+        if any(op.type == "VarHandleOp" for op in declaration.graph.get_operations()):
+            raise own_weights
+        return outputs
+
+    @functools.cached_property
+    def declaration(self) -> Declaration:
+        declaration = Declaration(self.architecture.config.freeze)
+        with declaration.graph.as_default():
+            declaration.mark_weights_without_gradient(self._trace(declaration))
+        if not declaration.specs:
             raise UserError(f"--model={self.name} has no weights to train; build it from `net`'s layers.")
         return declaration
 
@@ -97,26 +120,21 @@ class LayersModel(Model, Generic[_A]):
 class ClassifierModel(LayersModel[Network]):
     is_gan = False
 
-    def _outputs(self, net: Layers, batch: Batch, context: Context) -> dict[str, Tensor]:
-        logits = self.architecture(net, batch[IMAGE])
-        return {LOGITS: logits} | ({} if net.training else predictions_of(logits))
+    def __init__(self, network: Network, layers: type[Layers] = Layers, loss: Loss | None = None) -> None:
+        super().__init__(network, layers)
+        self._objective = (loss or Loss(network.config.label_smoothing)).objective()
 
-    def _measure(self, outputs: Mapping[str, Tensor], batch: Batch) -> list[Tensor]:
-        logits, labels = outputs[LOGITS], batch[LABEL]
-        wrong = tf.not_equal(tf.argmax(logits, 1, tf.int32), labels)
-        return [cross_entropy(logits, labels, self.architecture.config.label_smoothing), tf.cast(wrong, tf.float32)]
+    def _outputs(self, net: Layers, recorder: Recorder, batch: Batch, context: Context) -> dict[str, Tensor]:
+        logits = self.architecture(net, batch[IMAGE])
+        return {LOGITS: logits} if net.training else inference_outputs(logits, recorder.embeddings)
 
     @property
     def objectives(self) -> Sequence[Objective]:
-        return [Objective("", ("cross_entropy", "train_error"), self._measure)]
+        return [self._objective]
 
     @property
     def signatures(self) -> Mapping[str, Signature]:
-        outputs = CLASSES, PROBABILITIES
-        return {
-            DEFAULT_SIGNATURE: Signature({IMAGE: tf.TensorSpec((None, *self.shape), tf.uint8)}, outputs),
-            "serving_bytes": Signature({ENCODED_IMAGE: tf.TensorSpec([None], tf.string)}, outputs),
-        }
+        return classifier_signatures(self.shape, self.declaration.embeddings is not None)
 
 
 _DISCRIMINATING = Objective(
@@ -130,7 +148,7 @@ class GanModel(LayersModel[Gan]):
     is_gan = True
     objectives = (_DISCRIMINATING, _GENERATING)
 
-    def _outputs(self, net: Layers, batch: Batch, context: Context) -> dict[str, Tensor]:
+    def _outputs(self, net: Layers, recorder: Recorder, batch: Batch, context: Context) -> dict[str, Tensor]:
         gan = self.architecture
         if context.random is None:
             return {IMAGE: gan(net, batch[NOISE])}
@@ -148,8 +166,8 @@ class GanModel(LayersModel[Gan]):
         return {DEFAULT_SIGNATURE: Signature({NOISE: noise}, (IMAGE,), _GENERATING.prefix)}
 
 
-def model_of(architecture: Architecture) -> "ClassifierModel | GanModel":
+def model_of(architecture: Architecture, loss: Loss | None = None) -> "ClassifierModel | GanModel":
     if isinstance(architecture, Gan):
         return GanModel(architecture)
     assert isinstance(architecture, Network)
-    return ClassifierModel(architecture)
+    return ClassifierModel(architecture, loss=loss)

@@ -36,7 +36,7 @@ class Backend:
         return x.shape[self.channel_axis(x)]
 
     def spatial_axes(self, x: Tensor) -> list[int]:
-        return [] if x.shape.rank == 2 else [2, 3] if self._first(x) else [1, 2]
+        return [2, 3] if self._first(x) else list(range(1, x.shape.rank - 1))
 
     def from_last(self, x: Tensor) -> Tensor:
         return to_first(x) if self._first(x) else x
@@ -49,11 +49,12 @@ class Backend:
         values = tf.cast(values, x.dtype)
         if self._first(x):
             return values[..., None, None]
-        return values[:, None, None, :] if x.shape.rank == 4 and values.shape.rank == 2 else values
+        return values[:, *[None] * (x.shape.rank - 2), :] if x.shape.rank > values.shape.rank == 2 else values
 
-    def pad(self, x: Tensor, pixels: int = 0, channels: tuple[int, int] = (0, 0)) -> Tensor:
+    def pad(self, x: Tensor, pixels: int = 0, channels: tuple[int, int] = (0, 0), value: Tensor = 0) -> Tensor:
         spatial = [(pixels, pixels)] * 2
-        return tf.pad(x, [(0, 0), channels, *spatial] if self._first(x) else [(0, 0), *spatial, channels])
+        sides = [(0, 0), channels, *spatial] if self._first(x) else [(0, 0), *spatial, channels]
+        return tf.pad(x, sides, constant_values=value)
 
     def in_layout(self, op: Callable[[Tensor, str], Tensor], x: Tensor) -> Tensor:
         """Calls `op(x, data_format)` in a layout that the device has kernels for."""
@@ -70,10 +71,27 @@ class Backend:
         kernel, mode = tf.cast(kernel, x.dtype), "SAME" if keeps_size else "VALID"
         return self.in_layout(lambda x, layout: tf.nn.conv2d(x, kernel, stride, mode, layout), x)
 
-    def max_pool(self, x: Tensor, size: int, stride: int) -> Tensor:
-        if self.own_kernels and size == stride == 2 and kernels.fits_max_pool(x):
+    def convolve_depthwise(self, x: Tensor, kernel: Tensor, stride: int) -> Tensor:
+        size, kernel = kernel.shape[0], tf.cast(kernel, x.dtype)
+        keeps_size = stride == 1 and size % 2
+
+        def convolve(x: Tensor, layout: str) -> Tensor:
+            strides = [1, stride, stride, 1] if layout == "NHWC" else [1, 1, stride, stride]
+            return tf.nn.depthwise_conv2d(x, kernel, strides, "SAME" if keeps_size else "VALID", layout)
+
+        return self.in_layout(convolve, x if keeps_size else self.pad(x, (size - 1) // 2))
+
+    def max_pool(self, x: Tensor, size: int, stride: int, padding: int | None) -> Tensor:
+        if self.own_kernels and size == stride == 2 and not padding and kernels.fits_max_pool(x):
             return kernels.max_pool(x)
-        return self.in_layout(lambda x, layout: tf.nn.max_pool2d(x, size, stride, "SAME", layout), x)
+        if padding:  # not with minus infinity, which would ruin an int8 export's ranges
+            x = self.pad(x, padding, value=tf.reduce_min(tf.stop_gradient(x)))
+        mode = "SAME" if padding is None else "VALID"
+        return self.in_layout(lambda x, layout: tf.nn.max_pool2d(x, size, stride, mode, layout), x)
+
+    def average_pool(self, x: Tensor, size: int, stride: int, padding: int | None) -> Tensor:
+        x, mode = self.pad(x, padding) if padding else x, "SAME" if padding is None else "VALID"
+        return self.in_layout(lambda x, layout: tf.nn.avg_pool2d(x, size, stride, mode, layout), x)
 
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         if bias.shape.rank == 2 or self._first(x):

@@ -1,9 +1,11 @@
 """The Model contract: all that the pipeline knows of a network."""
 
+import functools
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -33,6 +35,8 @@ class WeightSpec:
     rate: float = 1.0  # multiplies the learning rate
     mean: str = ""  # of a variance: the name of the mean that it is measured about
     dtype: Any = np.float32
+    decay: float | None = None  # of a statistic, if it has one of its own
+    has_gradient: bool = True  # false if the loss cannot depend on it, so that nothing would hold its decay back
 
     @property
     def trainable(self) -> bool:
@@ -79,6 +83,12 @@ class RandomContext(NamedTuple):
         whole = distribution([self.total, *shape], key, alg="philox")
         # XLA would compile a slice anew for each offset.
         return tf.gather(whole, tf.cast(self.offset, tf.int64) + np.arange(count))
+
+    def dropout_factors(self, name: str, shape: Sequence[int], rate: float, dtype: Any) -> Tensor:
+        """Zero with probability `rate`, and one on average."""
+        # Raw bits: XLA makes floats of them differently from TensorFlow's own kernels.
+        bits = functools.partial(tf.random.stateless_uniform, minval=None, maxval=None, dtype=tf.int32)
+        return tf.cast(self.draw(bits, name, shape[0], shape[1:]) >= round((rate - 0.5) * 2**32), dtype) / (1 - rate)
 
 
 class TapKind(Enum):
@@ -145,6 +155,19 @@ class Model(Protocol):
     @property
     def signatures(self) -> Mapping[str, Signature]:
         """What an export offers. One is named DEFAULT_SIGNATURE."""
+
+    @property
+    def channels_first_fault(self) -> str:
+        """Why it must have its channels last; empty if it need not."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the user should hear of it as a run starts."""
+        return []
+
+    def keep_source(self, path: Path) -> None:
+        """Saves there what it was made from, if that is a file which may change or go."""
+        return None
 
     def foreign_names(self) -> Mapping[str, str]:
         """What other projects' checkpoints call these weights."""

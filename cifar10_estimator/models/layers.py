@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, Concatenate, ParamSpec
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.kernels import ops as kernels
 from cifar10_estimator.models import initializers
+from cifar10_estimator.models.batch_norm import Norm, batch_moments, batch_norm, pooled
 from cifar10_estimator.models.contract import Context, Role, Tap, TapKind, WeightSpec
 from cifar10_estimator.models.initializers import Initializer
 
@@ -28,10 +30,14 @@ class ChannelUse(Enum):
 class Recorder:
     """Hands one pass its weights, and collects what the pass measures."""
 
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self._weights = weights
+    def __init__(self, weights: Mapping[str, Tensor], freeze: str = "") -> None:
+        self._weights, self._freeze = weights, freeze
+        self.embeddings: Tensor | None = None  # what the last dense layer took
         self.statistics: dict[str, Tensor] = {}
         self.activations: dict[str, Tensor] = {}
+
+    def is_frozen(self, name: str) -> bool:
+        return bool(self._freeze and re.search(self._freeze, name))
 
     def weight(self, name: str, spec: WeightSpec, needed: bool) -> Tensor:
         return self._weights[name] if needed else None
@@ -65,7 +71,16 @@ class Layers:
         self._prefix = ""
 
     def _get(self, name: str, spec: WeightSpec) -> Tensor:
+        spec = replace(spec, role=Role.FROZEN) if self._recorder.is_frozen(self._prefix + name) else spec
         return self._recorder.weight(self._prefix + name, spec, needed=not (spec.is_statistic and self.training))
+
+    def _statistics(self, specs: Mapping[str, WeightSpec]) -> list[Tensor] | None:
+        """One layer's, which freeze together. None where it measures the batch instead."""
+        is_frozen = any(self._recorder.is_frozen(self._prefix + name) for name in specs)
+        stored = [
+            self._get(name, replace(spec, role=Role.FROZEN) if is_frozen else spec) for name, spec in specs.items()
+        ]
+        return None if self.training and not is_frozen else stored
 
     def _tap(self, tap: Tap) -> Tensor:
         if self._context.taps is not None:
@@ -78,17 +93,12 @@ class Layers:
             return value
         return self._tap(Tap(TapKind.CHANNEL, value, x, tf.tile(value[None], [tf.shape(x)[0], 1])))
 
-    def _batch_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        backend, x = self._backend, tf.cast(x, tf.float32)
-        axes = [0, *backend.spatial_axes(x)]
-        mean = tf.reduce_mean(x, axes)
-        return mean, tf.reduce_mean(tf.square(x - backend.per_channel(tf.stop_gradient(mean), x)), axes)
+    def _convolve(self, x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
+        y = self._backend.convolve(x, kernel, stride, padding)
+        return self._tap(Tap(TapKind.CONV, kernel, x, y, stride, padding))
 
     def _measured(self, values: Mapping[str, Tensor]) -> None:
         self._recorder.statistics |= {self._prefix + name: value for name, value in values.items()}
-
-    def _pooled(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-        return self._context.pool_moments(mean, variance) if self._context.pool_moments else (mean, variance)
 
     @contextlib.contextmanager
     def scope(self, name: str) -> Iterator[None]:
@@ -158,7 +168,48 @@ class Layers:
             kernel *= self._get(f"{name}/input_scale", WeightSpec((inputs,), ONES, Role.PARAMETER))[:, None]
             moment = tf.reshape(input_moment, [-1, 1])
             kernel *= tf.math.rsqrt(tf.reduce_sum(tf.square(kernel) * moment, [0, 1, 2]) + 1e-8)
-        y = self._tap(Tap(TapKind.CONV, kernel, x, self._backend.convolve(x, kernel, stride, padding), stride, padding))
+        y = self._convolve(x, kernel, stride, padding)
+        return self.bias(name, y) if bias else y
+
+    def grouped_conv(
+        self,
+        name: str,
+        x: Tensor,
+        channels: int,
+        groups: int,
+        size: int = 3,
+        stride: int = 1,
+        *,
+        bias: bool = False,
+        init: Initializer = HE,
+    ) -> Tensor:
+        """Each of `groups` equal parts of the channels is convolved by itself."""
+        backend, inputs, padding = self._backend, self.channels(x), (size - 1) // 2
+        if inputs % groups or channels % groups:
+            raise ValueError(f"{name} has {inputs} and {channels} channels, which do not divide into {groups} groups")
+        kernel = self._get(f"{name}/kernel", WeightSpec((size, size, inputs // groups, channels), init, Role.KERNEL))
+        if backend.has_channels_first_ops and self._context.taps is None:
+            y = backend.convolve(x, kernel, stride, padding)
+        else:  # TensorFlow's CPU kernels take no gradient of groups
+            parts = zip(tf.split(x, groups, self.channel_axis(x)), tf.split(kernel, groups, 3))
+            y = self.concat([self._convolve(part, own, stride, padding) for part, own in parts])
+        return self.bias(name, y) if bias else y
+
+    def depthwise_conv(
+        self,
+        name: str,
+        x: Tensor,
+        size: int = 3,
+        stride: int = 1,
+        *,
+        multiplier: int = 1,
+        bias: bool = False,
+        init: Initializer = HE,
+    ) -> Tensor:
+        """Each channel is convolved by itself, into `multiplier` channels."""
+        inputs = self.channels(x)
+        kernel = self._get(f"{name}/kernel", WeightSpec((size, size, 1, inputs * multiplier), init, Role.KERNEL))
+        y = self._backend.convolve_depthwise(x, tf.reshape(kernel, [size, size, inputs, multiplier]), stride)
         return self.bias(name, y) if bias else y
 
     def deconv(
@@ -178,10 +229,18 @@ class Layers:
 
     @_layer(ChannelUse.MIX)
     def dense(self, name: str, x: Tensor, units: int, *, bias: bool = True, init: Initializer = HE) -> Tensor:
-        if x.shape.rank != 2:
-            raise ValueError(f"the dense layer {name} got shape {x.shape}; flatten or global_pool first")
-        kernel = self._get(f"{name}/kernel", WeightSpec((x.shape[1], units), init, Role.KERNEL))
-        y = self._tap(Tap(TapKind.DENSE, kernel, x, tf.matmul(x, tf.cast(kernel, x.dtype))))
+        """Mixes the channels, at each pixel or token if x has any."""
+        inputs = self.channels(x)
+        kernel = self._get(f"{name}/kernel", WeightSpec((inputs, units), init, Role.KERNEL))
+        self._recorder.embeddings = x if x.shape.rank == 2 else None
+        if x.shape.rank == 2:
+            y = self._tap(Tap(TapKind.DENSE, kernel, x, tf.matmul(x, tf.cast(kernel, x.dtype))))
+        elif x.shape.rank == 4:
+            y = self._convolve(x, kernel[None, None], 1, 0)
+        else:
+            column = self._backend.from_last(tf.reshape(x, [-1, math.prod(x.shape[1:-1]), 1, inputs]))
+            y = self._backend.as_last(self._convolve(column, kernel[None, None], 1, 0))
+            y = tf.reshape(y, [-1, *x.shape[1:-1], kernel.shape[1]])
         return self.bias(name, y) if bias else y
 
     @_layer(ChannelUse.KEEP)
@@ -200,55 +259,57 @@ class Layers:
         offset: bool = True,
     ) -> Tensor:
         """Batch norm; then `shortcut` is added and ReLU applied, in the same pass where the device can."""
-        backend, shape, epsilon = self._backend, (self.channels(x),), self._epsilon
+        shape = (self.channels(x),)
         gamma = self._channel_weight(f"{name}/gamma", x, ONES) if scale else tf.ones(shape)
         beta = self._channel_weight(f"{name}/beta", x, ZEROS) if offset else tf.zeros(shape)
-        names = f"{name}/moving_mean", f"{name}/moving_variance"
-        mean = self._get(names[0], WeightSpec(shape, ZEROS, Role.MEAN))
-        variance = self._get(names[1], WeightSpec(shape, ONES, Role.VARIANCE, mean=self._prefix + names[0]))
+        specs = {
+            f"{name}/moving_mean": WeightSpec(shape, ZEROS, Role.MEAN),
+            f"{name}/moving_variance": WeightSpec(shape, ONES, Role.VARIANCE, mean=f"{self._prefix}{name}/moving_mean"),
+        }
+        stored = self._statistics(specs)
+        norm = Norm(gamma, beta, self._epsilon, (stored[0], stored[1]) if stored else None)
+        y, moments = batch_norm(self._context, x, norm, shortcut, relu)
+        self._measured({} if stored else dict(zip(specs, moments)))
+        return y
 
-        # oneDNN fuses a convolution, a fused norm and whatever activation follows, and then fails on most of them.
-        may_meet_any_activation = not (self.training or relu or shortcut is not None)
-        if x.shape.rank == 2 or self._context.pool_moments or self._context.unfused or may_meet_any_activation:
-            if self.training:
-                moments = list(self._batch_moments(x))
-                self._measured(dict(zip(names, moments)))
-                mean, variance = self._pooled(*moments)
-            gain = gamma * tf.math.rsqrt(variance + epsilon)
-            y = (x - backend.per_channel(mean, x)) * backend.per_channel(gain, x) + backend.per_channel(beta, x)
-        elif not self.training:
-            y = backend.fused_norm(x, gamma, beta, epsilon, (mean, variance))[0]
-        elif backend.own_kernels and kernels.fits(x) and (shortcut is None or shortcut.shape == x.shape):
-            y, *moments = kernels.batch_norm(x, gamma, beta, shortcut, epsilon, relu)
-            self._measured(dict(zip(names, moments)))
-            return y
-        else:
-            y, *moments = backend.fused_norm(x, gamma, beta, epsilon, None)
-            self._measured(dict(zip(names, moments)))
-        y = y if shortcut is None else y + shortcut
-        return tf.nn.relu(y) if relu else y
+    def layer_norm(self, name: str, x: Tensor, epsilon: float = 1e-6) -> Tensor:
+        """Normalises over the channels, at each pixel or token of each example."""
+        wide, axis = tf.cast(x, tf.float32), self.channel_axis(x)
+        centred = wide - tf.reduce_mean(wide, axis, keepdims=True)
+        y = tf.cast(centred * tf.math.rsqrt(tf.reduce_mean(tf.square(centred), axis, keepdims=True) + epsilon), x.dtype)
+        return y * self.per_channel(f"{name}/gamma", x, ONES) + self.per_channel(f"{name}/beta", x)
 
     @_layer(ChannelUse.KEEP)
     def center(self, name: str, x: Tensor) -> Tensor:
         """Subtracts each channel's mean: the batch's in training, the stored one otherwise."""
-        mean = self._get(f"{name}/ma_mu", WeightSpec((self.channels(x),), ZEROS, Role.MEAN))
-        if self.training:
-            mean, variance = self._batch_moments(x)
-            self._measured({f"{name}/ma_mu": mean})
-            mean = self._pooled(mean, variance)[0]
-        return x - self._backend.per_channel(mean, x)
+        stored = self._statistics({f"{name}/ma_mu": WeightSpec((self.channels(x),), ZEROS, Role.MEAN)})
+        if stored:
+            return x - self._backend.per_channel(stored[0], x)
+        moments = batch_moments(self._backend, x)
+        self._measured({f"{name}/ma_mu": moments[0]})
+        return x - self._backend.per_channel(pooled(self._context, moments)[0], x)
 
     @_layer(ChannelUse.KEEP)
     def relu(self, x: Tensor, leak: float = 0.0) -> Tensor:
         return tf.nn.leaky_relu(x, leak) if leak else tf.nn.relu(x)
 
     @_layer(ChannelUse.KEEP)
-    def max_pool(self, x: Tensor, size: int = 2, stride: int = 2) -> Tensor:
-        return self._backend.max_pool(x, size, stride)
+    def gelu(self, x: Tensor, approximate: bool = False) -> Tensor:
+        return tf.nn.gelu(x, approximate)
 
     @_layer(ChannelUse.KEEP)
-    def average_pool(self, x: Tensor, size: int = 2, stride: int = 2) -> Tensor:
-        return self._backend.in_layout(lambda x, layout: tf.nn.avg_pool2d(x, size, stride, "SAME", layout), x)
+    def silu(self, x: Tensor) -> Tensor:
+        return x * tf.sigmoid(x)
+
+    @_layer(ChannelUse.KEEP)
+    def max_pool(self, x: Tensor, size: int = 2, stride: int = 2, padding: int | None = None) -> Tensor:
+        """`padding` is pixels on every side, as in PyTorch. Without it, the padding is TensorFlow's SAME."""
+        return self._backend.max_pool(x, size, stride, padding)
+
+    @_layer(ChannelUse.KEEP)
+    def average_pool(self, x: Tensor, size: int = 2, stride: int = 2, padding: int | None = None) -> Tensor:
+        """As `max_pool`. The zeros of a `padding` count in the average."""
+        return self._backend.average_pool(x, size, stride, padding)
 
     @_layer(ChannelUse.KEEP)
     def global_pool(self, x: Tensor, maximum: bool = False) -> Tensor:
@@ -267,11 +328,10 @@ class Layers:
         """In training, zeroes each number with probability `rate`."""
         if self._context.random is None:
             return x
-        shape = list(self._backend.as_last(x).shape[1:])
-        # Raw bits: XLA makes floats of them differently from TensorFlow's own kernels.
-        bits = functools.partial(tf.random.stateless_uniform, minval=None, maxval=None, dtype=tf.int32)
-        kept = self._context.random.draw(bits, self._prefix + name, x.shape[0], shape) >= round((rate - 0.5) * 2**32)
-        return x * self._backend.from_last(tf.cast(kept, x.dtype) / (1 - rate))
+        factors = self._context.random.dropout_factors(
+            self._prefix + name, self._backend.as_last(x).shape, rate, x.dtype
+        )
+        return x * self._backend.from_last(factors)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Joins the parts' channels, in order."""

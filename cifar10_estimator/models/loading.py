@@ -1,43 +1,62 @@
 """From --model's name to a Model."""
 
-import importlib
+import functools
 import inspect
 import os
 import pkgutil
-import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from cifar10_estimator.config.models import MODELS
+from cifar10_estimator.config import references
+from cifar10_estimator.config.models import KERAS_APPLICATION, KERAS_FILE, MODELS
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.manifest import Shape
-from cifar10_estimator.errors import UserError, first_line, where_raised
+from cifar10_estimator.errors import UserError
 from cifar10_estimator.models.adapters import model_of
+from cifar10_estimator.models.classification import Loss
 from cifar10_estimator.models.contract import Model
 from cifar10_estimator.models.network import Gan, Network
 
 
-def _users_class(name: str) -> type[Network | Gan]:
-    module_name, _, class_name = name.rpartition(":")
-    folder = os.getcwd()
-    if module_name.endswith(".py"):
-        folder, module_name = str(Path(module_name).resolve().parent), Path(module_name).stem
-    if folder not in sys.path:
-        sys.path.append(folder)
-    try:
-        found = getattr(importlib.import_module(module_name), class_name)
-    except Exception as error:  # the module is the user's own code
-        raise UserError(
-            f"--model={name} cannot be loaded{where_raised(error)} ({type(error).__name__}: {first_line(error)}); "
-            "correct it, run from its folder, or set PYTHONPATH."
-        ) from None
+def _keras_model(
+    config: Config, shape: Shape, classes: int, loss: Loss, kept: Path | None, build: Callable[..., Any] | None = None
+) -> Model:
+    from cifar10_estimator.compat.keras import building
+    from cifar10_estimator.models.keras import sources
+    from cifar10_estimator.models.keras.adapter import KerasModel
+
+    name = config.model
+    with building(config.seed or 0):
+        if build:
+            model = sources.built(name, build, shape, classes)
+        elif kept and kept.is_file():
+            model = sources.saved(kept)
+        elif name.startswith(KERAS_APPLICATION):
+            model = sources.application(name, shape, classes, config.keras_weights)
+        else:
+            model = sources.saved(Path(name).expanduser())
+        return KerasModel(model, config, shape, classes, loss)
+
+
+def create_model(
+    config: Config, shape: Shape, num_classes: int, loss: Loss | None = None, kept: Path | None = None
+) -> Model:
+    """`kept` is where a job may have what `Model.keep_source` wrote."""
+    name, loss = config.model, loss or Loss(config.label_smoothing)
+    if name in MODELS:
+        return model_of(pkgutil.resolve_name(MODELS[name].network)(config, shape, num_classes), loss)
+    os.environ.setdefault("KERAS_BACKEND", "tensorflow")  # before the user's module imports Keras
+    if name.startswith(KERAS_APPLICATION) or name.endswith(KERAS_FILE):
+        return _keras_model(config, shape, num_classes, loss, kept)
+    found = references.load(name, "--model")
+    if inspect.isroutine(found) or isinstance(found, functools.partial):
+        return _keras_model(config, shape, num_classes, loss, None, found)
     if not (isinstance(found, type) and issubclass(found, Network | Gan)):
-        raise UserError(f"{name} is not a network; subclass cifar10_estimator.Network or cifar10_estimator.Gan.")
+        raise UserError(
+            f"{name} is not a network; subclass cifar10_estimator.Network or cifar10_estimator.Gan, or name a function "
+            "of shape and num_classes that returns a Keras model."
+        )
     if inspect.isabstract(found):
         raise UserError(f"{name} is incomplete; define {' and '.join(sorted(found.__abstractmethods__))}.")
-    return found
-
-
-def create_model(config: Config, shape: Shape, num_classes: int) -> Model:
-    name = config.model
-    kind = pkgutil.resolve_name(MODELS[name].network) if name in MODELS else _users_class(name)
-    return model_of(kind(config, shape, num_classes))
+    return model_of(found(config, shape, num_classes), loss)

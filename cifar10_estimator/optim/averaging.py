@@ -1,6 +1,6 @@
 """Moving averages: of batch norm's statistics, and under --moving-average-decay of the weights."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,16 +11,16 @@ from cifar10_estimator.optim.contract import RunOutline, State, Step, StepExtens
 
 
 def update_moving_averages(
-    state: State, values: Tensors, decay: float, step: Tensor, loaded: Collection[str] = ()
+    state: State, values: Tensors, decay: float, step: Tensor, fixed_decays: Mapping[str, float] | None = None
 ) -> Tensors:
     """The decay rises from 0, so an average never remembers its initial value, and soon forgets early steps.
 
-    Those that were `loaded` from a trained model have an initial value worth keeping, and get `decay` throughout.
+    One with an initial value worth keeping, as from a trained model, has a fixed decay instead.
     """
-    step = tf.cast(step, tf.float32)
+    step, fixed = tf.cast(step, tf.float32), fixed_decays or {}
     share = 1 - tf.minimum(decay, step / (step + 9))
     return {
-        name: state[name] - (1 - decay if name in loaded else share) * (state[name] - value)
+        name: state[name] - (1 - fixed[name] if name in fixed else share) * (state[name] - value)
         for name, value in values.items()
     }
 

@@ -20,11 +20,12 @@ class Optimizer(GradientTransform):
     slots: tuple[str, ...] = ()  # each has its weight's shape, and starts at zero
     decouples_weight_decay = False
 
-    def __init__(self, momentum: float) -> None:
+    def __init__(self, momentum: float = 0.9) -> None:
         self.momentum = momentum
 
     @abstractmethod
-    def move(self, gradient: Tensor, weight: Tensor, slots: Sequence[Tensor], rate: Tensor) -> Move: ...
+    def move(self, gradient: Tensor, weight: Tensor, slots: Sequence[Tensor], rate: Tensor) -> Move:
+        """What to subtract from the weight, and the new values of its slots."""
 
     def init(self, weights: Values) -> Values:
         zero = np.float32(0)

@@ -1,5 +1,6 @@
-"""The learning rate and the weight decay, as functions of the number of steps taken."""
+"""The learning rate, the weight decay and the gradients' scale, as functions of the number of steps taken."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.choices import Schedule
 from cifar10_estimator.config.schema import ScheduleSettings, UpdateSettings
+from cifar10_estimator.config.values import points_of
+from cifar10_estimator.optim.users import users_schedule
 
 _ONE_CYCLE_RISE = 0.25
 
@@ -75,3 +78,19 @@ def weight_decay(settings: UpdateSettings, step: Tensor) -> Tensor:
         return tf.constant(settings.weight_decay, tf.float32)
     drops = tf.cast(step // settings.weight_decay_steps, tf.float32)
     return settings.weight_decay * settings.weight_decay_rate**drops
+
+
+def gradient_scale(given: float | str) -> Callable[[Tensor], Tensor]:
+    """Between its points a schedule runs in straight lines, and beyond them it stays level."""
+    if not isinstance(given, str):
+        return lambda step: given
+    if not (points := points_of(given)):
+        return users_schedule(given, "--gradient-scale")
+
+    def scale(step: Tensor) -> Tensor:
+        step, value = tf.cast(step, tf.float64), tf.constant(points[0][1], tf.float64)
+        for (begin, before), (end, after) in itertools.pairwise(points):
+            value += (after - before) * tf.clip_by_value((step - begin) / (end - begin), 0, 1)
+        return tf.cast(value, tf.float32)
+
+    return scale

@@ -1,12 +1,24 @@
 """What happens to gradients on their way to the optimiser."""
 
+from collections import ChainMap
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.errors import UserError
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.optim.contract import Coupling, GradientTransform, State, Step, Tensors
 from cifar10_estimator.towers.packing import Bucket, on_device_of, squared_norm
+
+
+def joined_state(*parts: Values) -> Values:
+    state: Values = {}
+    for part in parts:
+        for name in state.keys() & part.keys():
+            raise UserError(f"Two parts of the update both keep {name}; give your transform's state another name.")
+        state |= part
+    return state
 
 
 class Chain(GradientTransform):
@@ -17,7 +29,7 @@ class Chain(GradientTransform):
         self.coupling = max((transform.coupling for transform in self._transforms), default=Coupling.ELEMENTWISE)
 
     def init(self, weights: Values) -> Values:
-        return {name: value for transform in self._transforms for name, value in transform.init(weights).items()}
+        return joined_state(*(transform.init(weights) for transform in self._transforms))
 
     def update(self, gradients: Tensors, state: State, weights: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         changes: Tensors = {}
@@ -28,6 +40,39 @@ class Chain(GradientTransform):
 
     def kind_of(self, weight: str, rank: int) -> Hashable:
         return tuple(transform.kind_of(weight, rank) for transform in self._transforms)
+
+
+@dataclass
+class OnWorker(GradientTransform):
+    """Each of `workers` has its own copy of a transform's state, and this is worker `index`."""
+
+    transform: GradientTransform
+    names: Sequence[str] = ()  # of its state
+    index: int = 0
+    workers: int = 1
+
+    def _name_on(self, worker: int, name: str) -> str:
+        return f"{name}/worker_{worker}" if worker else name
+
+    def names_on(self, worker: int) -> list[str]:
+        return [self._name_on(worker, name) for name in self.names]
+
+    def init(self, weights: Values) -> Values:
+        first = self.transform.init(weights)
+        return {self._name_on(worker, name): value for worker in range(self.workers) for name, value in first.items()}
+
+    def update(self, gradients: Tensors, state: State, weights: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+        """The new state has all of this worker's entries."""
+        own = {
+            name: state[self._name_on(self.index, name)]
+            for name in self.names
+            if self._name_on(self.index, name) in state
+        }
+        gradients, changes = self.transform.update(gradients, ChainMap(own, cast(Tensors, state)), weights, step)
+        return gradients, {self._name_on(self.index, name): value for name, value in (own | changes).items()}
+
+    def kind_of(self, weight: str, rank: int) -> Hashable:
+        return self.transform.kind_of(weight, rank)
 
 
 @dataclass
@@ -58,11 +103,12 @@ class WeightDecay(GradientTransform):
 
 @dataclass
 class Scale(GradientTransform):
-    factor: float
+    factor: Callable[[Tensor], Tensor]  # of the step's number
     coupling = Coupling.ELEMENTWISE
 
     def update(self, gradients: Tensors, state: State, weights: Tensors, step: Step) -> tuple[Tensors, Tensors]:
-        return {name: gradient * self.factor for name, gradient in gradients.items()}, {}
+        factor = self.factor(step.number)
+        return {name: gradient * factor for name, gradient in gradients.items()}, {}
 
     def kind_of(self, weight: str, rank: int) -> Hashable:
         return None
@@ -85,16 +131,17 @@ class ClipByGlobalNorm(GradientTransform):
 class AddNoise(GradientTransform):
     """Gaussian noise that depends only on `key` and the step, so that every replica adds the same."""
 
-    deviation: float
+    deviation: Callable[[Tensor], Tensor]  # of the step's number
     key: int  # its low 16 bits are free for the bucket's number
     buckets: Sequence[Bucket]  # each is one draw
     coupling = Coupling.PER_WEIGHT
 
     def update(self, gradients: Tensors, state: State, weights: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         noise: Tensors = {}
+        deviation = self.deviation(step.number)
         for number, bucket in enumerate(self.buckets):
             if here := [name for name in bucket.shapes if name in gradients]:
                 with on_device_of(gradients[here[0]]):
                     seed = tf.stack([tf.constant(self.key | number, tf.int64), step.number])
-                    noise |= bucket.unpack(tf.random.stateless_normal([sum(bucket.sizes)], seed, stddev=self.deviation))
+                    noise |= bucket.unpack(tf.random.stateless_normal([sum(bucket.sizes)], seed, stddev=deviation))
         return {name: gradient + noise[name] for name, gradient in gradients.items()}, {}

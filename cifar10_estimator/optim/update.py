@@ -4,18 +4,36 @@ import functools
 import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.config.fields import flag_name
 from cifar10_estimator.config.schema import UpdateSettings
 from cifar10_estimator.config.tables import OPTIMIZERS, look_up
-from cifar10_estimator.models.contract import Values, mask_name
+from cifar10_estimator.models.contract import Values, mask_name, trainable_shapes
 from cifar10_estimator.optim import schedules
 from cifar10_estimator.optim.averaging import update_moving_averages
-from cifar10_estimator.optim.contract import Coupling, GradientTransform, State, Step, StepExtension, Tensors
-from cifar10_estimator.optim.transforms import AddNoise, Chain, ClipByGlobalNorm, Scale, WeightDecay
+from cifar10_estimator.optim.contract import (
+    Coupling,
+    GradientTransform,
+    RunOutline,
+    State,
+    Step,
+    StepExtension,
+    Tensors,
+)
+from cifar10_estimator.optim.transforms import (
+    AddNoise,
+    Chain,
+    ClipByGlobalNorm,
+    OnWorker,
+    Scale,
+    WeightDecay,
+    joined_state,
+)
+from cifar10_estimator.optim.users import UsersTransform
 from cifar10_estimator.towers.packing import make_buckets, squared_norm
 
 
@@ -23,6 +41,7 @@ class Prepared(NamedTuple):
     original: Tensors  # <variable>_ORG
     gradients: Tensors  # for the sum over workers
     scalars: Tensors
+    state: Tensors  # this worker's own, anew
 
 
 class Updated(NamedTuple):
@@ -34,12 +53,12 @@ class Updated(NamedTuple):
 @dataclass(frozen=True)
 class Update:
     decay: WeightDecay
-    on_worker: GradientTransform  # it has no state, as only the chief's would be saved
+    on_worker: OnWorker
     on_sum: GradientTransform
     optimizer: GradientTransform
     extensions: Sequence[StepExtension]
     statistics_decay: float
-    loaded_statistics: frozenset[str] = frozenset()  # from a warm start
+    fixed_decays: Mapping[str, float]  # of the statistics that have one
 
     @property
     def coupling(self) -> Coupling:
@@ -52,8 +71,13 @@ class Update:
 
     def init(self, weights: Values) -> Values:
         """All state besides the weights, given the trainable ones."""
-        owners: list[GradientTransform | StepExtension] = [self.on_sum, self.optimizer, *self.extensions]
-        return {name: value for owner in owners for name, value in owner.init(weights).items()}
+        owners: list[GradientTransform | StepExtension] = [
+            self.on_worker,
+            self.on_sum,
+            self.optimizer,
+            *self.extensions,
+        ]
+        return joined_state(*(owner.init(weights) for owner in owners))
 
     def kind_of(self, weight: str, rank: int) -> Hashable:
         parts: list[GradientTransform | StepExtension] = [self.decay, self.on_worker, self.on_sum, self.optimizer]
@@ -84,17 +108,22 @@ class Update:
         """On each worker, from the average of its towers' gradients."""
         weights = {name: state[name] for name in gradients}
         original, _ = self.decay.update(self._of_stored_weights(gradients, state, weights), state, weights, step)
-        prepared, _ = self.on_worker.update(original, state, weights, step)
-        return Prepared(original, prepared, {"gradient_norm/ORG": tf.sqrt(squared_norm(original.values()))})
+        prepared, own = self.on_worker.update(original, state, weights, step)
+        return Prepared(original, prepared, {"gradient_norm/ORG": tf.sqrt(squared_norm(original.values()))}, own)
 
-    def apply(self, state: State, gradients: Tensors, statistics: Tensors, step: Step) -> Updated:
-        """Once, from the workers' average: the new weights, slots and moving statistics."""
+    def apply(
+        self, state: State, gradients: Tensors, statistics: Tensors, step: Step, of_workers: Tensors | None = None
+    ) -> Updated:
+        """Once, from the workers' average: the new weights, slots and moving statistics.
+
+        `of_workers` is the state that `prepare` gave. It joins the changes, unless the update is skipped.
+        """
         weights = {name: state[name] for name in gradients}
         modified, changes = self.on_sum.update(gradients, state, weights, step)
         norm = step.global_norm(modified)
         moves, slots = self.optimizer.update(modified, state, weights, step)
         weights = {name: weight - moves[name] for name, weight in weights.items()}
-        changes = changes | slots | weights
+        changes = (of_workers or {}) | changes | slots | weights
         if_skipped: Tensors = {}
         for extension in self.extensions:
             if not extension.periodic:
@@ -107,11 +136,16 @@ class Update:
                 name: tf.where(finite, changes.get(name, state[name]), if_skipped.get(name, state[name]))
                 for name in changes | if_skipped
             }
-        changes |= update_moving_averages(state, statistics, self.statistics_decay, step.number, self.loaded_statistics)
+        changes |= update_moving_averages(state, statistics, self.statistics_decay, step.number, self.fixed_decays)
         return Updated(changes, modified, {"gradient_norm/MODIFIED": norm})
 
     def scalars(self, state: State, steps_taken: Tensor) -> Tensors:
         return {tag: value for each in self.extensions for tag, value in each.scalars(state, steps_taken).items()}
+
+
+class StatisticsDecay(NamedTuple):
+    usual: float
+    loaded: Collection[str]  # the statistics that a warm start gave
 
 
 class NoiseSource(NamedTuple):
@@ -127,11 +161,14 @@ def _noise(
     decayed: Collection[str],
     extensions: Sequence[StepExtension],
 ) -> AddNoise:
-    deviation = settings.noise_multiplier * (settings.per_example_clip or 0) * settings.gradient_scale / source.examples
+    size, scale = (
+        settings.noise_multiplier * (settings.per_example_clip or 0),
+        schedules.gradient_scale(settings.gradient_scale),
+    )
     state = {name for extension in extensions for name in extension.init(blank(shapes))}
     # Another grouping would give a seed other noise than it has had.
     buckets = make_buckets(shapes, lambda name: (name in decayed, mask_name(name) in state))
-    return AddNoise(deviation, source.seed << 32 | source.stream << 16, buckets)
+    return AddNoise(lambda step: size * scale(step) / source.examples, source.seed << 32 | source.stream << 16, buckets)
 
 
 def blank(shapes: Mapping[str, tuple[int, ...]]) -> Values:
@@ -139,28 +176,49 @@ def blank(shapes: Mapping[str, tuple[int, ...]]) -> Values:
     return {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes.items()}
 
 
+def _optimizer(settings: UpdateSettings) -> Any:
+    if ":" in settings.optimizer:
+        return UsersTransform(settings.optimizer, "--optimizer", momentum=settings.momentum)
+    return look_up(OPTIMIZERS, settings.optimizer, "--optimizer")(settings.momentum)
+
+
 def make_update(
     settings: UpdateSettings,
-    shapes: Mapping[str, tuple[int, ...]],
+    run: RunOutline,
     extensions: Sequence[StepExtension],
-    statistics_decay: float,
     noise: NoiseSource,
+    statistics: StatisticsDecay,
+    worker: tuple[int, int] = (0, 1),
 ) -> Update:
-    """`shapes` are the trainable weights'."""
-    optimizer = look_up(OPTIMIZERS, settings.optimizer, "--optimizer")(settings.momentum)
+    """`worker` is this one's index, and how many there are."""
+    specs, shapes, optimizer = run.model.weights, trainable_shapes(run.model), _optimizer(settings)
     decayed = {name for name in shapes if settings.weight_decay and re.search(settings.weight_decay_pattern, name)}
+    learning = {name for name in decayed if specs[name].has_gradient}
     decay, decoupled = functools.partial(schedules.weight_decay, settings), optimizer.decouples_weight_decay
-    return Update(
-        decay=WeightDecay(() if decoupled else decayed, decay),
-        on_worker=Chain(Scale(settings.gradient_scale) if settings.gradient_scale != 1 else None),
+
+    def users(setting: str) -> list[GradientTransform]:
+        return [
+            UsersTransform(each, flag_name(setting), run.dtype == tf.float16) for each in getattr(settings, setting)
+        ]
+
+    scale = Scale(schedules.gradient_scale(settings.gradient_scale)) if settings.gradient_scale != 1 else None
+    on_worker = Chain(scale, *users("worker_transforms"))
+    update = Update(
+        decay=WeightDecay(() if decoupled else learning, decay),
+        on_worker=OnWorker(on_worker, list(on_worker.init(blank(shapes))), *worker),
         on_sum=Chain(
             _noise(settings, noise, shapes, decayed, extensions) if settings.noise_multiplier else None,
+            *users("gradient_transforms"),
             ClipByGlobalNorm(settings.clip_gradient_norm) if settings.clip_gradient_norm else None,
         ),
-        optimizer=Chain(optimizer, WeightDecay(decayed, decay, decoupled=True) if decoupled else None),
+        optimizer=Chain(optimizer, WeightDecay(learning, decay, decoupled=True) if decoupled else None),
         extensions=extensions,
-        statistics_decay=statistics_decay,
+        statistics_decay=statistics.usual,
+        fixed_decays=dict.fromkeys(statistics.loaded, statistics.usual)
+        | {name: spec.decay for name, spec in specs.items() if spec.decay is not None},
     )
+    joined_state(dict.fromkeys(specs, np.zeros(())), update.init(blank(shapes)))  # raises if a name is taken twice
+    return update
 
 
 def owner_of(name: str, weights: Collection[str]) -> str:

@@ -11,8 +11,9 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.choices import GradientMethod
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.models.adapters import LOGITS, ClassifierModel, cross_entropy
+from cifar10_estimator.models.adapters import ClassifierModel
 from cifar10_estimator.models.backend import Backend
+from cifar10_estimator.models.classification import LOGITS, cross_entropy
 from cifar10_estimator.models.contract import Context, Tap, masks_in, trainable_shapes
 from cifar10_estimator.models.network import Network
 from cifar10_estimator.per_example import layerwise

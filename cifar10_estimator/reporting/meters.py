@@ -87,7 +87,10 @@ class Meters:
     def running_figures(self) -> dict[str, float]:
         """By TensorBoard tag."""
         noise = {"gradient_noise/scale": self._noise.value} if self._noise.value else {}
-        return {f"{tag}_moving": mean.value for tag, mean in self._moving.items()} | noise | self._skips
+        moving = {f"{tag}_moving": mean.value for tag, mean in self._moving.items()}
+        # Under the validation's tag, so that TensorBoard draws both in one chart.
+        accuracy = {"accuracy": 1 - moving["train_error_moving"]} if "train_error_moving" in moving else {}
+        return moving | accuracy | noise | self._skips
 
     def totals(self) -> dict[str, Any]:
         """Of the whole run."""

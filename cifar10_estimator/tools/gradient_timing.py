@@ -11,7 +11,8 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.dataset import open_dataset
-from cifar10_estimator.models.adapters import LOGITS, ClassifierModel, cross_entropy
+from cifar10_estimator.models.adapters import ClassifierModel
+from cifar10_estimator.models.classification import LOGITS, cross_entropy
 from cifar10_estimator.models.contract import Context, initial_weights, trainable_shapes
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.per_example.methods import per_example_gradient_norms, per_example_gradients

@@ -9,7 +9,8 @@ from cifar10_estimator import console
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import replacing, write_csv
-from cifar10_estimator.models.adapters import ClassifierModel, cross_entropy
+from cifar10_estimator.models.adapters import ClassifierModel
+from cifar10_estimator.models.classification import cross_entropy
 from cifar10_estimator.per_example.methods import per_example_gradient_norms
 from cifar10_estimator.reporting import pictures
 from cifar10_estimator.tools.trained import TrainedModel
@@ -21,7 +22,10 @@ logger = logging.getLogger(__name__)
 def score(trained: TrainedModel, subset: str, output: Path, shown: int, method: str, memory_mb: float) -> None:
     model, names, batch = trained.model, trained.data.class_names, trained.config.eval_batch_size
     if not isinstance(model, ClassifierModel):
-        raise UserError("This job holds a GAN, which has no labels to score; give a classifier's --job-dir.")
+        held = (
+            "a GAN, which has no labels to score" if model.is_gan else "a Keras model, which `gradients` cannot follow"
+        )
+        raise UserError(f"This job holds {held}; give the --job-dir of a classifier in our layers.")
     examples = trained.subset(subset)
     prepare_eager(trained.devices)
     weights = {name: tf.constant(value) for name, value in trained.weights_with_masks().items()}

@@ -1,7 +1,6 @@
 """A job's trained model, opened from its directory alone."""
 
 import dataclasses
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,15 +14,15 @@ from cifar10_estimator.data.dataset import open_dataset
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.input_fn import evaluation_input, plain_input_errors
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.export import litert
+from cifar10_estimator.export import litert, onnx
 from cifar10_estimator.export.saved_model import export_saved_model, exported_weights
 from cifar10_estimator.files import replacing
 from cifar10_estimator.jobs.best import LATEST, choose_checkpoint
-from cifar10_estimator.jobs.directory import data_differences, read_history, read_job
+from cifar10_estimator.jobs.directory import MODEL_FILE, data_differences, read_history, read_job
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import Values, mask_name
 from cifar10_estimator.models.loading import create_model
-from cifar10_estimator.towers.devices import choose_devices, count_gpus
+from cifar10_estimator.towers.devices import choose_devices, count_gpus, fitted_to
 from cifar10_estimator.towers.inference import Classifier
 from cifar10_estimator.training.estimator.building import inference_estimator
 
@@ -39,10 +38,16 @@ class TrainedModel:
         # How the job happened to run says nothing of the machine that opens it.
         defaults = {name: getattr(Config, name) for name in settings_with(Trait.OF_MACHINE)}
         self.config = dataclasses.replace(config, **defaults | settings)
-        self.model = create_model(self.config, self.data.shape, len(self.data.class_names))
         self.checkpoint, self.stored = choose_checkpoint(job_dir, checkpoint)
         self.step = int(self.stored["global_step"])
-        self.devices = choose_devices(self.config, warn=self._towers_were_asked_for)
+        devices = choose_devices(self.config, warn=self._towers_were_asked_for)
+        self.model = create_model(self.config, self.data.shape, len(self.data.class_names), kept=job_dir / MODEL_FILE)
+        for name, spec in self.model.weights.items():
+            if name not in self.stored or self.stored[name].shape != spec.shape:
+                raise UserError(
+                    f"{job_dir} has no weights that fit {name} of {config.model}; restore that model's code."
+                )
+        self.devices = fitted_to(self.model, devices)
         self.classifier = Classifier(self.model, len(self.data.class_names), self.devices)
 
     def subset(self, name: str) -> Examples:
@@ -53,26 +58,15 @@ class TrainedModel:
             raise UserError(f"The model was trained on other data: {difference}; correct --data-dir.")
         return dataset.subsets[name]
 
-    def _input_fn(self, examples: Examples) -> Any:
-        return lambda: evaluation_input(examples, self.config.eval_batch_size, self.data.shape)
-
-    def evaluate(self, examples: Examples) -> dict[str, Any]:
-        # Estimator writes summaries of every evaluation; the job directory may be read-only.
-        with tempfile.TemporaryDirectory() as scratch, plain_input_errors():
-            estimator = inference_estimator(self.classifier, Path(scratch), self.stored)
-            metrics = estimator.evaluate(self._input_fn(examples), checkpoint_path=self.checkpoint.name)
-        return {
-            "global_step": self.step,
-            "accuracy": float(metrics["accuracy"]),
-            "loss": float(metrics["loss"]),
-            "eval_examples": int(metrics["examples"]),
-        }
-
-    def probabilities(self, examples: Examples) -> Iterator[np.ndarray]:
+    def predictions(self, examples: Examples) -> Iterator[dict[str, np.ndarray]]:
+        """A batch at a time: classes, probabilities and logits."""
         estimator = inference_estimator(self.classifier, self.checkpoint.parent, self.stored)
         with plain_input_errors():
-            for one in estimator.predict(self._input_fn(examples), checkpoint_path=self.checkpoint.name):
-                yield one["probabilities"]
+            yield from estimator.predict(
+                lambda: evaluation_input(examples, self.config.eval_batch_size, self.data.shape),
+                checkpoint_path=self.checkpoint.name,
+                yield_single_examples=False,
+            )
 
     def weights_with_masks(self) -> Values:
         weights = inference_weights(self.model, self.stored)
@@ -86,9 +80,19 @@ class TrainedModel:
         if kind is ExportFormat.SAVED_MODEL:
             return export_saved_model(self.model, self.data, self.exported_weights(), target or folder / str(self.step))
         if self.model.is_gan:
-            raise UserError("Only classifiers export to LiteRT; drop --format.")
-        target = target or folder / f"model-{self.step}{'-int8' if quantize else ''}.tflite"
-        content = litert.convert(self.model, self.exported_weights(), self.subset(Subset.TRAIN) if quantize else None)
+            raise UserError(f"Only classifiers export with --format={kind}; drop it.")
+        target = target or folder / f"model-{self.step}{'-int8' if quantize else ''}.{kind}"
+        if kind is ExportFormat.KERAS:
+            if not hasattr(self.model, "save"):
+                raise UserError(f"--format=keras gives back a Keras model, and {self.model.name} is none; drop it.")
+            self.model.save(target, self.exported_weights())
+            return target
+        if kind is ExportFormat.ONNX:
+            content = onnx.convert(self.model, self.exported_weights(), self.data.class_names)
+        else:
+            content = litert.convert(
+                self.model, self.exported_weights(), self.subset(Subset.TRAIN) if quantize else None
+            )
         with replacing(target) as scratch:
             scratch.write_bytes(content)
         return target

@@ -15,6 +15,7 @@ from cifar10_estimator.data.threads import count_cores
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.kernels.build import library
 from cifar10_estimator.models.backend import Backend
+from cifar10_estimator.models.contract import Model
 from cifar10_estimator.towers import xla
 from cifar10_estimator.towers.packing import BUCKET_FLOATS
 
@@ -151,6 +152,17 @@ def choose_devices(
     return Devices(
         settings, towers, host, on_gpus, VariableStrategy(strategy), execution, compiles, backend, tuple(servers)
     )
+
+
+def fitted_to(model: Model, devices: Devices) -> Devices:
+    """With the channels last, if the model needs that."""
+    if not (devices.backend.channels_first and model.channels_first_fault):
+        return devices
+    if devices.settings.data_format == DataFormat.CHANNELS_FIRST:
+        raise UserError(
+            f"--data-format=channels_first does not suit --model={model.name}: {model.channels_first_fault}; drop it."
+        )
+    return replace(devices, backend=replace(devices.backend, channels_first=False))
 
 
 def _threads(devices: Devices) -> tuple[int, int]:

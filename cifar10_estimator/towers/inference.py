@@ -11,7 +11,7 @@ import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf, v1
 from cifar10_estimator.data.contract import IMAGE
-from cifar10_estimator.models.adapters import LOGITS
+from cifar10_estimator.models.classification import LOGITS
 from cifar10_estimator.models.contract import Context, Model, Values
 from cifar10_estimator.towers.averaging import run_towers
 from cifar10_estimator.towers.devices import Devices, session_config

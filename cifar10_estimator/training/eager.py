@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from cifar10_estimator.compat import tf
 from cifar10_estimator.config.choices import Execution
 from cifar10_estimator.jobs import checkpoints
-from cifar10_estimator.towers.devices import prepare_eager
 from cifar10_estimator.training.callbacks.standard import make_loop
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.loop import Metrics
@@ -16,7 +15,6 @@ from cifar10_estimator.training.step import StepResult, TrainingStep
 
 
 def train_eagerly(plan: Plan, validate: Callable[[int], Metrics | None], callbacks: Sequence[Callback] = ()) -> None:
-    prepare_eager(plan.devices)
     newest, variables = checkpoints.newest_whole(plan.job_dir), create_variables(plan)
     variables.write(starting_values(plan, newest[1] if newest else None))
     step: Callable[..., StepResult] = TrainingStep(plan, variables)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cifar10_estimator.errors import Interrupted, UserError
-from cifar10_estimator.jobs import checkpoints
+from cifar10_estimator.jobs import checkpoints, directory
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.training.contract import Callback, Run, StepReport
 from cifar10_estimator.training.signals import stop, stopping_if_output_closes
@@ -151,6 +151,8 @@ class Loop(Run):
         if read_step and self._storage.is_chief:
             self._step = read_step()
         self.evaluate()
+        if self.is_stopped and self._storage.is_chief:
+            directory.record_stop(self._storage.job_dir, self._step)
 
     def close(self) -> None:
         """It may be called more than once."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,24 +10,27 @@ from pathlib import Path
 import numpy as np
 
 from cifar10_estimator.compat import Tensor
+from cifar10_estimator.config import references
 from cifar10_estimator.config.choices import Execution
-from cifar10_estimator.config.fields import flag_name
-from cifar10_estimator.config.schema import Config
+from cifar10_estimator.config.fields import Trait, flag_name
+from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.data.batches import Batches, InputShard
 from cifar10_estimator.data.dataset import DataSet, open_dataset
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs.directory import read_history
+from cifar10_estimator.jobs.directory import MODEL_FILE, read_history
 from cifar10_estimator.jobs.extensions import create_extensions
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.jobs.resuming import Job
 from cifar10_estimator.jobs.warm_start import loaded_statistics
+from cifar10_estimator.models.classification import Loss
 from cifar10_estimator.models.contract import Model, trainable_shapes
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.optim.contract import RunOutline, Step
 from cifar10_estimator.optim.schedules import LearningRate
-from cifar10_estimator.optim.update import NoiseSource, Update, make_update
-from cifar10_estimator.towers.devices import Devices, choose_devices
+from cifar10_estimator.optim.update import NoiseSource, StatisticsDecay, Update, make_update
+from cifar10_estimator.towers.devices import Devices, choose_devices, fitted_to, prepare_eager
 from cifar10_estimator.towers.inference import Classifier
+from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.strategy import Strategy
 
 _MOST_PIXELS_FOR_INITIALISERS = 2**28
@@ -63,6 +66,12 @@ class Plan:
     @property
     def steps_per_epoch(self) -> float:
         return len(self.dataset.subsets[self.config.train_subset]) / self.examples_per_step
+
+    @property
+    def steps_per_evaluation(self) -> int | None:
+        config = self.config
+        epochs = config.eval_every_epochs or (1 if config.early_stopping_patience else 0)
+        return config.eval_every_steps or (max(1, round(epochs * self.steps_per_epoch)) if epochs else None)
 
     @property
     def _extra_steps(self) -> float:
@@ -103,15 +112,23 @@ class Plan:
     @cached_property
     def batches(self) -> Batches:
         config = self.config
-        return Batches(self.dataset, config.train_subset, self.shard, self.seed, config.use_distortion_for_training)
+        return Batches(
+            self.dataset, config.train_subset, self.shard, self.seed, config.use_distortion_for_training, config
+        )
 
     @cached_property
     def update(self) -> Update:
-        config = self.config
-        extensions = create_extensions(config, RunOutline(self.model, self.total_steps, self.devices.backend.dtype))
+        config, run = self.config, RunOutline(self.model, self.total_steps, self.devices.backend.dtype)
         noise = NoiseSource(self.seed, self.shard.part, self.shard.total)
-        update = make_update(config, trainable_shapes(self.model), extensions, config.batch_norm_decay, noise)
-        return replace(update, loaded_statistics=self.history.loaded_statistics or frozenset())
+        statistics = StatisticsDecay(config.batch_norm_decay, self.history.loaded_statistics or ())
+        worker = self.strategy.index, len(self.strategy.batch_sizes)
+        return make_update(config, run, create_extensions(config, run), noise, statistics, worker)
+
+    @cached_property
+    def callbacks(self) -> list[Callback]:
+        """The user's, from the settings. In a cluster they are the chief's alone."""
+        names = self.config.callbacks if self.strategy.is_chief else ()
+        return checked_callbacks([references.instance(name, "--callbacks", Callback) for name in names])
 
     @cached_property
     def rate_factors(self) -> dict[str, float]:
@@ -138,6 +155,30 @@ class Plan:
             yield examples.read(np.arange(first, len(examples), count))
 
 
+def checked_callbacks(callbacks: Sequence[Callback]) -> list[Callback]:
+    for callback in callbacks:
+        if Callback not in type(callback).__mro__:
+            raise UserError(f"{callback!r} is not a callback; pass an instance of a subclass of Callback.")
+    return list(callbacks)
+
+
+def _check_fit(config: Config, model: Model) -> None:
+    names = list(model.weights)
+    for setting in ("weight_decay_pattern", "param_histograms", "freeze"):
+        pattern = getattr(config, setting)
+        if names and not any(re.search(pattern, name) for name in names):
+            raise UserError(
+                f"{flag_name(setting)}={pattern} matches no variable; names look like {names[0]} and {names[-1]}."
+            )
+    for objective in model.objectives:
+        if not trainable_shapes(model, objective.prefix):
+            fix = f"narrow --freeze={config.freeze}" if config.freeze else "make some of them trainable"
+            raise UserError(f"--model={model.name} has no weights to train; {fix}.")
+    for setting in settings_with(Trait.NEEDS_LABELS) if model.is_gan else ():
+        if getattr(config, setting):
+            raise UserError(f"{flag_name(setting)} is for classifiers; drop it.")
+
+
 def make_plan(
     config: Config,
     devices: Devices | None = None,
@@ -145,18 +186,22 @@ def make_plan(
     dataset: DataSet | None = None,
     history: History | None = None,
 ) -> Plan:
-    """Give `history` where the job directory may be another machine's."""
+    """Give `history` where the job directory may be another machine's. `dataset` is used if it has the job's split."""
+    references.refuse_while_importing()
     history = history or (read_history(Path(config.job_dir)) if config.job_dir else History())
-    dataset = dataset or open_dataset(config, config.model, history.stratified)
-    model = create_model(config, dataset.spec.shape, len(dataset.spec.class_names))
-    names = list(model.weights)
-    for setting in ("weight_decay_pattern", "param_histograms"):
-        pattern = getattr(config, setting)
-        if not any(re.search(pattern, name) for name in names):
-            raise UserError(f"{flag_name(setting)}={pattern} matches no variable; names look like {names[0]}.")
-    strategy = strategy or Strategy([config.train_batch_size])
+    if not dataset or dataset.stratified != history.stratified:
+        dataset = open_dataset(config, config.model, history.stratified)
+    devices = devices or choose_devices(config)  # before a Keras model's variables open them
+    if devices.execution is not Execution.GRAPH:
+        prepare_eager(devices)
+    (shape, names), kept = (dataset.spec.shape, dataset.spec.class_names), Path(config.job_dir, MODEL_FILE)
+    loss = Loss.create(config, dataset.subsets[config.train_subset].labels, names)
+    model = create_model(config, shape, len(names), loss, kept if history.step else None)
+    _check_fit(config, model)
     if history.loaded_statistics is None:
         history = replace(history, loaded_statistics=loaded_statistics(model, config))
-    plan = Plan(config, dataset, model, devices or choose_devices(config), strategy, history)
-    plan.update  # noqa: B018 (raises before the job directory is touched)
+    plan = Plan(
+        config, dataset, model, fitted_to(model, devices), strategy or Strategy([config.train_batch_size]), history
+    )
+    plan.update, plan.callbacks  # noqa: B018 (they raise before the job directory is touched)
     return plan

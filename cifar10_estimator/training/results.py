@@ -15,6 +15,7 @@ from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.best import BEST, LATEST, beats_best, choose_checkpoint, read_best, record_best
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import Values
+from cifar10_estimator.reporting.metrics_file import MetricsFile
 from cifar10_estimator.reporting.samples import Sampler
 from cifar10_estimator.reporting.summaries import Summaries
 from cifar10_estimator.training.callbacks.progress import TOTALS_FILE
@@ -48,6 +49,7 @@ class Results(Exporter):
             f"step {step:,}  {name} accuracy {metrics['accuracy']:.2%}  loss {metrics['loss']:.4f}  "
             f"on {metrics['examples']:,} examples"
         )
+        MetricsFile(self._job_dir).add_evaluation(step, name, metrics["loss"], metrics["accuracy"])
         summaries = Summaries(self._job_dir / f"eval_{name}", shared=True)
         summaries.confusion(step, confusion_pairs(metrics), self._plan.dataset.spec.class_names)
         summaries.flush()

@@ -15,7 +15,8 @@ from cifar10_estimator.data.dataset import describe
 from cifar10_estimator.data.input_fn import plain_input_errors
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import directory, resuming
-from cifar10_estimator.models.contract import Model, trainable_shapes
+from cifar10_estimator.models.contract import Model, Role, trainable_shapes
+from cifar10_estimator.training.callbacks.early_stopping import has_stalled
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.eager import train_eagerly
 from cifar10_estimator.training.estimator.building import (
@@ -53,18 +54,31 @@ def announce(plan: Plan, step: int) -> None:
     name = config.model + (f"-{config.num_layers}" if model_record(config.model).has_depth else "")
     parameters = sum(map(math.prod, trainable_shapes(plan.model).values()))
     towers = f"{len(devices.towers)} {'GPU' if devices.on_gpus else 'CPU'} tower{'s' * (len(devices.towers) > 1)}"
+    frozen = sum(math.prod(spec.shape) for spec in plan.model.weights.values() if spec.role is Role.FROZEN)
     examples = len(plan.dataset.subsets[config.train_subset])
     describe(plan.dataset, config)
     logger.info(
-        f"{name}, {parameters:,} parameters, on {towers}: {plan.total_steps:,} steps of {plan.examples_per_step:g} "
+        f"{name}, {parameters:,} parameters{f' and {frozen:,} frozen' if config.freeze else ''}, on {towers}: "
+        f"{plan.total_steps:,} steps of {plan.examples_per_step:g} "
         f"over {examples:,} examples ({plan.epochs:.1f} epochs), seed {config.seed}."
     )
+    for warning in plan.model.warnings:
+        logger.warning(warning)
     if step >= plan.total_steps:
         logger.info(f"{plan.job_dir} is already at step {step:,}; raise --train-steps or --train-epochs to go on.")
     if (config.steps_per_call or 1) > 1 and plan.needs_single_steps:
         logger.warning(f"--steps-per-call has no effect with {plan.needs_single_steps}: each call takes one step.")
     if config.train_subset != Subset.TRAIN:
         logger.warning("the validation images are trained on, so only the test result measures generalisation.")
+
+
+def has_steps_left(plan: Plan, step: int, results: Results) -> bool:
+    """A run may have been stopped between a checkpoint and its validation, which early stopping must not miss."""
+    pace = plan.steps_per_evaluation
+    if plan.config.early_stopping_patience and pace and 0 < step < plan.total_steps and step % pace == 0:
+        results.validate(step)
+        return not has_stalled(plan, step)
+    return step < plan.total_steps
 
 
 def take_steps(plan: Plan, results: Results | None, callbacks: Sequence[Callback] = ()) -> None:
@@ -96,6 +110,6 @@ def train(config: Config, gan: bool | None = None, callbacks: Sequence[Callback]
     with directory.in_use(Path(config.job_dir)), guarded(plan.job_dir):
         step, results = resuming.prepare(plan.job), Results(plan)
         announce(plan, step)
-        if step < plan.total_steps:
+        if has_steps_left(plan, step, results):
             take_steps(plan, results, callbacks)
         return results.finish()

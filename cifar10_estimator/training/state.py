@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.jobs.warm_start import warm_start
 from cifar10_estimator.models.contract import Values, initial_weights, trainable_shapes
 from cifar10_estimator.optim.update import blank, owner_of
@@ -43,7 +44,7 @@ def state_vectors(plan: Plan) -> Vectors:
     def kind_of(name: str) -> Hashable:
         spec, objectives = specs[name], tuple(name.startswith(each.prefix) for each in plan.model.objectives)
         treatment = (spec.rate, plan.update.kind_of(name, len(spec.shape))) if spec.trainable else spec.role
-        return treatment, name in plan.update.loaded_statistics, objectives, np.dtype(spec.dtype), tuple(slots[name])
+        return treatment, plan.update.fixed_decays.get(name), objectives, np.dtype(spec.dtype), tuple(slots[name])
 
     groups = group_by(specs, kind_of)
     return Vectors(layout, [[name + slot for name in names] for names in groups for slot in ("", *slots[names[0]])])
@@ -71,5 +72,9 @@ def starting_values(plan: Plan, stored: Values | None = None) -> Values:
     else:
         logger.info(f"Resuming from step {int(stored[GLOBAL_STEP]):,}.")
     values = {name: stored[name] for name in (*plan.model.weights, GLOBAL_STEP)}
+    # A weight that has been frozen since loses its mask and its average, so it stays as they made it.
+    values |= {
+        n: value for n, value in inference_weights(plan.model, stored).items() if not plan.model.weights[n].trainable
+    }
     first = _besides_weights(plan, {name: stored[name] for name in trainable_shapes(plan.model)})
     return values | {name: stored.get(name, value) for name, value in first.items()}

@@ -10,7 +10,8 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.data.contract import LABEL, Batch
 from cifar10_estimator.models.contract import trainable_shapes
 from cifar10_estimator.optim.contract import State, Step, StepExtension, Tensors
-from cifar10_estimator.towers.packing import on_device_of, unpack_all
+from cifar10_estimator.optim.update import Prepared
+from cifar10_estimator.towers.packing import Bucket, on_device_of, unpack_all
 from cifar10_estimator.towers.prefetch import DevicePrefetch
 from cifar10_estimator.towers.replica import Replica
 from cifar10_estimator.towers.variables import Variables
@@ -58,22 +59,22 @@ class TrainingStep:
 
     def _prepare(
         self, worker: WorkerGradients, state: State, own: list[Tensor], step: Step
-    ) -> tuple[Tensors, _Measured]:
+    ) -> tuple[Prepared, _Measured]:
         prepared = worker.prepare(state, own, step)
-        return prepared.gradients, _Measured(prepared.scalars, worker.histograms(prepared.original, ORIGINAL))
+        return prepared, _Measured(prepared.scalars, worker.histograms(prepared.original, ORIGINAL))
 
     def _apply(
-        self, worker: WorkerGradients, state: State, gradients: Tensors, sums: Tensor, step: Step
+        self, worker: WorkerGradients, state: State, gradients: Tensors, sums: Tensor, step: Step, of_workers: Tensors
     ) -> tuple[Tensors, _Measured]:
-        updated = self._update.apply(state, gradients, worker.towers.sums.unpack(sums)[1], step)
+        updated = self._update.apply(state, gradients, worker.towers.sums.unpack(sums)[1], step, of_workers)
         return updated.changes, _Measured(updated.scalars, worker.histograms(updated.modified, MODIFIED))
 
     def _update_alone(self, worker: WorkerGradients, own: Averaged, step: Step) -> tuple[Tensor, _Measured, list[Any]]:
         """Each replica makes the whole update. Returns the sums, what the first one measured, and the writes."""
 
         def update(buckets: list[Tensor], state: State) -> tuple[Tensors, _Measured]:
-            gradients, before = self._prepare(worker, state, buckets, step)
-            changes, after = self._apply(worker, state, gradients, own.sums, step)
+            prepared, before = self._prepare(worker, state, buckets, step)
+            changes, after = self._apply(worker, state, prepared.gradients, own.sums, step, prepared.state)
             return changes, before.merged(after)
 
         contended = not self._strategy.synchronous
@@ -90,20 +91,29 @@ class TrainingStep:
         (replica,), host, shard = self._variables.replicas, self._plan.devices.host, self._plan.shard
         share = shard.size / shard.total
 
+        # The workers' own state travels with their gradients, so that a checkpoint has all of it from one step.
+        on_worker, variables = self._update.on_worker, replica.variables
+        names = [name for index in range(on_worker.workers) for name in on_worker.names_on(index)]
+        carried = [Bucket({name: tuple(variables[name].shape) for name in names})] if names else []
+
         def prepare(state: State) -> tuple[list[Tensor], _Measured]:
-            gradients, measured = self._prepare(worker, state, own.gradients[0], step)
-            return [bucket.pack(gradients.__getitem__) * share for bucket in worker.buckets], measured
+            prepared, measured = self._prepare(worker, state, own.gradients[0], step)
+            parts = [bucket.pack(prepared.gradients.__getitem__) * share for bucket in worker.buckets]
+            entries = {name: tf.zeros(variables[name].shape) for name in names} | prepared.state
+            return parts + [bucket.pack(entries.__getitem__) for bucket in carried], measured
 
         parts, measured = replica.read(prepare, worker.compiles_update)
         with tf.device(host):
             own_sums = own.sums * share
-        *buckets, sums = self._strategy.reduce_sum([*parts, own_sums], [*worker.bucket_devices(), host])
+        devices = [*worker.bucket_devices(), *[host] * len(carried), host]
+        *buckets, sums = self._strategy.reduce_sum([*parts, own_sums], devices)
+        of_workers = unpack_all(carried, buckets[len(worker.buckets) :])
         if not self._strategy.makes_updates:
             measured.details.update(worker.histograms(unpack_all(worker.buckets, buckets), MODIFIED))
             return own.sums, measured, [buckets, sums]
         measured.scalars[WAITING_SECS] = self._clock(buckets[0]) - self._clock(parts[0])
         applied, writes = replica.run(
-            lambda state: self._apply(worker, state, unpack_all(worker.buckets, buckets), sums, step),
+            lambda state: self._apply(worker, state, unpack_all(worker.buckets, buckets), sums, step, of_workers),
             buckets,
             worker.compiles_update,
         )

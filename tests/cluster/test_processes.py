@@ -30,6 +30,8 @@ from tests.helpers import (
     wait_until,
 )
 
+SLOW = pytest.mark.slow
+
 
 @pytest.fixture
 def flags(data_dir, tmp_path):
@@ -134,6 +136,35 @@ def test_a_cluster_as_platforms_start_it(flags, data_dir, tmp_path, monkeypatch)
     Steps(10, num_gpus=2, train_batch_size=16, **settings).assert_reached_by(latest(tmp_path))
 
 
+@pytest.mark.parametrize("victim", [None, *(pytest.param(name, marks=SLOW) for name in ("ps-1", "worker-1"))])
+def test_kubeflows_sparse_cluster(victim, flags, data_dir, tmp_path):
+    """A server is told only its own address, and a worker its own and the servers'."""
+    addresses, steps = free_addresses(4), 200 if victim else 10
+    workers, servers = addresses[:2], addresses[2 : 4 if victim else 3]
+    flags += [f"--model={SMOOTH_PLAIN}", "--sync", f"--train-steps={steps}", "--batch-size=4", "--num-workers=2"]
+    views = {f"worker-{i}": {"worker": {i: own}, "ps": servers} for i, own in enumerate(workers)}
+    views |= {f"ps-{i}": {"worker": {}, "ps": [own]} for i, own in enumerate(servers)}
+
+    def start(name):
+        given = {"cluster": views[name], "task": dict(zip(("type", "index"), name.split("-")))}
+        words = [*MAIN, *flags, "--save-checkpoints-steps=20", "--eval-every-steps=1000"]
+        return subprocess.Popen(words, cwd=ROOT, env={**os.environ, "TF_CONFIG": json.dumps(given)})
+
+    processes = {name: start(name) for name in views}
+    try:
+        if victim:
+            wait_until(lambda: checkpoints.saved_steps(tmp_path), processes[victim])
+            processes[victim].kill()
+            processes[victim].wait()
+            processes[victim] = start(victim)
+        assert [process.wait(200) for process in processes.values()] == [0] * len(views)
+    finally:
+        for process in processes.values():
+            process.kill()
+    settings = {"data_dir": data_dir, "model": SMOOTH_PLAIN, "learning_rate": 0.01}
+    Steps(steps, num_gpus=2, train_batch_size=8, **settings).assert_reached_by(latest(tmp_path))
+
+
 @pytest.mark.slow
 def test_a_chief_that_starts_again_clears_a_bare_server(flags, data_dir, tmp_path):
     cluster = {role: [address] for role, address in zip(("chief", "worker", "ps"), free_addresses(3))}
@@ -183,9 +214,6 @@ def test_a_peer_that_never_comes_up_is_named(flags):
 def test_workers_that_disagree_all_stop_with_the_difference(flags):
     for code, log in run_cluster(flags, {"chief-0": [], "worker-0": ["--momentum=0.5"]}).values():
         assert code == 1 and "--momentum is 0.5 on worker-0 and 0.9 on the chief" in log
-
-
-SLOW = pytest.mark.slow
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,9 @@ TWO = {"chief": ["a:1"], "worker": ["b:1"]}
         ({"cluster": {"worker": ["a:1", "a:1"]}, "task": {"type": "worker"}}, "two tasks"),
         ({"cluster": {**TWO, "master": ["c:1"]}, "task": {"type": "chief"}}, "more than one chief"),
         ({"cluster": {"ps": ["a:1"]}, "task": {"type": "ps"}}, "no chief or worker"),
-        ({"cluster": {"worker": {"1": "b:1"}, "ps": ["a:1"]}, "task": {"type": "worker", "index": 1}}, "is sparse"),
+        ({"cluster": {"worker": {"1": "b:1"}, "ps": ["a:1"]}, "task": {"type": "worker", "index": 1}}, "--num-workers"),
         ({"sparseCluster": {"worker": {"0": "b:1"}, "ps": []}, "task": {"type": "worker"}}, "enableDynamicWorker"),
+        ({"cluster": {"worker": {}, "ps": ["a:1"]}, "task": {"type": "ps", "index": 1}}, "--num-workers"),
     ],
 )
 def test_a_malformed_tf_config_gets_one_line(config, message, monkeypatch, refused, tmp_path):

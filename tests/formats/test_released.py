@@ -58,7 +58,8 @@ def test_a_released_job_resumes_to_the_released_weights(job, data, tmp_path, mon
     assert min(np.abs(last[name] - saved[name]).max() for name in last if name.endswith("/kernel")) > 3e-5
 
     expected, result = json.loads((V1 / job / "expected.json").read_text()), result_of(job_dir)
-    assert record.summary_tags(job_dir) == expected["tags"]
+    added = {".": sorted(expected["tags"]["."] + ["accuracy"] * (job != "gan"))}
+    assert record.summary_tags(job_dir) == expected["tags"] | added
     assert set(expected["result"]) - {"gradient_noise_scale", "suggested_batch_size"} <= set(result)
     assert result.get("loss", 0) == pytest.approx(expected["loss"] or 0, rel=1e-3 if job == "mixed" else 1e-5)
     before, now = (json.loads((folder / "config.json").read_text()) for folder in (V1 / job, job_dir))

@@ -46,6 +46,16 @@ def test_each_workers_gpus_meet_by_nccl_before_the_workers_do(servers, on_gpus, 
     assert ran.count("all-reduce") == dict.fromkeys((0, 1), 2 * 4 * buckets) and result_of(tmp_path)["global_step"] == 4
 
 
+@pytest.mark.slow
+def test_a_keras_model_and_users_transforms_get_the_gpu_step(on_gpus, tiny):
+    own = ["--model=examples/keras_net.py:build", "--worker-transforms=examples.top_k:TopK", "--mixup=0.2"]
+    ran = on_gpus(
+        *tiny, *own, "--num-gpus=4", "--steps-per-call=4", "--gpu-memory-fraction=0.25", "--nogpu-memory-growth"
+    )
+    assert ran.succeeded().count("all-reduce") == dict.fromkeys(range(4), 4) and "has no effect" not in ran.err
+    assert sum(event.size for event in ran.events if event.name == "take memory") == pytest.approx(16 * GIB, rel=0.02)
+
+
 def test_launch_hands_out_no_gpu_that_does_not_exist(on_gpus, tiny):
     ran = on_gpus("launch", "--workers=2", "--", *tiny, "--num-gpus=2", CUDA_VISIBLE_DEVICES="1,2,3")
     assert (ran.code, ran.err) == (

@@ -6,7 +6,8 @@ import pytest
 
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf, v1
-from cifar10_estimator.models.adapters import cross_entropy, model_of
+from cifar10_estimator.models.adapters import model_of
+from cifar10_estimator.models.classification import cross_entropy
 from cifar10_estimator.models.contract import Context, Role
 from cifar10_estimator.reporting.meters import NoiseScale
 from cifar10_estimator.training.gradients import noise_terms

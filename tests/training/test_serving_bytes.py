@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
+from cifar10_estimator.compat import tf
 from cifar10_estimator.data import images
 from cifar10_estimator.export import decoding
 
@@ -54,6 +55,11 @@ def files():
     text.add_itxt("XML:com.adobe.xmp", xmp)
     yield "png turned by xmp", saved(colours, "PNG", pnginfo=text)
     yield "jpeg turned by xmp", saved(colours, "JPEG", xmp=xmp)
+    for compressed in (False, True):
+        text, digits = PngImagePlugin.PngInfo(), exif(6 + compressed, "<").hex("\n", -36)
+        text.add_text("Comment", "made by ImageMagick", zip=compressed)
+        text.add_text("Raw profile type exif", f"\nexif\n      44\n{digits}\n", zip=compressed)
+        yield f"png turned by a text chunk {compressed}", saved(colours, "PNG", pnginfo=text)
     yield "exif outranks xmp", saved(colours, "JPEG", xmp=xmp, exif=exif(3, "<"))
 
 
@@ -61,7 +67,7 @@ def files():
 def test_every_kind_of_file(shape, fraction):
     decode = decoding.decoder(shape, fraction)
     errors = {
-        name: np.abs(decode([file])[0].numpy().astype(int) - images.load(file, shape, fraction)).max()
+        name: np.abs(decode(tf.constant([file]))[0].numpy().astype(int) - images.load(file, shape, fraction)).max()
         for name, file in files()
     }
     assert {name: error for name, error in errors.items() if error > 2} == {}

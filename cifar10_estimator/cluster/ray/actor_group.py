@@ -100,7 +100,9 @@ class ActorGroup:
 
     def _dispatch(self, index: int, detailed: bool) -> None:
         batch = int(self._state.get(counter_name(index), self._step))
-        shared = {name: self._state[name] for name in self._sharding.shared}
+        shared = {
+            name: self._state[name] for name in (*self._sharding.shared, *self._plan.update.on_worker.names_on(index))
+        }
         work = self._workers[index].work.options(num_returns=1 + len(self._shards))
         report, *pieces = work.remote(self._step, batch, detailed, shared, *self._weights)
         self._pending[index] = _Pending(self._step, report, pieces)
@@ -150,6 +152,8 @@ class ActorGroup:
         reports, shards = self._apply(pending, Order(self._step, rate, shares, detailed and config.gradient_histograms))
         for index, each, report in zip(indexes, pending, reports):
             self._timings.add(index, report, self._step - each.step)
+            if math.isfinite(shards[0].scalars["gradient_norm/MODIFIED"]):  # else the update was skipped
+                self._state |= report.state
         counters = [name for name in (GLOBAL_STEP, *map(counter_name, indexes)) if name in self._state]
         self._state |= shards[0].state | {name: self._state[name] + 1 for name in counters}
         self._run_periodic_extensions()

@@ -23,6 +23,7 @@ class WorkerReport(NamedTuple):
     scalars: dict[str, float]
     sums: np.ndarray
     details: Values
+    state: Values  # of its transforms; the driver keeps it
     ended_at: float  # on the worker's own clock
     seconds: float
 
@@ -50,7 +51,7 @@ class Worker:
         computed = worker.compute(step, batch, detailed)
         pieces = np.split(worker.layout.flatten(computed.gradients), self._inner_cuts)
         scalars, now = {tag: float(value) for tag, value in computed.scalars.items()}, time.monotonic()
-        return [WorkerReport(scalars, computed.sums, computed.details, now, now - began), *pieces]
+        return [WorkerReport(scalars, computed.sums, computed.details, computed.state, now, now - began), *pieces]
 
 
 class Order(NamedTuple):
@@ -68,7 +69,9 @@ class ShardReport(NamedTuple):
     modified: Values  # its pieces of <variable>_MODIFIED, if they were asked for
 
 
-class _SumNeeded(Exception):
+class _SumNeeded(BaseException):
+    """It is no fault, and so must pass through the handlers around a user's transform."""
+
     def __init__(self, own: Tensor) -> None:
         self.own = own
 

@@ -18,7 +18,7 @@ from cifar10_estimator.jobs import checkpoints, directory, resuming
 from cifar10_estimator.towers.devices import choose_devices
 from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.results import Results
-from cifar10_estimator.training.run import announce, guarded, require_kind
+from cifar10_estimator.training.run import announce, guarded, has_steps_left, require_kind
 from cifar10_estimator.training.strategy import Strategy
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _MOST_RESTARTS = 3
 
 
-def train_on_ray(config: Config, sizes: list[int], scales: list[float], shards: int, address: str) -> None:
+def train_on_ray(config: Config, sizes: list[int], scales: list[float | str], shards: int, address: str) -> None:
     """There is a worker for each batch size and gradient scale."""
     workers, config = len(sizes), directory.with_seed(config)
     if config.precision == AUTO:  # the job is planned before Ray says whether it has GPUs
@@ -52,10 +52,12 @@ def train_on_ray(config: Config, sizes: list[int], scales: list[float], shards: 
                 config,
                 data_dir=os.path.abspath(config.data_dir),
                 warm_start_from="",
+                callbacks=(),
                 num_intra_threads=config.num_intra_threads or threads,
             )
             configs = [dataclasses.replace(worker_config, gradient_scale=scale) for scale in scales]
-            _train_through_failures(plan, sharding, Workforce(configs, gpus_each, environment), results)
+            if has_steps_left(plan, step, results):
+                _train_through_failures(plan, sharding, Workforce(configs, gpus_each, environment), results)
             results.finish()
 
 
@@ -65,6 +67,7 @@ def _train_through_failures(plan: Plan, sharding: Sharding, workforce: Workforce
         actors = ActorGroup(plan, sharding, workforce)
         try:
             actors.train(results.validate)
+            return
         except ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), UserError):
                 raise cause from None

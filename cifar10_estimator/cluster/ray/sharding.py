@@ -10,6 +10,7 @@ from cifar10_estimator.cluster.layout import FlatLayout
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.models.contract import Model, Values, trainable_shapes
 from cifar10_estimator.optim.contract import Coupling
+from cifar10_estimator.optim.transforms import Chain, OnWorker
 from cifar10_estimator.optim.update import Update, blank, owner_of
 
 
@@ -22,7 +23,8 @@ class Sharding:
     def __init__(self, model: Model, update: Update, shards: int) -> None:
         if update.coupling is Coupling.WHOLE_MODEL and shards > 1:
             raise UserError("This update needs the whole model in one place, so it cannot be sharded; use --ps=1.")
-        self.update = dataclasses.replace(update, extensions=[e for e in update.extensions if not e.periodic])
+        every_step = [extension for extension in update.extensions if not extension.periodic]
+        self.update = dataclasses.replace(update, on_worker=OnWorker(Chain()), extensions=every_step)
         self._shapes = shapes = trainable_shapes(model)
         layout = FlatLayout(shapes)
         self.cuts = layout.cuts(shards, between_arrays=update.coupling is not Coupling.ELEMENTWISE)

@@ -30,11 +30,12 @@ SHARD_MB = 128
 _STAGING, _LOCK = ".converting-staged", ".converting-lock"
 _UNFINISHED = ".converting"  # it is there while records are moved into place
 _CHUNK = 256
+_USUAL_FILE_BYTES = 2**17
 
 Part = tuple[RawSubset, np.ndarray]  # the examples at these positions
 
 
-def _partition(source: Source, stratified: bool) -> dict[str, Part]:
+def partition(source: Source, stratified: bool) -> dict[str, Part]:
     parts = {subset: (raw, np.arange(len(raw.labels))) for subset, raw in source.subsets.items()}
     for subset, (raw, _) in parts.items():
         for position in np.flatnonzero((raw.labels < 0) | (raw.labels >= len(source.class_names)))[:1]:
@@ -47,7 +48,6 @@ def _partition(source: Source, stratified: bool) -> dict[str, Part]:
             raw, positions = parts["train"]
             kept, held = splits.hold_out(raw.labels[positions], stratified)
             parts["train"], parts[subset] = (raw, positions[kept]), (raw, positions[held])
-    splits.name_lacking_classes({name: raw.labels[own] for name, (raw, own) in parts.items()}, source.class_names)
     return parts
 
 
@@ -107,8 +107,9 @@ def _write_shard(path: Path, part: Part, each: Callable[..., Iterable[bytes | st
 
 def _write_all(manifest: Manifest, source: Source, staging: Path, shard_mb: float) -> None:
     """Fills in the manifest's files, counts and unreadable images."""
-    per_shard = max(1, int(shard_mb * 2**20) // math.prod(source.shape))
-    parts = _partition(source, manifest.stratified)
+    parts = partition(source, manifest.stratified)
+    splits.name_lacking_classes({name: raw.labels[own] for name, (raw, own) in parts.items()}, source.class_names)
+    per_shard = max(1, int(shard_mb * 2**20) // (math.prod(source.shape) or _USUAL_FILE_BYTES))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         each = pool.map if manifest.dataset in replacing.OF_IMAGE_FILES else map  # threads pay only for decoding
         for subset in SUBSETS:
@@ -140,7 +141,7 @@ def _read(dataset: str, source: Path | None, data_dir: Path, options: ReadOption
     if source is None and dataset != DataSetKind.SHAPES:
         if dataset not in download.FILES:
             raise UserError(f"--dataset={dataset} has nothing to download; give --source.")
-        if _raw_dataset_in(data_dir) != dataset:
+        if raw_dataset_in(data_dir) != dataset:
             for url, md5 in download.FILES[dataset].items():
                 download.download(url, md5, data_dir)
     raw = _READERS[dataset](source or data_dir, options)
@@ -201,7 +202,7 @@ def is_unconverted(data_dir: Path) -> bool:
     return (data_dir / _UNFINISHED).exists() and not (data_dir / FILE_NAME).exists()
 
 
-def _raw_dataset_in(data_dir: Path) -> str | None:
+def raw_dataset_in(data_dir: Path) -> str | None:
     paths = list(files_under(data_dir))
     if any(idx.IDX_FILE.fullmatch(path.name) for path in paths):
         return DataSetKind.MNIST
@@ -216,10 +217,10 @@ def _convert_found(data_dir: Path) -> None:
     """Converts the raw files in a folder that has no records, or downloads CIFAR-10 into an empty one."""
     if data_dir.is_file():
         raise UserError(f"--data-dir={data_dir} is a file; give the folder that holds it.")
-    dataset = _raw_dataset_in(data_dir)
+    dataset = raw_dataset_in(data_dir)
     if dataset is None and (next(files_under(data_dir), None) or is_unconverted(data_dir)):
         raise UserError(
-            f"{data_dir} holds neither whole records nor raw CIFAR or MNIST; run `main.py convert` or "
+            f"{data_dir} holds no whole records, no images and no raw CIFAR or MNIST; run `main.py convert` or "
             "correct --data-dir."
         )
     convert(dataset or DataSetKind.CIFAR10, None, data_dir, ReadOptions(), keep_existing=True)

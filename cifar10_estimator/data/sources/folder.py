@@ -9,7 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from cifar10_estimator.data import images
-from cifar10_estimator.data.sources.source import RawSubset, ReadOptions, Source, common_shape, sorted_classes
+from cifar10_estimator.data.sources.source import (
+    RawSubset,
+    ReadOptions,
+    Source,
+    common_shape,
+    converted,
+    sorted_classes,
+)
 from cifar10_estimator.data.sources.table import ImageFinder, Row, Table
 from cifar10_estimator.data.splits import SUBSET_OF, split_word_in, subset_named, words_of
 from cifar10_estimator.errors import UserError, listed
@@ -153,10 +160,10 @@ def read_folder(source: Path, options: ReadOptions) -> Source:
         logger.warning(f"passing over {len(unlabelled):,} images that have no label, such as {unlabelled[0]}.")
     if others := [path for path in strays if not images.is_image(path)]:
         logger.info(f"Files that are not images: {listed([path.relative_to(source) for path in others], 3)}.")
-    shape, label_of = common_shape(paths, options.image_size), {name: label for label, name in enumerate(names)}
+    shape, label_of = common_shape(paths, options), {name: label for label, name in enumerate(names)}
 
-    def load(examples: list[tuple[Path, str]], position: int) -> np.ndarray:
-        return images.load(examples[position][0], shape)
+    def load(examples: list[tuple[Path, str]], position: int) -> np.ndarray | bytes:
+        return converted(examples[position][0], shape)
 
     def raw_subset(examples: list[tuple[Path, str]]) -> RawSubset:
         for path, name in examples:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import json
 import logging
 import threading
@@ -13,9 +14,16 @@ from typing import Any
 import numpy as np
 
 from cifar10_estimator.data import images
-from cifar10_estimator.data.sources.source import RawSubset, ReadOptions, Source, common_shape, sorted_classes
+from cifar10_estimator.data.sources.source import (
+    RawSubset,
+    ReadOptions,
+    Source,
+    common_shape,
+    converted,
+    sorted_classes,
+)
 from cifar10_estimator.data.splits import SUBSET_OF, check_shards, split_word_in, subset_named
-from cifar10_estimator.errors import UserError, first_line, listed
+from cifar10_estimator.errors import UserError, first_line, import_extra, listed
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +32,8 @@ _LABELS = ("label", "labels", "fine_label", "class", "category", "target")
 
 class _File:
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        try:
-            import pyarrow.parquet
-        except ImportError:
-            raise UserError("Parquet needs pyarrow; in the checkout, run: pip install '.[parquet]'") from None
-        self.path, self._arrow = path, pyarrow
+        import_extra("pyarrow.parquet", "parquet", "Parquet")
+        self.path, self._arrow = path, importlib.import_module("pyarrow")
         with self._opened() as file:
             schema = file.schema_arrow
             pictures = [field.name for field in schema if self._holds_files(field.type)]
@@ -123,12 +128,12 @@ def read_parquet(source: Path, options: ReadOptions) -> Source:
         rows[subset] = [(file, row) for file in own for row, label in enumerate(file.labels) if label is not None]
         if unlabelled := sum(len(file.labels) for file in own) - len(rows[subset]):
             logger.warning(f"passing over {unlabelled:,} {subset} images that have no label.")
-    shape = common_shape((content(*row) for own in rows.values() for row in own), options.image_size)
+    shape = common_shape((content(*row) for own in rows.values() for row in own), options)
 
     def raw_subset(own: list[tuple[_File, int]]) -> RawSubset:
         stored = [file.labels[row] for file, row in own]
         labels = [each if is_numbered and isinstance(each, int) else label_of.get(str(each), -1) for each in stored]
         ids = [f"{file.path.relative_to(source if source.is_dir() else source.parent)}:{row}" for file, row in own]
-        return RawSubset(np.array(labels), lambda position: images.load(content(*own[position]), shape), ids)
+        return RawSubset(np.array(labels), lambda position: converted(content(*own[position]), shape), ids)
 
     return Source(shape, names, {subset: raw_subset(own) for subset, own in rows.items() if own})

@@ -12,12 +12,13 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from cifar10_estimator.data.images import UnreadableImage, files_under, is_hidden, peek
+from cifar10_estimator.data.images import UnreadableImage, as_png_or_jpeg, files_under, is_hidden, load, peek
 from cifar10_estimator.data.manifest import Shape
 from cifar10_estimator.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 
+AS_THEY_ARE = 0, 0, 0  # the shape of records that hold whole files
 DEFAULT_SIDE = 64
 _LARGEST_KEPT_SIDE = 256
 ARCHIVES = (".tar.gz", ".tgz", ".tar", ".zip", ".tar.bz2", ".tar.xz")
@@ -26,7 +27,7 @@ ARCHIVES = (".tar.gz", ".tgz", ".tar", ".zip", ".tar.bz2", ".tar.xz")
 @dataclass(frozen=True)
 class RawSubset:
     labels: np.ndarray
-    image: Callable[[int], np.ndarray]  # may raise UnreadableImage
+    image: Callable[[int], np.ndarray | bytes]  # pixels, or a whole file; may raise UnreadableImage
     ids: Sequence[str] | None = None  # where there are none, an example goes by its place in the source's file
     first_place: int = 0
 
@@ -50,15 +51,22 @@ class ReadOptions:
     labels: Sequence[Path] = ()  # tables
     image_column: str = ""
     label_column: str = ""
+    keeps_size: bool = False
 
 
 def sorted_classes(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set(names), key=lambda name: name.zfill(20) if name.isdecimal() else name))
 
 
-def common_shape(files: Iterable[Path | bytes], side: int | None) -> Shape:
+def converted(file: Path | bytes, shape: Shape) -> np.ndarray | bytes:
+    return as_png_or_jpeg(file) if shape == AS_THEY_ARE else load(file, shape)
+
+
+def common_shape(files: Iterable[Path | bytes], options: ReadOptions) -> Shape:
     """The shape that these images are converted to."""
-    stored = set()
+    if options.keeps_size:
+        return AS_THEY_ARE
+    stored, side = set(), options.image_size
     for file in files:
         with suppress(UnreadableImage):  # named when it is converted
             stored.add(peek(file))
@@ -66,7 +74,9 @@ def common_shape(files: Iterable[Path | bytes], side: int | None) -> Shape:
     if side is None and len(sizes) == 1 and max(size := sizes.pop()) <= _LARGEST_KEPT_SIDE:
         return *size, channels
     if side is None:
-        logger.info(f"Images are resized and cropped to {DEFAULT_SIDE}×{DEFAULT_SIDE}; --image-size changes that.")
+        logger.info(
+            f"Images are resized and cropped to {DEFAULT_SIDE}×{DEFAULT_SIDE}; see --image-size and --keep-size."
+        )
     return side or DEFAULT_SIDE, side or DEFAULT_SIDE, channels
 
 

@@ -27,10 +27,10 @@ class Every:
 
 
 class SaveAndEvaluate(Callback):
-    def __init__(self, settings: CheckpointSettings) -> None:
+    def __init__(self, settings: CheckpointSettings, steps_per_evaluation: int | None) -> None:
         self._saving = Every(settings.save_checkpoints_steps, settings.save_checkpoints_secs)
-        self._evaluating = Every(settings.eval_every_steps, settings.eval_every_secs)
-        self._evaluates_each_save = not (settings.eval_every_steps or settings.eval_every_secs)
+        self._evaluating = Every(steps_per_evaluation, settings.eval_every_secs)
+        self._evaluates_each_save = not (steps_per_evaluation or settings.eval_every_secs)
 
     def on_start(self, run: Run) -> None:
         self._saving.mark(run.step)

@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from cifar10_estimator.compat import tf
+from cifar10_estimator.config.schema import Config
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.reporting.meters import Meters
+from cifar10_estimator.reporting.metrics_file import MetricsFile
 from cifar10_estimator.reporting.samples import Sampler
 from cifar10_estimator.reporting.summaries import Summaries
+from cifar10_estimator.training.callbacks.early_stopping import EarlyStopping
+from cifar10_estimator.training.callbacks.metrics import TrainingRows
 from cifar10_estimator.training.callbacks.pace import SaveAndEvaluate
 from cifar10_estimator.training.callbacks.profile import Profile
 from cifar10_estimator.training.callbacks.progress import Progress, Totals
@@ -41,8 +45,9 @@ def make_loop(
             callbacks.append(GanSamples(summaries, Sampler(plan.model)))
     if config.profile_range:
         callbacks.append(Profile(*config.profile_range))
-    callbacks += others
+    callbacks += [*plan.callbacks, *others]
     if plan.strategy.is_chief:
-        callbacks += [Totals(meters), SaveAndEvaluate(config)]
+        rows = TrainingRows(MetricsFile(folder), config.save_summary_steps or Config.save_summary_steps)
+        callbacks += [rows, Totals(meters), EarlyStopping(plan), SaveAndEvaluate(config, plan.steps_per_evaluation)]
     storage = Storage(plan.job_dir, folder, config.keep_checkpoint_max, plan.strategy.is_chief)
     return Loop(callbacks, storage, range(step, plan.total_steps), read, validate)

@@ -11,7 +11,7 @@ from cifar10_estimator.data.contract import IMAGE, Batch
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.extensions import inference_weights
-from cifar10_estimator.models.adapters import LOGITS, cross_entropy, predictions_of
+from cifar10_estimator.models.classification import LOGITS, cross_entropy, predictions_of
 from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, Context, Values
 from cifar10_estimator.towers.inference import Classifier
 from cifar10_estimator.towers.variables import GLOBAL_STEP, Variables

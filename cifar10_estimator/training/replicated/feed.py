@@ -31,7 +31,8 @@ class Feed:
     ) -> None:
         """`slices` gives each one's device and rows. A training set of up to `most_bytes` stays on the devices."""
         shape = (batches.example_count, *batches.shape)
-        self._gather = GATHERS.get(batches.augmentation) if math.prod(shape) <= most_bytes else None
+        may_stay = math.prod(shape) <= most_bytes and not batches.is_regularised
+        self._gather = GATHERS.get(batches.augmentation) if may_stay else None
         self._batches, self._make = batches, batches.choices if self._gather else batches
         template = batches.choices(0) if self._gather else batches.template
         self._dtypes = {name: array.dtype for name, array in template.items()}

@@ -84,7 +84,7 @@ class StepFunctions:
         metrics, named = self._tower.sums.unpack(sums)
         statistics = {first: vectors.join(first, named.__getitem__) for first in named if first in vectors.merged}
         prepared = update.prepare(merged, gradients, step)
-        applied = update.apply(merged, prepared.gradients, statistics, step)
+        applied = update.apply(merged, prepared.gradients, statistics, step, prepared.state)
         scalars = metrics | prepared.scalars | applied.scalars
         scalars["weight_decay"] = update.decay.penalty(merged, self._trained, number)
         if len(self._sizes) > 1:

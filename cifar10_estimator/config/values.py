@@ -1,0 +1,76 @@
+"""Settings whose values have a form of their own."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from cifar10_estimator.config.references import parse_reference
+from cifar10_estimator.errors import UserError
+
+BALANCED = "balanced"
+Points = list[tuple[float, float]]
+
+
+def _numbers(text: str) -> list[float]:
+    """Empty unless all are finite numbers."""
+    try:
+        numbers = [float(item) for item in re.findall(r"[^\s,:\[\]()]+", text)]
+    except ValueError:
+        return []
+    return numbers if all(map(math.isfinite, numbers)) else []
+
+
+def name_or_code(names: Mapping[str, object]) -> Callable[[str, Any], str]:
+    def parse(label: str, value: Any) -> str:
+        if not isinstance(value, str) or ":" in value:
+            return parse_reference(label, value)
+        if (word := value.strip().lower().replace("-", "_")) not in names:
+            raise UserError(f"{label}={value} is not known; choose from {', '.join(names)}, or write my_module:name.")
+        return word
+
+    return parse
+
+
+def parse_model(label: str, value: Any) -> str:
+    if isinstance(value, str | os.PathLike | int | float):
+        return value if isinstance(value, str) else str(value)
+    if not hasattr(value, "__qualname__"):
+        raise UserError(
+            f"model= takes a class or a function, not a {type(value).__name__} itself; pass what builds it, or save "
+            "a Keras model and pass its file's name."
+        )
+    return parse_reference(label, value)
+
+
+def points_of(schedule: str) -> Points:
+    """Of STEP:VALUE,STEP:VALUE,... Empty for any other text."""
+    numbers = _numbers(schedule) if re.fullmatch(r"[^:,]+:[^:,]+(,[^:,]+:[^:,]+)*", schedule) else []
+    return list(zip(numbers[::2], numbers[1::2])) if len(numbers) == 2 * schedule.count(":") else []
+
+
+def parse_scale(label: str, value: Any) -> float | str:
+    if callable(value) or (isinstance(value, str) and re.search(r":[^\W\d]|:<", value) and not value[0].isdigit()):
+        return parse_reference(label, value)
+    if ":" not in str(value) and len(numbers := _numbers(str(value))) == 1:
+        return numbers[0]
+    steps = [step for step, _ in points_of(str(value))]
+    if not steps or steps != sorted(set(steps)):
+        raise UserError(
+            f"{label}={value} is not valid; give a number such as 0.5, rising steps with their factors such as "
+            "0:1,5000:0.1, or my_module:name."
+        )
+    return str(value)
+
+
+def parse_class_weights(label: str, value: Any) -> str:
+    text = (
+        ",".join(map(str, value)) if not isinstance(value, str | Mapping) and hasattr(value, "__iter__") else str(value)
+    )
+    if text.lower() in ("", "none", BALANCED):
+        return BALANCED * (text.lower() == BALANCED)
+    weights = [] if ":" in text else _numbers(text)
+    if not weights or min(weights) < 0 or not max(weights):
+        raise UserError(f"{label}={value} is not valid; give balanced, or a weight for each class such as 1,2.5,1.")
+    return ",".join(map(str, weights))

@@ -1,0 +1,34 @@
+"""ONNX models, through tf2onnx."""
+
+import json
+import logging
+from collections.abc import Sequence
+
+from cifar10_estimator.compat import quietly
+from cifar10_estimator.errors import UserError, first_line, import_extra, listed
+from cifar10_estimator.export.saved_model import with_constant_weights
+from cifar10_estimator.models.contract import Model, Values
+
+_OPSET = 17
+
+
+def convert(model: Model, weights: Values, class_names: Sequence[str]) -> bytes:
+    with quietly():
+        tf2onnx, onnx = (import_extra(name, "onnx", "--format=onnx") for name in ("tf2onnx", "onnx"))
+        logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+        serve = with_constant_weights(model, weights)
+        try:
+            converted, _ = tf2onnx.convert.from_function(serve, serve.input_signature, opset=_OPSET)
+        except Exception as error:  # the converter raises many kinds
+            raise UserError(
+                f"{model.name} cannot be converted to ONNX ({first_line(error)}); use --format=saved_model."
+            ) from None
+    # It copies an op that it does not know into the file, where no runtime would know it either.
+    if unknown := sorted(
+        {node.op_type for node in converted.graph.node if not onnx.defs.has(node.op_type, node.domain)}
+    ):
+        raise UserError(
+            f"{model.name} cannot be converted to ONNX, which lacks {listed(unknown)}; use --format=saved_model."
+        )
+    converted.metadata_props.add(key="class_names", value=json.dumps(class_names))
+    return converted.SerializeToString()

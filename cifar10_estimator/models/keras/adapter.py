@@ -1,0 +1,175 @@
+"""A Keras model as a Model."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from warnings import catch_warnings
+
+import numpy as np
+
+from cifar10_estimator.compat import Tensor, tf, v1
+from cifar10_estimator.compat.keras import before_activation
+from cifar10_estimator.config.fields import flag_name
+from cifar10_estimator.config.models import KERAS_APPLICATION, KERAS_FILE
+from cifar10_estimator.config.schema import Config
+from cifar10_estimator.data.contract import IMAGE, Batch
+from cifar10_estimator.data.manifest import Shape
+from cifar10_estimator.errors import UserError, as_users_fault, first_line
+from cifar10_estimator.files import replacing
+from cifar10_estimator.models.classification import LOGITS, PENALTY, Loss, classifier_signatures, inference_outputs
+from cifar10_estimator.models.contract import (
+    Applied,
+    Context,
+    Model,
+    Objective,
+    RandomContext,
+    Role,
+    Signature,
+    Values,
+    WeightSpec,
+)
+from cifar10_estimator.models.declaration import ops_with_gradient
+from cifar10_estimator.models.keras.template import Pass, Template
+
+_NEED_OUR_LAYERS = ("per_example_clip", "activation_summaries", "batch_norm_epsilon")
+_KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "EnsureShape")
+_SOFTMAX, _SIGMOID = "Softmax", "Sigmoid"
+_TINY = 1e-30
+
+
+def _final_activation(output: Tensor) -> str:
+    while output.op.type in _KEEP_VALUES:
+        output = output.op.inputs[0]
+    return output.op.type if output.op.type in (_SOFTMAX, _SIGMOID) else ""
+
+
+class KerasModel(Model):
+    is_gan = False
+
+    def __init__(self, model: Any, config: Config, shape: Shape, classes: int, loss: Loss) -> None:
+        self._config, self._shape, self._classes = config, shape, classes
+        for name in (name for name in _NEED_OUR_LAYERS if getattr(config, name) != getattr(Config, name)):
+            raise UserError(f"{flag_name(name)} does not apply to a Keras model; drop it.")
+        size = "×".join(map(str, shape))
+        with as_users_fault(f"--model={self.name} fails on {size} images", "correct the model, or --image-size"):
+            if not model.built:
+                model(np.zeros((2, *shape), np.float32))
+            self._template = Template(model, config.freeze)
+            with tf.Graph().as_default():
+                stand_ins = {name: v1.placeholder(tf.float32, v.shape) for name, v in self._template.variables.items()}
+                context = Context(random=RandomContext(0, tf.constant(0, tf.int64), 0, 2))
+                traced = self._template(stand_ins, v1.placeholder(tf.float32, (2, *shape)), context)
+        self._check(traced)
+        self._activation, self._has_embeddings = _final_activation(traced.output), traced.embeddings is not None
+        self._objective = loss.objective(has_penalty=bool(traced.losses))
+        reached = ops_with_gradient([traced.output, *filter(tf.is_tensor, traced.losses)])
+        trainable = set(map(id, model.trainable_variables))
+        self._specs = {
+            name: dataclasses.replace(
+                self._spec(name, v, id(v) in trainable), has_gradient=stand_ins[name].op in reached
+            )
+            for name, v in self._template.variables.items()
+        }
+        for layer in traced.moments:
+            mean, variance = map(self._template.name_of, (layer.moving_mean, layer.moving_variance))
+            decay = layer.momentum if config.batch_norm_decay == Config.batch_norm_decay else config.batch_norm_decay
+            self._specs[mean] = dataclasses.replace(self._specs[mean], role=Role.MEAN, decay=decay)
+            self._specs[variance] = dataclasses.replace(
+                self._specs[variance], role=Role.VARIANCE, decay=decay, mean=mean
+            )
+
+    def _check(self, traced: Pass) -> None:
+        is_one = tf.is_tensor(traced.output)
+        allowed = [[2, self._classes], *[[2, 1]] * (self._classes == 2)]
+        if not (is_one and traced.output.shape.rank == 2 and list(traced.output.shape) in allowed):
+            found = f"shape {traced.output.shape[1:]} for each image" if is_one else "several outputs"
+            raise UserError(
+                f"--model={self.name} gives {found}; make it give one logit for each of {self._classes} classes."
+            )
+        for name in traced.assigned:
+            raise UserError(
+                f"A layer of --model={self.name} changes {name} by itself, which towers cannot share; remove it."
+            )
+
+    def _spec(self, name: str, variable: Any, trainable: bool) -> WeightSpec:
+        is_trained = trainable and not (self._config.freeze and re.search(self._config.freeze, name))
+        if is_trained and variable.constraint is not None:
+            raise UserError(f"{name} has a Keras constraint, which the update does not apply; remove it.")
+        role = Role.KERNEL if name.endswith("kernel") and len(variable.shape) > 1 else Role.PARAMETER
+        first = variable.numpy()  # now, as it is asked for within a graph
+        return WeightSpec(tuple(variable.shape), lambda _: first, role if is_trained else Role.FROZEN)
+
+    @property
+    def name(self) -> str:
+        return self._config.model
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def weights(self) -> Mapping[str, WeightSpec]:
+        return self._specs
+
+    @property
+    def objectives(self) -> Sequence[Objective]:
+        return [self._objective]
+
+    @property
+    def signatures(self) -> Mapping[str, Signature]:
+        return classifier_signatures(self.shape, self._has_embeddings)
+
+    @property
+    def warnings(self) -> list[str]:
+        if not self._activation:
+            return []
+        return [f"the model ends in a {self._activation.lower()}, so what goes into that is taken as its logits."]
+
+    @property
+    def channels_first_fault(self) -> str:
+        return "Keras chooses its own layout"
+
+    def foreign_names(self) -> Mapping[str, str]:
+        return {}
+
+    def _logits(self, output: Tensor) -> Tensor:
+        inside = before_activation(output) if self._activation else output
+        logits = tf.cast(output if inside is None else inside, tf.float32)
+        if inside is None:
+            rest = tf.math.log(tf.maximum(1 - logits, _TINY)) if self._activation == _SIGMOID else 0
+            logits = tf.math.log(tf.maximum(logits, _TINY)) - rest
+        return logits if logits.shape[1] == self._classes else tf.pad(logits, [(0, 0), (1, 0)])
+
+    def apply(self, weights: Mapping[str, Tensor], batch: Batch, context: Context) -> Applied:
+        found = self._template(weights, tf.cast(batch[IMAGE], tf.float32), context)
+        logits = self._logits(found.output)
+        if context.random is None:
+            return Applied(inference_outputs(logits, found.embeddings), {}, {})
+        statistics: dict[str, Tensor] = {}
+        for layer, moments in found.moments.items():
+            statistics |= dict(zip(map(self._template.name_of, (layer.moving_mean, layer.moving_variance)), moments))
+        penalties = [tf.reduce_sum(tf.cast(each, tf.float32)) for each in found.losses]
+        return Applied({LOGITS: logits} | ({PENALTY: tf.add_n(penalties)} if penalties else {}), statistics, {})
+
+    def save(self, path: Path, weights: Values) -> None:
+        """As a .keras file. Any weight that is not given has its first value."""
+        variables = self._template.variables
+        first = {name: variables[name].numpy() for name in weights}
+        try:
+            for name, value in weights.items():
+                variables[name].assign(value)
+            with replacing(path) as scratch, catch_warnings(action="ignore"):
+                self._template.model.save(scratch)
+        except (NotImplementedError, TypeError) as error:
+            raise UserError(
+                f"Keras cannot save --model={self.name} ({first_line(error)}); give its layers a get_config."
+            ) from None
+        finally:
+            for name, value in first.items():
+                variables[name].assign(value)
+
+    def keep_source(self, path: Path) -> None:
+        if self.name.startswith(KERAS_APPLICATION) or self.name.endswith(KERAS_FILE):
+            self.save(path, {})

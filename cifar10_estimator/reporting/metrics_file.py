@@ -1,0 +1,47 @@
+"""metrics.csv: a job's losses and accuracies, for a spreadsheet. The chief and an evaluator may both add rows."""
+
+import logging
+from pathlib import Path
+
+from cifar10_estimator.files import read_text, replacing
+
+logger = logging.getLogger(__name__)
+
+_HEADER = "step,subset,loss,accuracy,learning_rate"
+
+
+class MetricsFile:
+    """A file of that name with another header is the user's own, and is left alone."""
+
+    def __init__(self, job_dir: Path) -> None:
+        self._path = job_dir / "metrics.csv"
+
+    def _rows(self) -> list[str] | None:
+        header, *rows = read_text(self._path).splitlines() or [_HEADER] if self._path.exists() else [_HEADER]
+        return rows if header == _HEADER else None
+
+    def _write(self, rows: list[str]) -> None:
+        with replacing(self._path) as scratch:
+            scratch.write_text("\n".join([_HEADER, *rows, ""]), encoding="utf-8")
+
+    def start(self, step: int) -> bool:
+        """Drops what a killed run wrote after its last checkpoint. Returns whether the file is ours."""
+        if (rows := self._rows()) is None:
+            logger.warning(f"{self._path} has other columns than ours, so it is left as it is; move it to get ours.")
+            return False
+        self._write([row for row in rows if not (first := row.partition(",")[0]).isdecimal() or int(first) <= step])
+        return True
+
+    def append(self, step: int, subset: str, *values: float | None) -> None:
+        """`values` are the loss, the accuracy and the learning rate."""
+        cells = ["" if value is None else f"{value:.6g}" for value in values]
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(",".join([str(step), subset, *cells]) + "\n")
+
+    def add_evaluation(self, step: int, subset: str, loss: float, accuracy: float) -> None:
+        """It replaces any earlier one of that step."""
+        if (rows := self._rows()) is not None:
+            others = [row for row in rows if not row.startswith(f"{step},{subset},")]
+            if len(others) < len(rows) or not rows:
+                self._write(others)
+            self.append(step, subset, loss, accuracy, None)

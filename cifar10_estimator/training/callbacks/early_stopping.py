@@ -1,0 +1,36 @@
+"""--early-stopping-patience. It keeps no state: best.json has all that a resumed run needs to decide alike."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from cifar10_estimator.jobs.best import read_best
+from cifar10_estimator.training.contract import Callback, Run
+from cifar10_estimator.training.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+
+def has_stalled(plan: Plan, step: int) -> bool:
+    """Ask once this step has been validated. It logs why, if it has."""
+    patience, pace = plan.config.early_stopping_patience, plan.steps_per_evaluation
+    best = read_best(plan.job_dir) if patience else None
+    opens = max((extension.settled_step for extension in plan.update.extensions), default=0)
+    if not (patience and pace and best and step < plan.total_steps and best["global_step"] >= opens):
+        return False
+    if step // pace - best["global_step"] // pace < patience:
+        return False
+    logger.info(
+        f"Stopping early at step {step:,}: the validation accuracy has not passed {best['validation_accuracy']:.2%} "
+        f"since step {best['global_step']:,}, whose model is in export/best."
+    )
+    return True
+
+
+class EarlyStopping(Callback):
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def after_evaluation(self, run: Run, metrics: Mapping[str, Any]) -> None:
+        if has_stalled(self._plan, run.step):
+            run.stop()

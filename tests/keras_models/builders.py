@@ -1,0 +1,77 @@
+"""Users' own Keras models, small enough to train in a moment."""
+
+from cifar10_estimator.compat.keras import keras
+
+layers = keras.layers
+
+
+def smooth(shape, classes, dropout=0.25, activation=None):
+    """It has no kink, and one of most things: regularisers, a frozen layer, a nested model, and both kinds of norm."""
+    inner = keras.Sequential([layers.Conv2D(8, 3, 2, activation="tanh"), layers.BatchNormalization()], name="base")
+    inner.trainable = False
+    x = pixels = keras.Input(shape)
+    x = inner(layers.Normalization(mean=[120, 110, 100], variance=[3600] * 3)(x))
+    x = layers.Conv2D(8, 3, 2, use_bias=False, kernel_regularizer=keras.regularizers.L2(0.05), name="conv")(x)
+    x = layers.Activation("tanh")(layers.BatchNormalization(momentum=0.7, name="norm")(x))
+    x = layers.Dense(6, "tanh", activity_regularizer=keras.regularizers.L2(0.01), name="hidden")(layers.Flatten()(x))
+    x = layers.Dropout(dropout)(layers.LayerNormalization()(x))
+    return keras.Model(pixels, layers.Dense(classes, activation, name="out")(x))
+
+
+def steady(shape, classes):
+    return smooth(shape, classes, dropout=0)
+
+
+def with_softmax(shape, classes):
+    return smooth(shape, classes, dropout=0, activation="softmax")
+
+
+def with_reshaped_softmax(shape, classes):
+    inner = with_softmax(shape, classes)
+    return keras.Model(inner.input, layers.Flatten()(layers.Reshape((1, classes))(inner.output)))
+
+
+def _head(shape, *rest):
+    return keras.Sequential([keras.Input(shape), layers.Rescaling(1 / 128), layers.GlobalAveragePooling2D(), *rest])
+
+
+def binary(shape, classes):
+    return _head(shape, layers.Dense(1, "sigmoid"))
+
+
+def noisy(shape, classes):
+    return _head(shape, layers.GaussianNoise(1.0), layers.Dense(classes))
+
+
+def too_few(shape, classes):
+    return _head(shape, layers.Dense(classes - 1))
+
+
+def constrained(shape, classes):
+    return _head(shape, layers.Dense(classes, kernel_constraint="non_neg"))
+
+
+def spectral(shape, classes):
+    return _head(shape, layers.SpectralNormalization(layers.Dense(classes)))
+
+
+def with_lambda(shape, classes):
+    return _head(shape, layers.Lambda(lambda x: 2 * x), layers.Dense(classes))
+
+
+def nothing(shape, classes):
+    return None
+
+
+class Subclassed(keras.Model):
+    def __init__(self, classes):
+        super().__init__()
+        self.attention, self.out = layers.MultiHeadAttention(1, 4, dropout=0.1), layers.Dense(classes)
+
+    def call(self, pixels):
+        tokens = keras.ops.reshape(pixels[:, ::8, ::8] / 128, (-1, 16, 3))
+        return self.out(keras.ops.mean(self.attention(tokens, tokens), 1))
+
+
+def subclassed(shape, classes):
+    return Subclassed(classes)

@@ -54,7 +54,7 @@ class Exotic(Linear):
 
 class Broken(Network):
     def logits(self, net, x):
-        return net.dense("logits", x, self.num_classes)
+        return net.dense("logits", net.flatten(x) + x, self.num_classes)
 
 
 class TinyGan(Gan):

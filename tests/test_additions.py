@@ -15,9 +15,11 @@ from cifar10_estimator.data.augment import Augmentation
 from cifar10_estimator.data.batches import Batches, InputShard
 from cifar10_estimator.data.dataset import open_dataset
 from cifar10_estimator.jobs import extensions
-from cifar10_estimator.models.adapters import ClassifierModel
+from cifar10_estimator.models.classification import Loss
 from cifar10_estimator.optim.contract import StepExtension
 from cifar10_estimator.optim.optimizers import Optimizer
+from examples.lion import Lion
+from examples.top_k import TopK
 from tests import additions
 from tests.helpers import ROOT, TINY, Steps, assert_same, command, events, latest, logits_of
 from tests.optim.test_update import LINEAR, NAMES, loss_gradients
@@ -32,6 +34,11 @@ def test_the_manual_shows_the_code_that_is_tested():
         additions.StopAtAccuracy,
     ):
         assert inspect.getsource(example) in page
+
+
+def test_the_manual_shows_the_examples_that_are_tested():
+    page = (ROOT / "docs/own-code.md").read_text()
+    assert inspect.getsource(Lion) in page and inspect.getsource(TopK) in page
 
 
 def test_every_row_names_an_object_of_its_kind():
@@ -98,9 +105,9 @@ def test_an_entry_that_an_augmentation_adds_reaches_the_model_beside_its_example
 
     def measure(self, outputs, batch):
         error = tf.abs(batch["brightness"] - tf.reduce_mean(tf.cast(batch["image"], tf.float32), [1, 2, 3]))
-        return [batch["brightness"] + 0 * outputs["logits"][:, 0], error]
+        return None, batch["brightness"] + 0 * outputs["logits"][:, 0], error
 
-    monkeypatch.setattr(ClassifierModel, "_measure", measure)
+    monkeypatch.setattr(Loss, "_measure", measure)
     settings = {"data_dir": data_dir, "model": TINY, "preprocessing": "bright", "train_batch_size": 11, "seed": 0}
     config = ce.make_config(job_dir=tmp_path, num_gpus=3, variable_strategy="replicated", train_steps=1, **settings)
     ce.train(config)

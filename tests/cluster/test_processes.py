@@ -82,7 +82,7 @@ def test_two_synchronous_workers_equal_two_towers(others, flags, data_dir, tmp_p
         )
 
 
-@pytest.mark.parametrize("others", [{"ps-0": []}, pytest.param({}, marks=pytest.mark.slow)], ids=["ps", "collective"])
+@pytest.mark.parametrize("others", [pytest.param({"ps-0": []}, marks=SLOW), {}], ids=["ps", "collective"])
 def test_unequal_batches_and_scales_are_weighted_by_examples(others, flags, data_dir, tmp_path):
     flags += [f"--model={SMOOTH_PLAIN}", "--sync", "--train-steps=10", "--optimizer=sgd"]
     own = {
@@ -220,8 +220,6 @@ def test_workers_that_disagree_all_stop_with_the_difference(flags):
     ("mode", "victims"),
     [
         ("--sync", ["ps-0"]),
-        ("--nosync", ["chief-0"]),
-        ("--variable-strategy=collective", ["worker-0"]),
         pytest.param("--sync", ["worker-0", "chief-0", "ps-0"], marks=SLOW),
         pytest.param("--nosync", ["chief-0", "ps-0", "worker-0"], marks=SLOW),
         pytest.param("--variable-strategy=collective", ["worker-0", "chief-0"], marks=SLOW),

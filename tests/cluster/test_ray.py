@@ -108,7 +108,8 @@ def test_ray_takes_muon_float16_eager_workers_and_every_summary(data_dir, tmp_pa
 
 
 @needs_ray
-@pytest.mark.parametrize("actor", [pytest.param("ray::Worker", marks=pytest.mark.slow), "ray::Shard"])
+@pytest.mark.slow
+@pytest.mark.parametrize("actor", ["ray::Worker", "ray::Shard"])
 def test_asynchronous_training_survives_kill_9(actor, data_dir, tmp_path):
     process = start(data_dir, tmp_path, "--train-steps=200", "--save-checkpoints-steps=20", "--eval-every-steps=999")
     wait_until(lambda: checkpoints.saved_steps(tmp_path), process)

@@ -47,7 +47,7 @@ def assert_reached(job, job_dir, step):
         np.testing.assert_allclose(actual[name], value, rtol=0, atol=tolerance, err_msg=name)
 
 
-@pytest.mark.parametrize("job", record.JOBS)
+@pytest.mark.parametrize("job", [pytest.param(job, marks=[pytest.mark.slow] * (job == "ray")) for job in record.JOBS])
 def test_a_released_job_resumes_to_the_released_weights(job, data, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(ROOT)
     job_dir = shutil.copytree(V1 / job, tmp_path / job, ignore=shutil.ignore_patterns(f"*-{record.LAST_STEP}.*"))

@@ -31,6 +31,7 @@ def test_an_older_gpu_gets_float16_and_data_that_does_not_fit_comes_from_pinned_
     assert len(chunks) >= 2 and set(chunks) == {"copy from pinned host"}
 
 
+@pytest.mark.slow
 def test_synchronised_batch_norm_runs_on_all_four(on_gpus, tiny, tmp_path):
     ran = on_gpus(*tiny, "--num-gpus=4", "--sync-batch-norm").succeeded()
     assert ran.count("all-reduce") == dict.fromkeys(range(4), 4) and result_of(tmp_path)["global_step"] == 4

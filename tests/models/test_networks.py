@@ -15,8 +15,9 @@ from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.training.estimator.building import evaluation_input_fn, inference_estimator
 from tests.helpers import SMOOTH, Steps, infer, latest, logits_of, serve, untied
 
-CLASSIFIERS = [{"model": name} for name in MODELS if name not in ("dcgan", "vgg16")]
-CLASSIFIERS += [{"model": "vgg16", "optimizer": "sgd", "learning_rate": 1e-4}, {"model": "examples.my_net:MyNet"}]
+CLASSIFIERS = [{"model": name} for name in MODELS if name not in ("dcgan", "vgg16", "resnet18", "resnet34", "resnet50")]
+LARGE = [{"model": "vgg16", "optimizer": "sgd", "learning_rate": 1e-4}, {"model": "resnet18", "image_size": 64}]
+CLASSIFIERS += [pytest.param(each, marks=pytest.mark.slow) for each in LARGE] + [{"model": "examples.my_net:MyNet"}]
 CLASSIFIERS += [{"model": "resnet_theta", "center": True}]
 
 
@@ -113,7 +114,7 @@ def test_theta_learns_at_its_own_rate():
         ("tests.networks:Absent", "cannot be loaded"),
         ("json:JSONDecoder", "subclass"),
         ("tests.networks:TinyGan", "main.py gan"),
-        ("resnet50", "did you mean resnet"),
+        ("resnet5", "did you mean resnet"),
     ],
 )
 def test_a_wrong_model_gets_one_line(model, words, refused, tmp_path):

@@ -24,6 +24,11 @@ def resnet(num_layers: int) -> keras.Model:
     return keras.Model(images, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
 
 
+def from_pixels(shape: tuple[int, int, int], num_classes: int) -> keras.Model:
+    """ResNet-20, for our --model."""
+    return keras.Sequential([keras.Input(shape), layers.Rescaling(1 / 128, -1), resnet(20)])
+
+
 def decide_loops_on_the_host() -> None:
     """Keras asks the GPU whether its loop of steps goes on, and a stand-in GPU cannot answer."""
     logical_and = tf.logical_and

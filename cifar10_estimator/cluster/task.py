@@ -17,12 +17,12 @@ from cifar10_estimator.compat import tf
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.errors import Interrupted, UserError, explained, first_line
-from cifar10_estimator.jobs import directory, resuming
+from cifar10_estimator.jobs import directory
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.towers.devices import Devices, choose_devices, session_config
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.results import Results
-from cifar10_estimator.training.run import announce, guarded, has_steps_left, require_kind, take_steps
+from cifar10_estimator.training.run import announce, guarded, has_steps_left, prepare, require_kind, take_steps
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def _train(config: Config, cluster: Cluster, devices: Devices, target: str, join
     )
     plan = make_plan(config, devices, strategy, dataset, history)
     require_kind(plan.model, gan=False)
-    results, step = Results(plan), resuming.prepare(plan.job) if strategy.is_chief else 0
+    results, step = Results(plan), prepare(plan) if strategy.is_chief else 0
     announce(plan, step)
     if not strategy.is_chief or has_steps_left(plan, step, results):
         try:

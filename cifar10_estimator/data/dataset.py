@@ -41,6 +41,7 @@ class DataSet:
     subsets: dict[str, Examples]  # on disk; `load` brings a small one into memory
     cache_bytes: int = 0
     stratified: bool = True  # as in `splits.hold_out`
+    is_image_folder: bool = False
     _loaded: dict[str, Examples] = field(default_factory=dict)
 
     def load(self, subset: str) -> Examples:
@@ -185,7 +186,7 @@ def open_dataset(settings: DataSettings, model: str = "", stratified: bool = Tru
     if augmentation is None or (_resizes(augmentation) and not subsets["train"].cut_out):
         # Grey sets are mostly digits and letters, which a mirror would change.
         augmentation = augment.crop_flip if spec.shape[2] == 3 else augment.crop
-    return DataSet(spec, augmentation, subsets, settings.cache_mb * 2**20, stratified)
+    return DataSet(spec, augmentation, subsets, settings.cache_mb * 2**20, stratified, is_images)
 
 
 def describe(dataset: DataSet, settings: DataSettings) -> None:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from cifar10_estimator.jobs.directory import (
     data_differences,
     has_content,
     read_job,
+    read_run,
     refuse_anothers,
     stored_record,
 )
@@ -102,13 +103,13 @@ def _as_flags(config: Config, names: Sequence[str]) -> str:
     return ", ".join(f"{flag_name(name)}={getattr(config, name)}" for name in names)
 
 
-def _report_again(job: Job, step: int, changed: Sequence[str]) -> None:
+def _report_again(job: Job, step: int, changed: Sequence[str], limit: str) -> None:
     """No step will be taken, so config.json goes on saying how the job was trained."""
     job_dir, free = Path(job.config.job_dir), {*settings_with(Trait.PER_WORKER), *settings_with(Trait.OF_MACHINE)}
     if unheard := [name for name in changed if name not in {*free, "train_steps", "train_epochs"}]:
         raise UserError(
             f"{job_dir} is already at step {step:,}, so {_as_flags(job.config, unheard)} would train nothing; "
-            "raise --train-steps or --train-epochs, or choose another --job-dir."
+            f"raise {limit}, or choose another --job-dir."
         )
     with stored_record(job_dir) as record:
         record["config"]["data_dir"] = _settings(job.config)["data_dir"]  # the same examples may have moved
@@ -127,8 +128,11 @@ def _set_outcomes_aside(job_dir: Path) -> None:
         logger.warning(f"{job_dir} has no checkpoint to resume, so an earlier run's results are moved to {folder}.")
 
 
-def prepare(job: Job, ends_at_total_steps: bool = True) -> int:
-    """Checks that the run may go on in the job directory, and records its settings. Returns the step."""
+def prepare(job: Job, ends_at_total_steps: bool = True, has_stalled: Callable[[int], bool] = lambda step: False) -> int:
+    """Checks that the run may go on in the job directory, and records its settings. Returns the step.
+
+    `has_stalled` says whether early stopping would end it at a step.
+    """
     job_dir = Path(job.config.job_dir)
     refuse_anothers(job_dir)
     newest = checkpoints.newest_whole(job_dir, set_aside=True)
@@ -138,7 +142,10 @@ def prepare(job: Job, ends_at_total_steps: bool = True) -> int:
         _set_outcomes_aside(job_dir)
     checkpoints.publish(job_dir)
     if ends_at_total_steps and step >= job.run["total_steps"]:
-        _report_again(job, step, changed)
+        _report_again(job, step, changed, "--train-steps or --train-epochs")
+        return step
+    if has_stalled(step) and read_run(job_dir).get("stopped_at") == step:
+        _report_again(job, step, changed, "--early-stopping-patience")
         return step
     if changed:
         logger.info(f"Changed since the last run: {_as_flags(job.config, changed)}.")

@@ -1,6 +1,7 @@
 """A job's trained model, opened from its directory alone."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,15 @@ from cifar10_estimator.export import litert, onnx
 from cifar10_estimator.export.saved_model import export_saved_model, exported_weights
 from cifar10_estimator.files import replacing
 from cifar10_estimator.jobs.best import LATEST, choose_checkpoint
-from cifar10_estimator.jobs.directory import MODEL_FILE, data_differences, read_history, read_job
+from cifar10_estimator.jobs.directory import MODEL_FILE, data_differences, read_history, read_job, stored_record
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import Values, mask_name
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.towers.devices import choose_devices, count_gpus, fitted_to
 from cifar10_estimator.towers.inference import Classifier
 from cifar10_estimator.training.estimator.building import inference_estimator
+
+logger = logging.getLogger(__name__)
 
 
 class TrainedModel:
@@ -56,6 +59,14 @@ class TrainedModel:
         dataset = open_dataset(self.config, self.config.model, read_history(Path(self.config.job_dir)).stratified)
         for difference in data_differences(self.data, dataset.spec):
             raise UserError(f"The model was trained on other data: {difference}; correct --data-dir.")
+        with stored_record(Path(self.config.job_dir)) as record:
+            trained_on = record["data"].get("fingerprints", {}).get(Subset.TRAIN)
+        is_same_folder = self.config.data_dir == record["config"]["data_dir"]
+        if is_same_folder and trained_on not in (None, dataset.subsets[Subset.TRAIN].fingerprint()):
+            logger.warning(
+                f"{self.config.data_dir} has changed since the job was trained, so examples that it trained on may now "
+                "be held out."
+            )
         return dataset.subsets[name]
 
     def predictions(self, examples: Examples) -> Iterator[dict[str, np.ndarray]]:

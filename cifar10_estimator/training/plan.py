@@ -191,6 +191,12 @@ def make_plan(
     history = history or (read_history(Path(config.job_dir)) if config.job_dir else History())
     if not dataset or dataset.stratified != history.stratified:
         dataset = open_dataset(config, config.model, history.stratified)
+    if (
+        dataset.is_image_folder
+        and config.job_dir
+        and Path(config.job_dir).resolve().is_relative_to(Path(config.data_dir).resolve())
+    ):
+        raise UserError(f"The job's pictures would become a class of {config.data_dir}; put --job-dir outside it.")
     devices = devices or choose_devices(config)  # before a Keras model's variables open them
     if devices.execution is not Execution.GRAPH:
         prepare_eager(devices)

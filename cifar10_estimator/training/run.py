@@ -1,6 +1,7 @@
 """A whole run: train_and_evaluate, then the test result and the export."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from cifar10_estimator.data.input_fn import plain_input_errors
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import directory, resuming
 from cifar10_estimator.models.contract import Model, Role, trainable_shapes
-from cifar10_estimator.training.callbacks.early_stopping import has_stalled
+from cifar10_estimator.training.callbacks.early_stopping import has_stalled, stops_early
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.eager import train_eagerly
 from cifar10_estimator.training.estimator.building import (
@@ -72,12 +73,17 @@ def announce(plan: Plan, step: int) -> None:
         logger.warning("the validation images are trained on, so only the test result measures generalisation.")
 
 
+def prepare(plan: Plan) -> int:
+    """Readies the job directory, and returns the step to go on from."""
+    return resuming.prepare(plan.job, has_stalled=functools.partial(has_stalled, plan))
+
+
 def has_steps_left(plan: Plan, step: int, results: Results) -> bool:
     """A run may have been stopped between a checkpoint and its validation, which early stopping must not miss."""
     pace = plan.steps_per_evaluation
     if plan.config.early_stopping_patience and pace and 0 < step < plan.total_steps and step % pace == 0:
         results.validate(step)
-        return not has_stalled(plan, step)
+        return not stops_early(plan, step)
     return step < plan.total_steps
 
 
@@ -108,7 +114,7 @@ def train(config: Config, gan: bool | None = None, callbacks: Sequence[Callback]
     if gan is not None:
         require_kind(plan.model, gan)
     with directory.in_use(Path(config.job_dir)), guarded(plan.job_dir):
-        step, results = resuming.prepare(plan.job), Results(plan)
+        step, results = prepare(plan), Results(plan)
         announce(plan, step)
         if has_steps_left(plan, step, results):
             take_steps(plan, results, callbacks)

@@ -21,7 +21,7 @@ def rows_of(job, subset):
         return {int(row["step"]): row for row in csv.DictReader(file) if row["subset"] == subset}
 
 
-def test_a_run_stops_alike_however_it_is_interrupted_and_keeps_its_metrics(data_dir, tmp_path, monkeypatch, capsys):
+def test_an_interrupted_run_stops_alike_and_keeps_its_metrics(data_dir, tmp_path, monkeypatch, capsys, refused):
     flags = [f"--data-dir={data_dir}", "--model=tests.networks:Linear", "--batch-size=32", "--seed=1", "--mixup=0.2"]
     flags += [
         "--early-stopping-patience=2",
@@ -49,6 +49,7 @@ def test_a_run_stops_alike_however_it_is_interrupted_and_keeps_its_metrics(data_
         command(*flags, f"--job-dir={broken}")
         assert "Stopping early" in capsys.readouterr().err
         assert_same(latest(broken), latest(whole), 0)
+    assert "raise --early-stopping-patience" in refused(*flags, f"--job-dir={broken}", "--learning-rate=0.5")
     assert (broken / "metrics.csv").read_text() == (whole / "metrics.csv").read_text()
 
     assert float(rows_of(whole, "test")[result["global_step"]]["loss"]) == pytest.approx(result["loss"], rel=1e-5)

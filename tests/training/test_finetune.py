@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -117,6 +118,17 @@ def test_crops_see_all_of_a_photo_and_kept_records_give_the_folders_batches(phot
     assert_same(direct, converted, 0)
     assert 3 < (direct["image"][:, :, 0].min((1, 2)) > 200).sum() < 50
     assert len(re.findall("cannot read .*cut.jpg", capsys.readouterr().err)) == 2
+
+
+def test_a_folder_that_has_changed_is_named_and_holds_no_job(photos, tmp_path, refused, capsys):
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    flags = [f"--data-dir={folder}", "--model=tests.networks:Linear", "--image-size=8", "--train-steps=1"]
+    assert "put --job-dir outside it" in refused(*flags, f"--job-dir={folder / 'job'}")
+    command(*flags, f"--job-dir={tmp_path / 'job'}")
+    for is_changed in (False, True):
+        command("evaluate", f"--job-dir={tmp_path / 'job'}")
+        assert ("has changed since" in capsys.readouterr().err) == is_changed
+        (folder / "red" / "1.png").unlink(missing_ok=True)
 
 
 def test_every_way_to_predict_agrees_and_evaluate_counts_it(job, photos, tmp_path, capsys):

@@ -14,11 +14,11 @@ from cifar10_estimator.config.choices import AUTO, Execution, Precision
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.threads import count_cores
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import checkpoints, directory, resuming
+from cifar10_estimator.jobs import checkpoints, directory
 from cifar10_estimator.towers.devices import choose_devices
 from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.results import Results
-from cifar10_estimator.training.run import announce, guarded, has_steps_left, require_kind
+from cifar10_estimator.training.run import announce, guarded, has_steps_left, prepare, require_kind
 from cifar10_estimator.training.strategy import Strategy
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def train_on_ray(config: Config, sizes: list[int], scales: list[float | str], sh
     sharding = Sharding(plan.model, plan.update, shards)
     tf.config.set_visible_devices([], "GPU")
     with directory.in_use(plan.job_dir):
-        step, results = resuming.prepare(plan.job), Results(plan)
+        step, results = prepare(plan), Results(plan)
         # What an eager network prints is shown. Our signal handlers go on top of Ray's.
         with (
             connected(address, workers, show_output=config.eager == Execution.EAGER) as environment,

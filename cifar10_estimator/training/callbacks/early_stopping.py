@@ -12,19 +12,24 @@ logger = logging.getLogger(__name__)
 
 
 def has_stalled(plan: Plan, step: int) -> bool:
-    """Ask once this step has been validated. It logs why, if it has."""
+    """Ask once this step has been validated."""
     patience, pace = plan.config.early_stopping_patience, plan.steps_per_evaluation
     best = read_best(plan.job_dir) if patience else None
     opens = max((extension.settled_step for extension in plan.update.extensions), default=0)
     if not (patience and pace and best and step < plan.total_steps and best["global_step"] >= opens):
         return False
-    if step // pace - best["global_step"] // pace < patience:
-        return False
-    logger.info(
-        f"Stopping early at step {step:,}: the validation accuracy has not passed {best['validation_accuracy']:.2%} "
-        f"since step {best['global_step']:,}, whose model is in export/best."
-    )
-    return True
+    return step // pace - best["global_step"] // pace >= patience
+
+
+def stops_early(plan: Plan, step: int) -> bool:
+    """The same, and says why."""
+    best = read_best(plan.job_dir) if has_stalled(plan, step) else None
+    if best:
+        logger.info(
+            f"Stopping early at step {step:,}: the validation accuracy has not passed "
+            f"{best['validation_accuracy']:.2%} since step {best['global_step']:,}, whose model is in export/best."
+        )
+    return bool(best)
 
 
 class EarlyStopping(Callback):
@@ -32,5 +37,5 @@ class EarlyStopping(Callback):
         self._plan = plan
 
     def after_evaluation(self, run: Run, metrics: Mapping[str, Any]) -> None:
-        if has_stalled(self._plan, run.step):
+        if stops_early(self._plan, run.step):
             run.stop()

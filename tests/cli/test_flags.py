@@ -109,7 +109,7 @@ def test_flags_beat_hparams_which_beat_the_recipe():
         ("--model=LENET", "did you mean lenet"),
         ("--num-layers=2", "use 8 or 14"),
         ("--num-layer=20", "did you mean --num-layers"),
-        ("--mixup=0.2", "no flag --mixup; see --help."),
+        ("--mosaic=0.2", "no flag --mosaic; see --help."),
         ("--train-batch-size=0", "at least 1"),
         ("--learning-rate=nan", "a number"),
         ("--sync=maybe", "true or false"),
@@ -131,7 +131,8 @@ def test_flags_beat_hparams_which_beat_the_recipe():
     ],
 )
 def test_a_bad_flag_gets_one_line(words, message, refused, tmp_path):
-    assert message in refused(f"--job-dir={tmp_path}/job", *words.split())
+    # A file for the data, so that a flag which has become valid cannot start a download.
+    assert message in refused(f"--job-dir={tmp_path}/job", f"--data-dir={__file__}", *words.split())
     assert not (tmp_path / "job").exists()
 
 

@@ -38,6 +38,11 @@ def run(job, data, job_dir):
         pytest.skip("needs the ray extra")
 
 
+def assert_same_tags(job, job_dir):
+    released = json.loads((V1 / job / "expected.json").read_text())["tags"]
+    assert record.summary_tags(job_dir) == released | {".": sorted(released["."] + ["accuracy"] * (job != "gan"))}
+
+
 def assert_reached(job, job_dir, step):
     actual, expected = checkpoint(job_dir, step), checkpoint(V1 / job, step)
     assert {n: (v.shape, v.dtype) for n, v in actual.items()} == {n: (v.shape, v.dtype) for n, v in expected.items()}
@@ -58,8 +63,7 @@ def test_a_released_job_resumes_to_the_released_weights(job, data, tmp_path, mon
     assert min(np.abs(last[name] - saved[name]).max() for name in last if name.endswith("/kernel")) > 3e-5
 
     expected, result = json.loads((V1 / job / "expected.json").read_text()), result_of(job_dir)
-    added = {".": sorted(expected["tags"]["."] + ["accuracy"] * (job != "gan"))}
-    assert record.summary_tags(job_dir) == expected["tags"] | added
+    assert_same_tags(job, job_dir)
     assert set(expected["result"]) - {"gradient_noise_scale", "suggested_batch_size"} <= set(result)
     assert result.get("loss", 0) == pytest.approx(expected["loss"] or 0, rel=1e-3 if job == "mixed" else 1e-5)
     before, now = (json.loads((folder / "config.json").read_text()) for folder in (V1 / job, job_dir))

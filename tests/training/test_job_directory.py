@@ -71,7 +71,7 @@ def test_any_path_works(tiny, job, tmp_path, capsys):
     words = [*MAIN, *tiny, f"--job-dir={odd}", "--train-steps=6", "--profile-steps=5:5"]
     done = subprocess.run(words, cwd=ROOT, capture_output=True)
     assert done.returncode == 0 and b"Resuming from step 4" in done.stderr, done.stderr
-    command("evaluate", f"--job-dir={odd}")
+    command("evaluate", f"--job-dir={odd}", f"--mistakes={tmp_path / 'mistakes.png'}")
     assert json.loads(capsys.readouterr().out)["accuracy"] == result_of(odd)["accuracy"]
     assert "serving_bytes" in tf.saved_model.load(str((odd / "export/final/6").rename(tmp_path / "moved"))).signatures
 
@@ -191,7 +191,7 @@ def test_a_full_disk_is_named_and_leaves_nothing_partial(small, trained, tmp_pat
         lines = [refused(*words) for words in commands]
     assert all("free some space" in line for line in lines), lines
     left = {path.name for path in tmp_path.rglob("*") if not path.name.startswith("events.")}
-    assert left <= {"data", ".converting-lock", "job", ".lock", "config.json", "training.json"}
+    assert left <= {"data", ".converting-lock", "job", ".lock", "config.json", "training.json", "metrics.csv"}
 
 
 def test_evaluate_and_predict_outlive_the_checkpoint_that_they_opened(job, finished, data_dir, monkeypatch, capsys):

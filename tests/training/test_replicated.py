@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import shutil
 
 import numpy as np
@@ -21,7 +20,7 @@ from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.state import starting_values, state_vectors
 from tests import rounding
 from tests.formats import record
-from tests.formats.test_released import V1, assert_reached
+from tests.formats.test_released import V1, assert_reached, assert_same_tags
 from tests.helpers import ROOT, SMOOTH, SMOOTH_PLAIN, TINY, TINY_PLAIN, assert_same, command, events, latest, result_of
 
 REPLICATED = {"variable_strategy": "replicated"}
@@ -96,7 +95,7 @@ def test_a_released_job_resumes_on_it_to_the_released_weights(job, released_data
     compiled = [] if job in ("noise", "gan", "mixed") else ["--xla"]
     command(*record.words_of(job, released_data, job_dir), "--variable-strategy=replicated", *compiled)
     assert_reached(job, job_dir, record.LAST_STEP)
-    assert record.summary_tags(job_dir) == json.loads((V1 / job / "expected.json").read_text())["tags"]
+    assert_same_tags(job, job_dir)
 
 
 def test_weights_that_are_treated_alike_share_one_vector(config):

@@ -36,6 +36,6 @@ def test_the_tensorflow_1_example_loads_without_its_eleventh_logit(tmp_path):
 
 
 def test_a_wrong_shape_is_named(tmp_path):
-    prefix = save_v1(tmp_path / "other.ckpt", {"logits/bias": np.zeros(7, np.float32)})
-    with pytest.raises(UserError, match=r"logits/bias has shape \(7,\).*--warm-start-exclude=logits"):
+    prefix = save_v1(tmp_path / "other.ckpt", {"stem/norm/beta": np.zeros(7, np.float32)})
+    with pytest.raises(UserError, match=r"stem/norm/beta has shape \(7,\).*--warm-start-exclude=stem/norm"):
         weights(warm_start_from=prefix)

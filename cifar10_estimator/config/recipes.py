@@ -45,6 +45,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "eval_every_epochs": 1,
         "optimizer": "adamw",
         "learning_rate": 1e-3,
+        "head_lr_factor": 10,
         "lr_schedule": "one_cycle",
         "weight_decay": 0.01,
         "label_smoothing": 0.1,

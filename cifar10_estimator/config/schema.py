@@ -183,6 +183,7 @@ class ScheduleSettings:
     """The learning rate at each step."""
 
     learning_rate: float = setting(0.1, "Base, or peak, learning rate.", least=0, group="Learning rate")
+    head_lr_factor: float = setting(1.0, "Multiplies the rate of the layer that gives the logits.", least=0)
     lr_schedule: str = setting("piecewise", "Shape of the rate.", choices=Schedule)
     lr_boundary_epochs: tuple[float, ...] = setting((82, 123, 300), "piecewise: where it changes.", least=0)
     lr_boundary_steps: tuple[int, ...] = setting(

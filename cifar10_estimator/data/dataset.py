@@ -20,6 +20,7 @@ from cifar10_estimator.data.manifest import SUBSETS, Manifest, Shape, read_manif
 from cifar10_estimator.data.record_files import RecordFiles
 from cifar10_estimator.data.records import REMAKE
 from cifar10_estimator.data.sources import convert
+from cifar10_estimator.data.sources.source import AS_THEY_ARE, LARGEST_KEPT_SIDE
 from cifar10_estimator.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -57,11 +58,13 @@ def _resizes(augmentation: Augmentation | None) -> bool:
 
 
 def _resized_layout(
-    settings: DataSettings, stored: set[Shape], chosen: Augmentation | None
+    settings: DataSettings, stored: set[Shape], chosen: Augmentation | None, are_whole_files: bool = False
 ) -> tuple[Shape, Augmentation | None]:
+    """A camera's files may all have one size, and are still too large to train on as they are."""
     sizes, channels = {shape[:2] for shape in stored}, max(shape[2] for shape in stored)
-    chosen = chosen or (augment.inception if len(sizes) > 1 else None)
-    if settings.image_size or _resizes(chosen) or len(sizes) > 1:
+    are_photos = len(sizes) > 1 or (are_whole_files and max(map(max, sizes)) > LARGEST_KEPT_SIDE)
+    chosen = chosen or (augment.inception if are_photos else None)
+    if settings.image_size or _resizes(chosen) or are_photos:
         side = settings.image_size or 224
         return (side, side, 3 if _resizes(chosen) else channels), chosen
     return (*sizes.pop(), channels), chosen
@@ -101,7 +104,7 @@ def _open_images(settings: DataSettings, chosen: Augmentation | None) -> Opened:
     if settings.labels_offset:
         raise UserError(f"--labels-offset is for records, and {settings.data_dir} holds image files; set it to 0.")
     folder = ImageFolder(Path(settings.data_dir))
-    shape, chosen = _resized_layout(settings, folder.stored_shapes, chosen)
+    shape, chosen = _resized_layout(settings, folder.stored_shapes, chosen, are_whole_files=True)
     fraction = _CENTRAL_FRACTION if _resizes(chosen) else 1.0
     return DataSpec(shape, folder.class_names, fraction), chosen, folder.subsets(shape, fraction)
 
@@ -116,7 +119,8 @@ def _open_records(settings: DataSettings, chosen: Augmentation | None) -> Opened
     stored = train.stored_shapes() if train.encoded else set(map(tuple, np.unique(raw["train"], axis=0).tolist()))
     has_other_size = settings.image_size and any(each[:2] != (settings.image_size,) * 2 for each in stored)
     is_resized = train.encoded or len(stored) > 1 or has_other_size
-    shape, chosen = _resized_layout(settings, stored, chosen) if is_resized else (stored.pop(), chosen)
+    are_whole = bool(manifest and manifest.shape == AS_THEY_ARE)
+    shape, chosen = _resized_layout(settings, stored, chosen, are_whole) if is_resized else (stored.pop(), chosen)
     first_raw = next(iter(raw), None)
     planar = bool(manifest or not first_raw or files[first_raw].is_planar(raw[first_raw], settings.byte_order))
 

@@ -18,8 +18,6 @@ from cifar10_estimator.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_CHUNK = 256
-
 
 def holds_images(data_dir: Path) -> bool:
     """Mostly, so that a picture beside raw CIFAR files does not count."""
@@ -45,10 +43,9 @@ def _readable(root: Path, subset: str, raw: RawSubset, positions: np.ndarray) ->
             found[number] = _Checked(positions[number], zlib.crc32(content), images.peek(content))
         except (images.UnreadableImage, OSError) as error:
             logger.warning(f"cannot read {path}, so it is passed over: {error}")
+        status.show(f"Checking the {subset} images: {number:,} of {len(positions):,}")
 
-    for start in range(0, len(positions), _CHUNK):
-        threads.for_each(min(_CHUNK, len(positions) - start), lambda number, start=start: check(start + number))  # type: ignore[misc]
-        status.show(f"Checking the {subset} images: {start:,} of {len(positions):,}")
+    threads.for_each(len(positions), check)
     if not any(found):
         raise UserError(f"No {subset} image could be read; replace the files named above.")
     return [each for each in found if each]

@@ -46,9 +46,10 @@ class _DenseByConvolution(Layers):
     def dense(self, name: str, x: Tensor, units: int, *, bias: bool = True, init: Initializer = HE) -> Tensor:
         if x.shape.rank != 2:
             return super().dense(name, x, units, bias=bias, init=init)
-        kernel, self._recorder.embeddings = self.weight(f"{name}/kernel", (x.shape[1], units)), x
+        kernel = self.weight(f"{name}/kernel", (x.shape[1], units))
         y = tf.nn.conv2d(tf.reshape(x, [-1, 1, 1, x.shape[1]]), kernel[None, None], 1, "VALID")
-        return tf.reshape(self.bias(name, y) if bias else y, [-1, y.shape[3]])
+        self._recorder.last_dense = x, tf.reshape(self.bias(name, y) if bias else y, [-1, y.shape[3]])
+        return self._recorder.last_dense[1]
 
 
 def _converted(model: Model, weights: Values, calibration: Examples | None) -> bytes:

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from cifar10_estimator.compat import quietly
 from cifar10_estimator.errors import UserError, first_line, import_extra, listed
@@ -10,6 +11,17 @@ from cifar10_estimator.export.saved_model import with_constant_weights
 from cifar10_estimator.models.contract import Model, Values
 
 _OPSET = 17
+
+
+def _spell_out_erfc(onnx: Any, graph: Any) -> None:
+    """TensorFlow's GELU uses it, and ONNX has only Erf."""
+    make = onnx.helper.make_node
+    for place, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Erfc":
+            (x,), (y,) = node.input, node.output
+            graph.node[place].CopyFrom(make("Sub", [f"{y}/one", f"{y}/erf"], [y]))
+            graph.node.insert(place, make("Erf", [x], [f"{y}/erf"]))
+            graph.node.insert(place, make("Constant", [], [f"{y}/one"], value_float=1.0))
 
 
 def convert(model: Model, weights: Values, class_names: Sequence[str]) -> bytes:
@@ -23,6 +35,7 @@ def convert(model: Model, weights: Values, class_names: Sequence[str]) -> bytes:
             raise UserError(
                 f"{model.name} cannot be converted to ONNX ({first_line(error)}); use --format=saved_model."
             ) from None
+    _spell_out_erfc(onnx, converted.graph)
     # It copies an op that it does not know into the file, where no runtime would know it either.
     if unknown := sorted(
         {node.op_type for node in converted.graph.node if not onnx.defs.has(node.op_type, node.domain)}

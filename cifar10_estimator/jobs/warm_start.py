@@ -13,7 +13,7 @@ from cifar10_estimator.config.schema import WarmStartSettings
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.jobs import checkpoints, pretrained
 from cifar10_estimator.jobs.extensions import inference_weights
-from cifar10_estimator.models.contract import Model, Values
+from cifar10_estimator.models.contract import Model, Values, head_of
 
 logger = logging.getLogger(__name__)
 
@@ -51,16 +51,9 @@ class _Match(NamedTuple):
     fresh_head: str  # what the user is told of it
 
 
-def _head(model: Model) -> list[str]:
-    """The weights of the last layer that has a matrix, whose last axis is the classes."""
-    last = [name for name, spec in model.weights.items() if len(spec.shape) > 1][-1:]
-    layers = [] if model.is_gan else [name.rpartition("/")[0] or name for name in last]
-    return [name for name in model.weights if name in layers or name.rpartition("/")[0] in layers]
-
-
 def _check_same_network(model: Model, settings: WarmStartSettings, stored: Values, absent: list[str]) -> None:
     """A deeper or a shallower network's weights would load, and be of little use."""
-    foreign, head = model.foreign_names(), _head(model)
+    foreign, head = model.foreign_names(), head_of(model)
     known = {foreign.get(name, name) for name in model.weights}
     differing = [*sorted(set(stored) - known), *(name for name in absent if name not in head)]
     if differing and not (settings.warm_start_include or settings.warm_start_exclude):
@@ -75,7 +68,7 @@ def _match(model: Model, settings: WarmStartSettings) -> _Match:
     source = settings.warm_start_from if file else str(_prefix(settings.warm_start_from))
     stored = pretrained.read(file) if file else checkpoints.read(source)
     ours = {} if file else inference_weights(model, stored)
-    loaded, absent, left_out, fresh_head, head = {}, [], [], "", _head(model)
+    loaded, absent, left_out, fresh_head, head = {}, [], [], "", head_of(model)
     for name, spec in specs.items():
         spellings = (name, foreign.get(name, name))
         included = any(re.search(settings.warm_start_include, spelling) for spelling in spellings)

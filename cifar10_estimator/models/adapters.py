@@ -13,7 +13,13 @@ from cifar10_estimator.data.contract import IMAGE, LABEL, Batch
 from cifar10_estimator.data.manifest import Shape
 from cifar10_estimator.errors import UserError, as_users_fault
 from cifar10_estimator.models import layouts
-from cifar10_estimator.models.classification import LOGITS, Loss, classifier_signatures, inference_outputs
+from cifar10_estimator.models.classification import (
+    LOGITS,
+    Loss,
+    classifier_signatures,
+    embeddings_of,
+    inference_outputs,
+)
 from cifar10_estimator.models.contract import (
     DEFAULT_SIGNATURE,
     Applied,
@@ -25,7 +31,7 @@ from cifar10_estimator.models.contract import (
     WeightSpec,
 )
 from cifar10_estimator.models.declaration import Declaration
-from cifar10_estimator.models.layers import Layers, Recorder
+from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.network import (
     DISCRIMINATOR,
     GENERATOR,
@@ -35,6 +41,7 @@ from cifar10_estimator.models.network import (
     discriminate,
     generate,
 )
+from cifar10_estimator.models.recorder import Recorder
 
 _A = TypeVar("_A", bound=Architecture)
 
@@ -111,7 +118,7 @@ class LayersModel(Model, Generic[_A]):
     def declaration(self) -> Declaration:
         declaration = Declaration(self.architecture.config.freeze)
         with declaration.graph.as_default():
-            declaration.mark_weights_without_gradient(self._trace(declaration))
+            declaration.finish(self._trace(declaration))
         if not declaration.specs:
             raise UserError(f"--model={self.name} has no weights to train; build it from `net`'s layers.")
         return declaration
@@ -126,7 +133,9 @@ class ClassifierModel(LayersModel[Network]):
 
     def _outputs(self, net: Layers, recorder: Recorder, batch: Batch, context: Context) -> dict[str, Tensor]:
         logits = self.architecture(net, batch[IMAGE])
-        return {LOGITS: logits} if net.training else inference_outputs(logits, recorder.embeddings)
+        return (
+            {LOGITS: logits} if net.training else inference_outputs(logits, embeddings_of(recorder.last_dense, logits))
+        )
 
     @property
     def objectives(self) -> Sequence[Objective]:
@@ -134,7 +143,8 @@ class ClassifierModel(LayersModel[Network]):
 
     @property
     def signatures(self) -> Mapping[str, Signature]:
-        return classifier_signatures(self.shape, self.declaration.embeddings is not None)
+        traced = self.declaration
+        return classifier_signatures(self.shape, embeddings_of(traced.last_dense, traced.outputs[0]) is not None)
 
 
 _DISCRIMINATING = Objective(

@@ -31,6 +31,11 @@ def predictions_of(logits: Tensor) -> dict[str, Tensor]:
     return {CLASSES: tf.argmax(logits, 1), PROBABILITIES: tf.nn.softmax(logits), LOGITS: logits}
 
 
+def embeddings_of(last_dense: tuple[Tensor, Tensor] | None, scores: Tensor) -> Tensor | None:
+    """What the last dense layer took, given its input and output, if that layer is the one that makes the scores."""
+    return last_dense[0] if last_dense and last_dense[1].shape[1:] == scores.shape[1:] else None
+
+
 def inference_outputs(logits: Tensor, embeddings: Tensor | None) -> dict[str, Tensor]:
     return predictions_of(logits) | ({} if embeddings is None else {EMBEDDINGS: tf.cast(embeddings, tf.float32)})
 

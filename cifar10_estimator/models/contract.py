@@ -180,6 +180,13 @@ def trainable_shapes(model: Model, prefix: str = "") -> dict[str, tuple[int, ...
     return {name: spec.shape for name, spec in model.weights.items() if spec.trainable and name.startswith(prefix)}
 
 
+def head_of(model: Model) -> list[str]:
+    """The weights of the last layer that has a matrix, whose last axis is the classes."""
+    last = [name for name, spec in model.weights.items() if len(spec.shape) > 1][-1:]
+    layers = [] if model.is_gan else [name.rpartition("/")[0] or name for name in last]
+    return [name for name in model.weights if name in layers or name.rpartition("/")[0] in layers]
+
+
 def initial_weights(model: Model, seed: int, training_images: Callable[[], Iterable[np.ndarray]]) -> Values:
     weights = {}
     for name, spec in model.weights.items():

@@ -7,7 +7,7 @@ from typing import Any
 
 from cifar10_estimator.compat import Tensor, passes_gradient, tf, v1
 from cifar10_estimator.models.contract import WeightSpec
-from cifar10_estimator.models.layers import ChannelUse, Recorder
+from cifar10_estimator.models.recorder import ChannelUse, Recorder
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9][\w.\-/]*", re.ASCII)
 
@@ -54,7 +54,9 @@ class Declaration(Recorder):
         self._names[stand_in.op] = name
         return stand_in
 
-    def mark_weights_without_gradient(self, outputs: Iterable[Tensor]) -> None:
+    def finish(self, outputs: list[Tensor]) -> None:
+        """Notes which weights the outputs' gradient can reach."""
+        self.outputs = outputs
         reached = {self._names.get(op) for op in ops_with_gradient(outputs)}
         self.specs = {name: replace(spec, has_gradient=name in reached) for name, spec in self.specs.items()}
 

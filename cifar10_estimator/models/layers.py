@@ -3,47 +3,19 @@
 import contextlib
 import functools
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from enum import Enum, auto
-from typing import Any, Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec
 
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.models import initializers
 from cifar10_estimator.models.batch_norm import Norm, batch_moments, batch_norm, pooled
 from cifar10_estimator.models.contract import Context, Role, Tap, TapKind, WeightSpec
 from cifar10_estimator.models.initializers import Initializer
+from cifar10_estimator.models.recorder import ChannelUse, Recorder
 
 ZEROS, ONES = initializers.constant(0), initializers.constant(1)
 HE = initializers.fan_in(2)
-
-
-class ChannelUse(Enum):
-    """How a layer treats channels. Channels can be cut out only where every layer that they reach says this."""
-
-    MIX = auto()
-    KEEP = auto()
-    FLATTEN = auto()
-
-
-class Recorder:
-    """Hands one pass its weights, and collects what the pass measures."""
-
-    def __init__(self, weights: Mapping[str, Tensor], freeze: str = "") -> None:
-        self._weights, self._freeze = weights, freeze
-        self.embeddings: Tensor | None = None  # what the last dense layer took
-        self.statistics: dict[str, Tensor] = {}
-        self.activations: dict[str, Tensor] = {}
-
-    def is_frozen(self, name: str) -> bool:
-        return bool(self._freeze and re.search(self._freeze, name))
-
-    def weight(self, name: str, spec: WeightSpec, needed: bool) -> Tensor:
-        return self._weights[name] if needed else None
-
-    def layer(self, use: ChannelUse, build: Callable[[], Tensor], arguments: list[Any]) -> Tensor:
-        return build()
 
 
 _P = ParamSpec("_P")
@@ -232,7 +204,6 @@ class Layers:
         """Mixes the channels, at each pixel or token if x has any."""
         inputs = self.channels(x)
         kernel = self._get(f"{name}/kernel", WeightSpec((inputs, units), init, Role.KERNEL))
-        self._recorder.embeddings = x if x.shape.rank == 2 else None
         if x.shape.rank == 2:
             y = self._tap(Tap(TapKind.DENSE, kernel, x, tf.matmul(x, tf.cast(kernel, x.dtype))))
         elif x.shape.rank == 4:
@@ -241,6 +212,7 @@ class Layers:
             column = self._backend.from_last(tf.reshape(x, [-1, math.prod(x.shape[1:-1]), 1, inputs]))
             y = self._backend.as_last(self._convolve(column, kernel[None, None], 1, 0))
             y = tf.reshape(y, [-1, *x.shape[1:-1], kernel.shape[1]])
+        self._recorder.last_dense = x, y
         return self.bias(name, y) if bias else y
 
     @_layer(ChannelUse.KEEP)

@@ -9,7 +9,7 @@ import numpy as np
 from cifar10_estimator.models.adapters import LayersModel
 from cifar10_estimator.models.contract import Model
 from cifar10_estimator.models.declaration import LayerCall
-from cifar10_estimator.models.layers import ChannelUse
+from cifar10_estimator.models.recorder import ChannelUse
 
 
 @dataclass(frozen=True)

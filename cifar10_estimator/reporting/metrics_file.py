@@ -17,12 +17,16 @@ class MetricsFile:
         self._path = job_dir / "metrics.csv"
 
     def _rows(self) -> list[str] | None:
-        header, *rows = read_text(self._path).splitlines() or [_HEADER] if self._path.exists() else [_HEADER]
+        text = read_text(self._path) if self._path.exists() else ""
+        header, *rows = text.splitlines() or [_HEADER]
         return rows if header == _HEADER else None
 
     def _write(self, rows: list[str]) -> None:
-        with replacing(self._path) as scratch:
-            scratch.write_text("\n".join([_HEADER, *rows, ""]), encoding="utf-8")
+        """Only if that changes the file, as another process may be appending to it."""
+        content = "\n".join([_HEADER, *rows, ""]).encode()
+        if not self._path.exists() or self._path.read_bytes() != content:
+            with replacing(self._path) as scratch:
+                scratch.write_bytes(content)
 
     def start(self, step: int) -> bool:
         """Drops what a killed run wrote after its last checkpoint. Returns whether the file is ours."""
@@ -41,7 +45,5 @@ class MetricsFile:
     def add_evaluation(self, step: int, subset: str, loss: float, accuracy: float) -> None:
         """It replaces any earlier one of that step."""
         if (rows := self._rows()) is not None:
-            others = [row for row in rows if not row.startswith(f"{step},{subset},")]
-            if len(others) < len(rows) or not rows:
-                self._write(others)
+            self._write([row for row in rows if not row.startswith(f"{step},{subset},")])
             self.append(step, subset, loss, accuracy, None)

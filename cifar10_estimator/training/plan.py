@@ -23,7 +23,7 @@ from cifar10_estimator.jobs.history import History
 from cifar10_estimator.jobs.resuming import Job
 from cifar10_estimator.jobs.warm_start import loaded_statistics
 from cifar10_estimator.models.classification import Loss
-from cifar10_estimator.models.contract import Model, trainable_shapes
+from cifar10_estimator.models.contract import Model, head_of, trainable_shapes
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.optim.contract import RunOutline, Step
 from cifar10_estimator.optim.schedules import LearningRate
@@ -132,7 +132,8 @@ class Plan:
 
     @cached_property
     def rate_factors(self) -> dict[str, float]:
-        return {name: spec.rate for name, spec in self.model.weights.items()}
+        head = dict.fromkeys(head_of(self.model), self.config.head_lr_factor)
+        return {name: spec.rate * head.get(name, 1) for name, spec in self.model.weights.items()}
 
     def step(self, number: Tensor) -> Step:
         """What the update is told of the step that follows `number` others."""

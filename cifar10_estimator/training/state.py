@@ -43,7 +43,9 @@ def state_vectors(plan: Plan) -> Vectors:
 
     def kind_of(name: str) -> Hashable:
         spec, objectives = specs[name], tuple(name.startswith(each.prefix) for each in plan.model.objectives)
-        treatment = (spec.rate, plan.update.kind_of(name, len(spec.shape))) if spec.trainable else spec.role
+        treatment = (
+            (plan.rate_factors[name], plan.update.kind_of(name, len(spec.shape))) if spec.trainable else spec.role
+        )
         return treatment, plan.update.fixed_decays.get(name), objectives, np.dtype(spec.dtype), tuple(slots[name])
 
     groups = group_by(specs, kind_of)

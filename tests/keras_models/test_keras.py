@@ -72,6 +72,14 @@ def test_random_layers_draw_anew_for_each_tower_and_step_and_alike_on_a_resume()
     assert np.abs(logits(1, 0) - first).min() > 0 and np.abs(logits(0, 4) - first).min() > 0
 
 
+def test_a_model_that_the_user_still_holds_is_left_as_it_was():
+    held = builders.smooth(SHAPE, 10)
+    before = held(np.float32(IMAGES)).numpy()
+    steps = Steps(model=lambda shape, classes: held, precision="bfloat16")
+    assert not np.array_equal(steps.after["out/kernel"], held.get_layer("out").kernel)
+    np.testing.assert_array_equal(held(np.float32(IMAGES)), before)
+
+
 def test_a_subclassed_model_has_the_same_names_whatever_was_built_before():
     first, second = (Steps(model=builders.subclassed) for _ in range(2))
     assert "multi_head_attention/query/kernel" in first.after

@@ -8,12 +8,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf
+from cifar10_estimator.export import onnx
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.contract import Context
-from cifar10_estimator.models.layers import Layers, Recorder
+from cifar10_estimator.models.layers import Layers
+from cifar10_estimator.models.recorder import Recorder
 from cifar10_estimator.towers.devices import choose_devices
 from cifar10_estimator.training.plan import make_plan
-from tests.helpers import SMOOTH, Steps, assert_same, command
+from tests.helpers import SMOOTH, Steps, assert_same, command, infer
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((2, 7, 6, 4), np.float32) - 1
@@ -93,6 +95,14 @@ class Followable(Modern):
 def test_they_train_alike_as_on_a_gpu():
     as_on_gpus = {"xla": True, "data_format": "channels_first", "num_gpus": 2}
     Steps(model=Modern).assert_reached_by(Steps(model=Modern, **as_on_gpus).after)
+
+
+def test_they_export_to_onnx():
+    runtime = pytest.importorskip("onnxruntime")
+    steps, images = Steps(0, model=Modern), RNG.integers(0, 256, (3, 32, 32, 3), np.uint8)
+    weights = {name: steps.before[name] for name in steps.plan.model.weights}
+    (found,) = runtime.InferenceSession(onnx.convert(steps.plan.model, weights, [])).run(["logits"], {"image": images})
+    np.testing.assert_allclose(found, infer(steps.plan.model, weights, images).outputs["logits"], atol=1e-5)
 
 
 def test_per_example_gradients_follow_them():

@@ -10,8 +10,9 @@ from cifar10_estimator.export.saved_model import export_saved_model, exported_we
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.contract import Context
-from cifar10_estimator.models.layers import Layers, Recorder
+from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.loading import create_model
+from cifar10_estimator.models.recorder import Recorder
 from cifar10_estimator.training.estimator.building import evaluation_input_fn, inference_estimator
 from tests.helpers import SMOOTH, Steps, infer, latest, logits_of, serve, untied
 

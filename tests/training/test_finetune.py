@@ -13,7 +13,8 @@ import cifar10_estimator as ce
 from cifar10_estimator.data.batches import Batches, InputShard
 from cifar10_estimator.data.dataset import open_dataset
 from cifar10_estimator.models.loading import create_model
-from tests.helpers import assert_same, command, latest, result_of, serve
+from cifar10_estimator.tools.tower_check import replicas_after
+from tests.helpers import SMOOTH_PLAIN, Steps, assert_same, command, latest, result_of, serve
 
 safetensors = pytest.importorskip("safetensors.numpy")
 CLASSES = "blue", "green", "red"
@@ -118,6 +119,20 @@ def test_crops_see_all_of_a_photo_and_kept_records_give_the_folders_batches(phot
     assert_same(direct, converted, 0)
     assert 3 < (direct["image"][:, :, 0].min((1, 2)) > 200).sum() < 50
     assert len(re.findall("cannot read .*cut.jpg", capsys.readouterr().err)) == 2
+
+
+def test_the_head_has_a_rate_of_its_own_on_gpus_too():
+    plain = Steps(model=SMOOTH_PLAIN)
+    (faster,) = replicas_after(Steps(0, model=SMOOTH_PLAIN, head_lr_factor=3, variable_strategy="replicated").plan, 1)
+    factors = {name: 3 if name.startswith("logits/") else 1 for name in plain.plan.model.weights}
+    assert_same(faster, {n: plain.before[n] + f * (plain.after[n] - plain.before[n]) for n, f in factors.items()})
+
+
+def test_a_cameras_photos_are_resized_though_they_share_a_size(tmp_path):
+    for number in range(8):
+        (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        Image.new("RGB", (400, 300)).save(tmp_path / "ab"[number % 2] / f"{number}.jpg")
+    assert open_dataset(ce.make_config(data_dir=tmp_path)).spec.shape == (224, 224, 3)
 
 
 def test_a_folder_that_has_changed_is_named_and_holds_no_job(photos, tmp_path, refused, capsys):

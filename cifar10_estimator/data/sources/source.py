@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 AS_THEY_ARE = 0, 0, 0  # the shape of records that hold whole files
 DEFAULT_SIDE = 64
-_LARGEST_KEPT_SIDE = 256
+LARGEST_KEPT_SIDE = 256
 ARCHIVES = (".tar.gz", ".tgz", ".tar", ".zip", ".tar.bz2", ".tar.xz")
 
 
@@ -71,7 +71,7 @@ def common_shape(files: Iterable[Path | bytes], options: ReadOptions) -> Shape:
         with suppress(UnreadableImage):  # named when it is converted
             stored.add(peek(file))
     sizes, channels = {shape[:2] for shape in stored}, max((shape[2] for shape in stored), default=3)
-    if side is None and len(sizes) == 1 and max(size := sizes.pop()) <= _LARGEST_KEPT_SIDE:
+    if side is None and len(sizes) == 1 and max(size := sizes.pop()) <= LARGEST_KEPT_SIDE:
         return *size, channels
     if side is None:
         logger.info(

@@ -18,7 +18,14 @@ from cifar10_estimator.data.contract import IMAGE, Batch
 from cifar10_estimator.data.manifest import Shape
 from cifar10_estimator.errors import UserError, as_users_fault, first_line
 from cifar10_estimator.files import replacing
-from cifar10_estimator.models.classification import LOGITS, PENALTY, Loss, classifier_signatures, inference_outputs
+from cifar10_estimator.models.classification import (
+    LOGITS,
+    PENALTY,
+    Loss,
+    classifier_signatures,
+    embeddings_of,
+    inference_outputs,
+)
 from cifar10_estimator.models.contract import (
     Applied,
     Context,
@@ -62,7 +69,10 @@ class KerasModel(Model):
                 context = Context(random=RandomContext(0, tf.constant(0, tf.int64), 0, 2))
                 traced = self._template(stand_ins, v1.placeholder(tf.float32, (2, *shape)), context)
         self._check(traced)
-        self._activation, self._has_embeddings = _final_activation(traced.output), traced.embeddings is not None
+        self._activation, self._has_embeddings = (
+            _final_activation(traced.output),
+            embeddings_of(traced.last_dense, traced.output) is not None,
+        )
         self._objective = loss.objective(has_penalty=bool(traced.losses))
         reached = ops_with_gradient([traced.output, *filter(tf.is_tensor, traced.losses)])
         trainable = set(map(id, model.trainable_variables))
@@ -146,7 +156,7 @@ class KerasModel(Model):
         found = self._template(weights, tf.cast(batch[IMAGE], tf.float32), context)
         logits = self._logits(found.output)
         if context.random is None:
-            return Applied(inference_outputs(logits, found.embeddings), {}, {})
+            return Applied(inference_outputs(logits, embeddings_of(found.last_dense, found.output)), {}, {})
         statistics: dict[str, Tensor] = {}
         for layer, moments in found.moments.items():
             statistics |= dict(zip(map(self._template.name_of, (layer.moving_mean, layer.moving_variance)), moments))

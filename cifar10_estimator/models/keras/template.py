@@ -7,7 +7,6 @@ import functools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,44 +27,43 @@ class Pass:
     output: Any = None
     losses: list[Tensor] = field(default_factory=list)
     moments: dict[Any, Moments] = field(default_factory=dict)  # by batch-norm layer
-    embeddings: Tensor | None = None  # what the last dense layer took
+    last_dense: tuple[Tensor, Tensor] | None = None  # its input and its output
     assigned: list[str] = field(default_factory=list)  # the weights that some layer changed by itself
     dropouts: int = 0
 
 
-_current: ContextVar[Pass] = ContextVar("keras_pass")
-
-
-def _normalise(layer: Any, is_frozen: bool, x: Tensor, training: bool | None) -> Tensor:
-    current, shape, is_last = _current.get(), layer.moving_mean.shape, layer.axis % x.shape.rank == x.shape.rank - 1
+def _normalise(
+    current: Pass, layer: Any, is_frozen: bool, inputs: Tensor, training: bool | None = None, mask: Any = None
+) -> Tensor:
+    shape, is_last = layer.moving_mean.shape, layer.axis in (-1, inputs.shape.rank - 1)
     measures = training and layer.trainable and not is_frozen and current.context.random is not None
     stored = None if measures else (layer.moving_mean.value, layer.moving_variance.value)
-    gamma, beta = (
-        layer.gamma.value if layer.scale else tf.ones(shape),
-        layer.beta.value if layer.center else tf.zeros(shape),
-    )
-    x = tf.cast(x if is_last else keras.ops.moveaxis(x, layer.axis, -1), layer.compute_dtype)
+    gamma = layer.gamma.value if layer.scale else tf.ones(shape)
+    beta = layer.beta.value if layer.center else tf.zeros(shape)
+    x = tf.cast(inputs if is_last else keras.ops.moveaxis(inputs, layer.axis, -1), layer.compute_dtype)
     y, moments = batch_norm(current.context, x, Norm(gamma, beta, layer.epsilon, stored))
     if measures:
         current.moments[layer] = moments
     return y if is_last else keras.ops.moveaxis(y, -1, layer.axis)
 
 
-def _drop(layer: Any, x: Tensor, training: bool | None = False) -> Tensor:
-    current = _current.get()
+def _drop(current: Pass, layer: Any, inputs: Tensor, training: bool | None = False) -> Tensor:
     if not (training and layer.rate and current.context.random):
-        return x
-    given = layer.noise_shape or [None] * x.shape.rank
-    shape = [side or own for side, own in zip(given, x.shape)]
-    if len(given) != x.shape.rank or None in shape or shape[0] != current.examples:
-        return keras.layers.Dropout.call(layer, x, training)  # its rows are not the examples
+        return inputs
+    given = layer.noise_shape or [None] * inputs.shape.rank
+    shape = [side or own for side, own in zip(given, inputs.shape)]
+    if len(given) != inputs.shape.rank or None in shape or shape[0] != current.examples:
+        return keras.layers.Dropout.call(layer, inputs, training)  # its rows are not the examples
     current.dropouts += 1
-    return x * current.context.random.dropout_factors(f"dropout{current.dropouts}", shape, layer.rate, x.dtype)
+    return inputs * current.context.random.dropout_factors(
+        f"dropout{current.dropouts}", shape, layer.rate, inputs.dtype
+    )
 
 
-def _dense(layer: Any, x: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-    _current.get().embeddings = x if x.shape.rank == 2 else None
-    return type(layer).call(layer, x, *arguments, **keywords)
+def _dense(current: Pass, layer: Any, inputs: Tensor, **keywords: Any) -> Tensor:
+    outputs = keras.layers.Dense.call(layer, inputs, **keywords)
+    current.last_dense = inputs, outputs
+    return outputs
 
 
 def _walk(layer: Any, prefix: str, seen: dict[Any, str]) -> dict[Any, str]:
@@ -81,6 +79,11 @@ def _is(layer: Any, kind: Any) -> bool:
     return type(layer).call is kind.call
 
 
+def _eager_tensors(layer: Any) -> dict[str, Any]:
+    """Its attributes that a graph could not use, as arrays."""
+    return {key: x.numpy() for key, x in vars(layer).items() if isinstance(x, tf.Tensor) and hasattr(x, "numpy")}
+
+
 class Template:
     def __init__(self, model: Any, freeze: str) -> None:
         self.model, paths = model, _walk(model, "", {})
@@ -94,38 +97,37 @@ class Template:
         # A counter or a table of indexes is no weight to train or to save.
         self._constants = [(v, v.numpy()) for v in self.variables.values() if v.dtype != "float32"]
         self.variables = {name: variable for name, variable in self.variables.items() if variable.dtype == "float32"}
-        for layer in self._layers:
-            self._take_over(layer, freeze)
+        self._freeze = freeze
+        self._arrays = {layer: _eager_tensors(layer) for layer in self._layers}
 
     def name_of(self, variable: Any) -> str:
         return self._names[id(variable)]
 
-    def _take_over(self, layer: Any, freeze: str) -> None:
-        for key, value in list(vars(layer).items()):
-            if isinstance(value, tf.Tensor) and hasattr(value, "numpy"):  # a graph cannot use an eager tensor
-                setattr(layer, key, value.numpy())
+    def _our_call(self, current: Pass, layer: Any) -> Any:
         if _is(layer, keras.layers.BatchNormalization) and layer.built and not getattr(layer, "renorm", False):
             names = map(self.name_of, (layer.moving_mean, layer.moving_variance))
-            is_frozen = bool(freeze) and any(re.search(freeze, name) for name in names)
-            layer.call = lambda inputs, training=None, mask=None: _normalise(layer, is_frozen, inputs, training)
-        elif _is(layer, keras.layers.Dropout):
-            layer.call = lambda inputs, training=False: _drop(layer, inputs, training)
-        elif _is(layer, keras.layers.Dense):
-            layer.call = lambda inputs, *arguments, **keywords: _dense(layer, inputs, *arguments, **keywords)
+            is_frozen = bool(self._freeze) and any(re.search(self._freeze, name) for name in names)
+            return functools.partial(_normalise, current, layer, is_frozen)
+        if _is(layer, keras.layers.Dropout):
+            return functools.partial(_drop, current, layer)
+        return functools.partial(_dense, current, layer) if _is(layer, keras.layers.Dense) else None
 
     @contextmanager
-    def _running(self, current: Pass) -> Iterator[None]:
-        policies, token = [layer.dtype_policy for layer in self._layers], _current.set(current)
+    def _taken_over(self, current: Pass) -> Iterator[None]:
+        """The model may still be in the user's hands, so each layer is left as it was found."""
+        before = [dict(vars(layer)) for layer in self._layers]
         try:
             for layer in self._layers:
+                call = self._our_call(current, layer)
+                vars(layer).update(self._arrays[layer] | ({"call": call} if call else {}))
                 layer.dtype_policy = _POLICIES[current.context.backend.dtype]
                 if isinstance(layer, keras.layers.Normalization):  # it keeps copies of its weights
                     layer.finalize_state()
             yield
         finally:
-            _current.reset(token)
-            for layer, policy in zip(self._layers, policies):
-                layer.dtype_policy = policy
+            for layer, attributes in zip(self._layers, before):
+                vars(layer).clear()
+                vars(layer).update(attributes)
 
     def __call__(self, weights: Mapping[str, Tensor], pixels: Tensor, context: Context) -> Pass:
         current, random = Pass(context, pixels.shape[0]), context.random
@@ -134,7 +136,7 @@ class Template:
         # Other seeds for each layer, tower and step.
         seeds = random.draw(draw, "keras", 1, [len(self._seeds), 2])[0] if random else tf.zeros([len(self._seeds), 2])
         others = [*zip(self._seeds, tf.unstack(tf.cast(seeds, self._seeds[0].dtype))), *self._constants]
-        with keras.StatelessScope([*mapping, *others], collect_losses=True) as scope, self._running(current):
+        with keras.StatelessScope([*mapping, *others], collect_losses=True) as scope, self._taken_over(current):
             given = {name: scope.get_current_value(variable) for name, variable in self.variables.items()}
             current.output = self.model(pixels, training=random is not None)
             current.losses = self.model.losses if random else []

@@ -101,7 +101,7 @@ def test_probabilities_are_noticed(build, classes):
     [("MobileNetV3Small", "mobilenet_v3"), ("VGG16", "vgg16"), ("MobileNet", "mobilenet")]
     + [
         pytest.param(*each, marks=pytest.mark.slow)
-        for each in [("DenseNet121", "densenet"), ("EfficientNetB0", "efficientnet"), ("ConvNeXtTiny", "convnext")]
+        for each in [("DenseNet121", "densenet"), ("EfficientNetV2B0", "efficientnet_v2"), ("ConvNeXtTiny", "convnext")]
     ],
 )
 def test_an_application_gets_its_weights_its_own_preprocessing_and_a_new_head(name, module, tmp_path):
@@ -112,6 +112,7 @@ def test_an_application_gets_its_weights_its_own_preprocessing_and_a_new_head(na
     found = infer(model, weights, IMAGES).outputs["embeddings"]
     assert np.abs(found - expected).max() <= 1e-4 * np.abs(expected).max() != 0
     assert weights["logits/kernel"].shape == (expected.shape[1], 10)
+    assert {each.partition("/")[0] for each in weights} == {"backbone", "logits"}
 
     model.keep_source(tmp_path / "kept.keras")
     again = create_model(ce.make_config(model=f"keras:{name}"), SHAPE, 10, kept=tmp_path / "kept.keras")

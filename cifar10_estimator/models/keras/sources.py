@@ -36,7 +36,8 @@ def application(model: str, shape: Shape, classes: int, weights: str) -> Any:
         raise UserError(f"--keras-weights={weights} does not exist; give imagenet, none or a file of weights.")
     fix = "check --image-size and, if its weights cannot be downloaded, give --keras-weights a file or none"
     with as_users_fault(f"--model={model} cannot be built", fix), warnings.catch_warnings(action="ignore"):
-        backbone = makers[name](include_top=False, weights=source, input_shape=(*shape[:2], 3), name="backbone")
+        backbone = makers[name](include_top=False, weights=source, input_shape=(*shape[:2], 3))
+    backbone.name = "backbone"  # not as an argument: some choose their layers and weights by it
     x = pixels = keras.Input(shape, name="pixels")
     x = x if shape[2] == 3 else keras.layers.Concatenate()([x] * 3)
     x = backbone(_preprocessed(x, sys.modules[makers[name].__module__].preprocess_input))

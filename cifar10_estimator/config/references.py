@@ -59,10 +59,12 @@ def _import_of(module: str) -> Iterator[None]:
         _importing.pop()
 
 
-def refuse_while_importing() -> None:
+def refuse_while_importing(model: str) -> None:
     """A script that defines a model may also train it, which must not happen when `evaluate` imports the script."""
-    if _importing:
-        raise UserError(f'{_importing[-1]} starts a run when it is imported; put that under if __name__ == "__main__":')
+    if _importing and isinstance(model, Reference):
+        raise UserError(
+            f'{_importing[-1]} starts a run when it is imported; put that under `if __name__ == "__main__"`.'
+        )
 
 
 def _import(module: str) -> Any:

@@ -188,7 +188,7 @@ def make_plan(
     history: History | None = None,
 ) -> Plan:
     """Give `history` where the job directory may be another machine's. `dataset` is used if it has the job's split."""
-    references.refuse_while_importing()
+    references.refuse_while_importing(config.model)
     history = history or (read_history(Path(config.job_dir)) if config.job_dir else History())
     if not dataset or dataset.stratified != history.stratified:
         dataset = open_dataset(config, config.model, history.stratified)

@@ -37,14 +37,13 @@ RECIPES: dict[str, dict[str, Any]] = {
     # config/models.py names each ResNet's pretrained weights.
     "finetune": {
         "model": "resnet18",
-        "image_size": 224,
         "preprocessing": "photo",
-        "train_epochs": 6,
+        "train_epochs": 10,
         "train_batch_size": 32,
         "eval_batch_size": 32,
         "eval_every_epochs": 1,
         "optimizer": "adamw",
-        "learning_rate": 1e-3,
+        "learning_rate": 1.5e-3,
         "head_lr_factor": 10,
         "lr_schedule": "one_cycle",
         "weight_decay": 0.01,

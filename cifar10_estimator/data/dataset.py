@@ -25,6 +25,8 @@ from cifar10_estimator.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
+_USUAL_SIDE, _MOST_ENLARGEMENT = 224, 4
+
 
 @dataclass(frozen=True)
 class DataSpec:
@@ -65,7 +67,9 @@ def _resized_layout(
     are_photos = len(sizes) > 1 or (are_whole_files and max(map(max, sizes)) > LARGEST_KEPT_SIDE)
     chosen = chosen or (augment.inception if are_photos else None)
     if settings.image_size or _resizes(chosen) or are_photos:
-        side = settings.image_size or 224
+        # Pretrained networks do worse on the blur of a larger enlargement.
+        most = _MOST_ENLARGEMENT * max(map(min, sizes)) if chosen is augment.photo else _USUAL_SIDE
+        side = settings.image_size or min(_USUAL_SIDE, most)
         return (side, side, 3 if _resizes(chosen) else channels), chosen
     return (*sizes.pop(), channels), chosen
 
@@ -118,7 +122,7 @@ def _open_records(settings: DataSettings, chosen: Augmentation | None) -> Opened
             usual = tuple(raw[subset][0].tolist())
     stored = train.stored_shapes() if train.encoded else set(map(tuple, np.unique(raw["train"], axis=0).tolist()))
     has_other_size = settings.image_size and any(each[:2] != (settings.image_size,) * 2 for each in stored)
-    is_resized = train.encoded or len(stored) > 1 or has_other_size
+    is_resized = train.encoded or len(stored) > 1 or has_other_size or chosen is augment.photo
     are_whole = bool(manifest and manifest.shape == AS_THEY_ARE)
     shape, chosen = _resized_layout(settings, stored, chosen, are_whole) if is_resized else (stored.pop(), chosen)
     first_raw = next(iter(raw), None)

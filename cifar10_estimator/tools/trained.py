@@ -56,7 +56,10 @@ class TrainedModel:
     def subset(self, name: str) -> Examples:
         if not (self.config.synthetic or Path(self.config.data_dir).is_dir()):
             raise UserError(f"The records in {self.config.data_dir} are gone; give --data-dir.")
-        dataset = open_dataset(self.config, self.config.model, read_history(Path(self.config.job_dir)).stratified)
+        # Other images might choose another size than the job's did.
+        side = self.data.shape[0] if self.data.crop_fraction < 1 else self.config.image_size
+        settings = dataclasses.replace(self.config, image_size=side)
+        dataset = open_dataset(settings, self.config.model, read_history(Path(self.config.job_dir)).stratified)
         for difference in data_differences(self.data, dataset.spec):
             raise UserError(f"The model was trained on other data: {difference}; correct --data-dir.")
         with stored_record(Path(self.config.job_dir)) as record:

@@ -135,6 +135,11 @@ def test_a_cameras_photos_are_resized_though_they_share_a_size(tmp_path):
     assert open_dataset(ce.make_config(data_dir=tmp_path)).spec.shape == (224, 224, 3)
 
 
+def test_the_recipe_enlarges_small_images_four_times_at_most(data_dir, photos):
+    shapes = [open_dataset(ce.make_config(data_dir=each, recipe="finetune")).spec.shape for each in (data_dir, photos)]
+    assert shapes == [(128, 128, 3), (224, 224, 3)]
+
+
 def test_a_folder_that_has_changed_is_named_and_holds_no_job(photos, tmp_path, refused, capsys):
     folder = shutil.copytree(photos, tmp_path / "photos")
     flags = [f"--data-dir={folder}", "--model=tests.networks:Linear", "--image-size=8", "--train-steps=1"]

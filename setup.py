@@ -35,6 +35,7 @@ setup(
         "pretrained": ["huggingface_hub>=0.30", "safetensors>=0.4"],
         "profile": ["xprof"],
         "ray": ["ray>=2.40"],
+        "tf1": [f"tf-keras{TENSORFLOW}", "tf-slim>=1.1"],
         "dev": ["pytest>=8", "pytest-xdist", "pytest-timeout", "ruff", "mypy", "ai-edge-litert", "onnxruntime", PTXAS],
     },
     entry_points={"console_scripts": ["cifar10-estimator=cifar10_estimator.cli:main"]},

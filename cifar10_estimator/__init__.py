@@ -41,6 +41,7 @@ __all__ = [
     "per_example_gradient_norms",
     "per_example_gradients",
     "predict",
+    "restore_estimator",
     "run_towers",
     "tower_devices",
     "train",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
         TrainSpec,
         train_and_evaluate,
     )
+    from cifar10_estimator.compat.estimator_api import restore_estimator
     from cifar10_estimator.config.building import make_config
     from cifar10_estimator.config.schema import Config
     from cifar10_estimator.errors import UserError
@@ -87,6 +89,7 @@ else:
         "config.building",
         "training.contract",
         "compat",
+        "compat.estimator_api",
         "models.network",
         "optim.optimizers",
         "towers.averaging",

@@ -22,6 +22,7 @@ COMMANDS = {
     "gradients": "per-example gradients: score or benchmark",
     "launch": "start a cluster on this machine",
     "ray": "train through parameter-server actors on Ray",
+    "run": "run a TensorFlow 1 script as it is",
     "gpu-check": "check that N GPUs match one, and time them",
 }
 

@@ -1,4 +1,4 @@
-"""TensorFlow and Estimator, made to fit together. Every use of a private name of either lives here."""
+"""TensorFlow and Estimator, made to fit together. Every use of a private name of either lives in this folder."""
 
 import contextlib
 import errno
@@ -8,7 +8,6 @@ import logging
 import os
 import sys
 import tempfile
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,9 +56,7 @@ def _make_estimator_importable() -> None:
     exports.API_ATTRS["estimator"] = names("_estimator_api_names", "_estimator_api_constants")
     exports.API_ATTRS_V1["estimator"] = names("_estimator_api_names_v1", "_estimator_api_constants_v1")
 
-    coordinator: Any = types.ModuleType("tensorflow.python.distribute.estimator_training")
-    coordinator.should_run_distribute_coordinator = lambda config: False
-    sys.modules[coordinator.__name__] = coordinator
+    sys.modules["tensorflow.python.distribute.estimator_training"] = importlib.import_module(f"{__name__}.coordinator")
 
     # The package's own __init__ imports TPU modules that no longer exist, so it must not run.
     if "tensorflow_estimator" not in sys.modules:
@@ -85,11 +82,18 @@ with quietly():
     from tensorflow_estimator.python.estimator.training import TrainSpec as TrainSpec
     from tensorflow_estimator.python.estimator.training import train_and_evaluate as train_and_evaluate
 
-if _QUIET:
-    tf.get_logger().setLevel(logging.ERROR)
-    logging.getLogger("absl").setLevel(logging.ERROR)
+_levels = {log: log.level for log in (tf.get_logger(), logging.getLogger("absl")) if _QUIET}
+for _log in _levels:
+    _log.setLevel(logging.ERROR)
 
 v1 = tf.compat.v1
+
+
+def restore_log_levels() -> None:
+    """For a program that drives Estimator itself, and so reads its log. A level that it has set since is kept."""
+    for log, level in _levels.items():
+        if log.level == logging.ERROR:
+            log.setLevel(level)
 
 
 @contextlib.contextmanager

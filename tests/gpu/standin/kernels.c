@@ -1,4 +1,4 @@
-// Kernels are loaded and launched, and do nothing.
+// Kernels are loaded and launched, and all but one do nothing.
 #include "standin.h"
 
 #define GLOBAL_BYTES (16 << 20)
@@ -48,7 +48,22 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void*
 
 // TensorFlow's other kernels come through the runtime.
 void** __cudaRegisterFatBinary(void* binary) { return new_handle(); }
-int cudaLaunchKernel() { return did("launch TensorFlow kernel", 0); }
+
+// One does its work: `+= 1` on an int64. TensorFlow 1 scripts keep their global step on a GPU, and would never stop.
+static const void* counters[64];
+static int counter_count;
+
+void __cudaRegisterFunction(void** binary, const void* kernel, const char* symbol, const char* name) {
+  if (counter_count < 64 && strstr(name, "EigenMetaKernel") && strstr(name, "scalar_sum_opIKl"))
+    counters[counter_count++] = kernel;
+}
+
+int cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, int64_t*** arguments) {
+  for (int i = 0; i < counter_count; i++)
+    if (counters[i] == kernel) ++**arguments[0];  // Eigen's evaluator begins with the address of its result
+  return did("launch TensorFlow kernel", 0);
+}
+
 int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) GIVE(blocks, 2)
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) GIVE(blocks, 2)
 

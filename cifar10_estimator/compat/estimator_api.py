@@ -1,0 +1,90 @@
+"""The whole of tf.estimator, back where TensorFlow 2.15 had it."""
+
+import importlib
+import importlib.util
+import logging
+import os
+import sys
+import types
+from typing import Any
+
+from tensorflow.python.tools.module_util import get_parent_dir_for_name
+from tensorflow.python.util.lazy_loader import KerasLazyLoader
+
+from cifar10_estimator.compat import restore_log_levels, tf, v1
+
+logger = logging.getLogger(__name__)
+
+_API = "tensorflow_estimator.python.estimator.api"
+_LEGACY_KERAS = "TF_USE_LEGACY_KERAS"
+
+
+class _RemovedTpuModule(types.ModuleType):
+    """TPUEstimator imports these, and needs none of them under use_tpu=False."""
+
+    def __getattr__(self, name: str) -> type:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def refuse(*arguments: Any, **keywords: Any) -> None:
+            raise NotImplementedError(f"TensorFlow has dropped {name}, which TPUs need; set use_tpu=False.")
+
+        return type(name, (), {"__init__": refuse})
+
+
+def _under_compat(version: str) -> list[Any]:
+    """tf.compat.v1 and .v2 each hold copies of both."""
+    top = tf.compat
+    return [getattr(each, version) for each in (top, top.v1.compat, top.v2.compat)]
+
+
+def _attach(parent: Any, name: str, value: Any, package: str) -> None:
+    """As an attribute, and for `from tensorflow.NAME import ...`."""
+    setattr(parent, name, value)
+    if (folder := get_parent_dir_for_name(package)) not in parent.__path__[:1]:
+        parent.__path__ = [folder, *parent.__path__]
+
+
+def _use_keras_2() -> None:
+    """TensorFlow chooses as it is imported, which may have been before the variable was set."""
+    for name in [name for name in sys.modules if (name + ".").startswith("tensorflow.keras.")]:
+        if "tf_keras" not in (getattr(sys.modules[name], "__file__", None) or "").split(os.sep):
+            del sys.modules[name]
+
+    def lazily(parent: Any, name: str, version: str, submodule: str | None = None) -> Any:
+        return KerasLazyLoader(vars(parent), version, submodule, name)
+
+    for version, parents in (("v2", [tf, *_under_compat("v2")]), ("v1", _under_compat("v1"))):
+        for parent in parents:
+            _attach(parent, "keras", lazily(parent, "keras", version), f"tf_keras.api._{version}.keras")
+            for alias in ("losses", "metrics", "optimizers", "initializers") if version == "v2" else ():
+                setattr(parent, alias, lazily(parent, alias, version, alias))
+    for each in _under_compat("v1"):
+        for parent, name in ((each, "layers"), (each.nn, "rnn_cell")):
+            legacy = f"__internal__.legacy.{name}"
+            _attach(parent, name, lazily(parent, name, "v1", legacy), f"tf_keras.api._v1.keras.{legacy}")
+
+
+def restore_estimator() -> None:
+    """Brings back `tf.estimator` and `tf.compat.v1.estimator`, before or after `import tensorflow`.
+
+    With the `tf1` extra, `tf.keras` becomes Keras 2, on which canned estimators and `tf.compat.v1.layers` are built.
+    """
+    if "estimator" in vars(tf):
+        return
+    restore_log_levels()
+    if not importlib.util.find_spec("tf_keras"):
+        logger.warning(
+            "tf-keras is missing, so your own model_fn will work, but canned estimators and tf.compat.v1.layers will "
+            "not; in the checkout, run: pip install '.[tf1]'"
+        )
+    elif os.environ.setdefault(_LEGACY_KERAS, "1") in ("1", "true", "True"):
+        _use_keras_2()
+    for name in ("session_support", "tpu_embedding", "tpu_embedding_gradient"):
+        removed = _RemovedTpuModule(f"tensorflow.python.tpu.{name}")
+        sys.modules.setdefault(removed.__name__, removed)
+    for version, parents in (("v2", [tf, *_under_compat("v2")]), ("v1", _under_compat("v1"))):
+        package = f"{_API}._{version}.estimator"
+        for parent in parents:
+            _attach(parent, "estimator", importlib.import_module(package), package)
+    sys.modules["tensorflow_estimator"].__dict__["estimator"] = v1.estimator

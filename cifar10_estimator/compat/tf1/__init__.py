@@ -1,0 +1,1 @@
+"""What a TensorFlow 1 script finds when it imports `tensorflow`."""

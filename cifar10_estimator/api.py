@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.compat import Estimator, EstimatorSpec
 from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.config.schema import Config
@@ -38,7 +39,7 @@ def predict(job_dir: str | Path, images: Any, checkpoint: str | int = "latest") 
 
     It gives `classes`, `labels`, `probabilities` and `logits`, each with a row for each image, in their order.
     """
-    trained = TrainedModel(Path(job_dir).expanduser(), str(checkpoint))
+    trained = TrainedModel(job_dir, str(checkpoint))
     shape: Any = getattr(images, "shape", ())
     is_one_array = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
     pictures = [images] if is_one_array or isinstance(images, str | bytes | os.PathLike | Image.Image) else list(images)
@@ -53,6 +54,8 @@ def make_estimator(config: Config) -> Estimator:
     """An Estimator on `config.job_dir`, which `evaluate`, `predict` and `export` can then read. A call is one step."""
     if not config.job_dir:
         raise UserError("There is nowhere to save the run; set job_dir.")
+    if is_bucket(config.job_dir):
+        raise UserError("An Estimator does not say when its last upload is due; give a local job_dir, or call train.")
     plan = make_plan(config)
     resuming.prepare(plan.job, ends_at_total_steps=False)
     return building.training_estimator(plan, building.model_fn_of(plan))
@@ -96,5 +99,5 @@ def create_network(config: Config) -> tuple[Network, Values]:
 
 def load_model(job_dir: str | Path, checkpoint: str | int = "latest") -> tuple[Network, Values]:
     """A job's network, and its weights by name with any masks. `checkpoint` may be "best" or a step."""
-    trained = TrainedModel(Path(job_dir), str(checkpoint))
+    trained = TrainedModel(job_dir, str(checkpoint))
     return _classifier(trained.model), trained.weights_with_masks()

@@ -13,10 +13,24 @@ _PREFIXES = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
 
 logger = logging.getLogger(__name__)
 
+_originals: dict[str, str] = {}
+
+
+def show_as(copy: os.PathLike[str], original: str) -> None:
+    """Messages will name the bucket path that the user gave, and not our copy of it."""
+    _originals.update(dict.fromkeys([os.path.realpath(copy), os.fspath(copy)], original))
+
+
+def shown(text: object) -> str:
+    text = str(text)
+    for copy, original in list(_originals.items()):
+        text = text.replace(copy, original)
+    return text
+
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = _PREFIXES.get(record.levelno, "") + record.getMessage()
+        text = _PREFIXES.get(record.levelno, "") + shown(record.getMessage())
         try:
             if getattr(record, "redraws", False):
                 sys.stderr.write(_CLEAR + text[: shutil.get_terminal_size().columns - 1])

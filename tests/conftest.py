@@ -8,6 +8,14 @@ from cifar10_estimator.cli import main
 from cifar10_estimator.compat import tf
 from tests.helpers import MAIN, write_cifar_binary
 
+# Whatever bucket path a test gives, no client gets real credentials, or looks beyond this machine.
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "GCE_", "FSSPEC_"))]:
+    del os.environ[name]
+os.environ |= dict.fromkeys(("AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST"), "http://127.0.0.1:9")
+os.environ |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "dummy")
+os.environ |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"), os.devnull)
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "AWS_DEFAULT_REGION": "us-east-1"}
+
 tf.config.set_visible_devices([], "GPU")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 tf.config.set_logical_device_configuration(

@@ -10,6 +10,7 @@ from typing import Any
 
 from absl import flags
 
+from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.config.choices import Execution
 from cifar10_estimator.config.fields import BOOLEAN_WORDS, Field, choices_of, flag_name, is_switch, parse_field, setting
 from cifar10_estimator.config.parsing import ALIASES
@@ -21,7 +22,7 @@ _MOST_NESTED_FLAGFILES = 10
 
 
 def option(name: str, kind: Any, default: Any, help_text: str, **limits: Any) -> Field:
-    """A flag of one command. It may be `required`, or `repeatable` to get a list of all its values."""
+    """A flag of one command. It may be `required`, `repeatable` to get a list of all its values, or `takes_bucket`."""
     field = setting(default, help_text, **limits)
     field.name, field.type = name, kind
     return field
@@ -124,6 +125,8 @@ def parse(
     for name, field in own.items():
         if field.metadata.get("required") and not given.get(name):
             raise UserError(f"{flag_name(name)} is missing; add it, or see --help.")
+        if any(map(is_bucket, repeats[name])) and not field.metadata.get("takes_bucket"):
+            raise UserError(f"{flag_name(name)} takes no bucket path; give a local one, and copy the files.")
     typed = {name: parse_field(field, given[name]) if name in given else field.default for name, field in own.items()}
     typed |= {name: repeats[name] for name, field in own.items() if field.metadata.get("repeatable")}
     return Parsed(typed, {name: value for name, value in given.items() if name not in own}, extra)

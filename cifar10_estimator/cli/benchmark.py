@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 from cifar10_estimator import gpus
+from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.cli.arguments import option
 from cifar10_estimator.cli.training_flags import parse_training
 from cifar10_estimator.errors import UserError
@@ -23,6 +24,8 @@ def run(words: list[str]) -> None:
     started = time.time()
     config, options = parse_training(words, _USAGE, _OPTIONS, needs_job_dir=False)
     gpus.show_only_first(config.num_gpus)
+    if is_bucket(config.job_dir):
+        raise UserError("Uploads would disturb the timing; give the benchmark a local --job-dir, or none.")
     if config.job_dir and Path(config.job_dir, "config.json").exists():
         raise UserError(f"{config.job_dir} holds a training run; give the benchmark another --job-dir, or none.")
     from cifar10_estimator.tools.benchmark import benchmark

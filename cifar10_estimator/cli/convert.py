@@ -1,11 +1,14 @@
 """main.py convert"""
 
+import os
 from pathlib import Path
 
+from cifar10_estimator.buckets import is_bucket
+from cifar10_estimator.buckets.cache import local_copy
 from cifar10_estimator.cli.arguments import option, parse
 from cifar10_estimator.config.choices import DataSetKind
 from cifar10_estimator.config.fields import flag_name
-from cifar10_estimator.config.parsing import parse_settings
+from cifar10_estimator.config.parsing import checked_path, parse_settings
 from cifar10_estimator.config.schema import DataSettings
 from cifar10_estimator.errors import UserError
 
@@ -15,7 +18,7 @@ Writes train, validation and eval records with a manifest. CIFAR and MNIST downl
 _SPELLINGS = {"cifar_10": "cifar10", "cifar_100": "cifar100", "images": "folder", "image_folder": "folder"}
 _OPTIONS = [
     option("dataset", str, "cifar10", "The source's format.", choices=(*DataSetKind, *_SPELLINGS)),
-    option("source", str, "", "An archive or a folder."),
+    option("source", str, "", "An archive or a folder.", takes_bucket=True),
     option(
         "image_size",
         int | None,
@@ -36,10 +39,10 @@ _ONLY_FOR = {"labels": [DataSetKind.FOLDER]} | dict.fromkeys(
 
 
 def run(words: list[str]) -> None:
-    parsed = parse(words, _USAGE, _OPTIONS, ["data_dir"])
-    options, data_dir = parsed.options, Path(parse_settings(parsed.settings).get("data_dir", DataSettings.data_dir))
-    dataset = _SPELLINGS.get(options["dataset"], options["dataset"])
-    source = Path(options["source"]).expanduser() if options["source"] else None
+    parsed = parse(words, _USAGE, _OPTIONS, ["data_dir", "bucket_cache_gb"])
+    options, settings = parsed.options, DataSettings(**parse_settings(parsed.settings))
+    dataset, given = _SPELLINGS.get(options["dataset"], options["dataset"]), checked_path("--source", options["source"])
+    source = Path(given).expanduser() if given and not is_bucket(given) else None
     if source and not source.exists():
         raise UserError(f"--source={source} does not exist; give an archive or a folder.")
     for name, kinds in _ONLY_FOR.items():
@@ -56,4 +59,6 @@ def run(words: list[str]) -> None:
     reading = ReadOptions(
         options["image_size"], tables, options["image_column"], options["label_column"], options["keep_size"]
     )
-    convert(dataset, source, data_dir.expanduser(), reading, options["shard_mb"])
+    if is_bucket(given):
+        source = local_copy(given, settings.bucket_cache_gb)
+    convert(dataset, source, os.path.expanduser(settings.data_dir), reading, options["shard_mb"])

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from cifar10_estimator.buckets.store import BucketError
 from cifar10_estimator.cli.arguments import option
 from cifar10_estimator.cli.job_flags import open_job, parse_job, subset_of, subset_option
 from cifar10_estimator.files import replacing
@@ -35,19 +36,26 @@ def _show_classes(classes: list[dict[str, Any]]) -> None:
 def run(words: list[str]) -> None:
     parsed = parse_job(words, _USAGE, _OPTIONS)
     trained, subset, given = open_job(parsed), subset_of(parsed), parsed.options["mistakes"]
+    from cifar10_estimator.jobs import storage
     from cifar10_estimator.tools import evaluation
 
     examples, names = trained.subset(subset), trained.data.class_names
     outcomes = evaluation.outcomes_of((each["logits"] for each in trained.predictions(examples)), examples.labels)
     summary = evaluation.summary(outcomes, examples, names)
     _show_classes(summary["classes"])
-    sheet = Path(given).expanduser() if given else Path(trained.config.job_dir, f"mistakes-{subset}.png")
-    if not given and not os.access(sheet.parent, os.W_OK):
-        logger.info("The job directory is read-only; --mistakes=FILE pictures the worst mistakes elsewhere.")
-    elif summary["worst_mistakes"]:
-        with replacing(sheet) as scratch:
-            evaluation.mistakes_sheet(outcomes, examples, names).save(scratch, "PNG")
-        logger.info(f"The worst {len(summary['worst_mistakes'])} mistakes are pictured in {sheet}.")
-    elif not given:
-        sheet.unlink(missing_ok=True)  # an earlier checkpoint's
+    sheet = Path(given).expanduser() if given else trained.folder / f"mistakes-{subset}.png"
+    elsewhere = "--mistakes=FILE pictures the worst mistakes elsewhere."
+    try:
+        if not given and (trained.is_original or not os.access(sheet.parent, os.W_OK)):
+            logger.info(f"The job directory is read-only; {elsewhere}")
+        elif summary["worst_mistakes"]:
+            with replacing(sheet) as scratch:
+                evaluation.mistakes_sheet(outcomes, examples, names).save(scratch, "PNG")
+            storage.upload(trained.folder)
+            logger.info(f"The worst {len(summary['worst_mistakes'])} mistakes are pictured in {sheet}.")
+        elif not given:
+            sheet.unlink(missing_ok=True)  # an earlier checkpoint's
+            storage.upload(trained.folder)
+    except BucketError as error:  # the right to read is enough for the figures
+        logger.warning(f"{error} {elsewhere}")
     print(json.dumps({"subset": subset, "global_step": trained.step, **summary}))

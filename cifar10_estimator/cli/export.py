@@ -1,6 +1,7 @@
 """main.py export"""
 
 import logging
+import os
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,7 +34,13 @@ _OPTIONS = [
     option("quantize", str, "none", "tflite: calibrated on training images.", choices=_QUANTIZES),
     option("output", str, "", "Where to write; under JOB/export if unset."),
     option("report", bool, False, "Measure accuracy, weights, bytes and latency into JOB/report.json."),
-    option("baseline", str, "", "The dense job of the report; if unset, the one that it was warm-started from."),
+    option(
+        "baseline",
+        str,
+        "",
+        "The dense job of the report; if unset, the one that it was warm-started from.",
+        takes_bucket=True,
+    ),
     subset_option("eval"),
 ]
 
@@ -43,15 +50,16 @@ def _title(trained: "TrainedModel") -> str:
 
 
 def _contenders(trained: "TrainedModel", baseline: str) -> dict[str, "TrainedModel"]:
+    from cifar10_estimator.jobs import storage
     from cifar10_estimator.jobs.directory import CONFIG_FILE, data_differences
     from cifar10_estimator.tools.trained import TrainedModel
 
-    models, other = {_title(trained): trained}, baseline or trained.config.warm_start_from
-    is_job = other and Path(other, CONFIG_FILE).expanduser().exists()
+    models, other = {_title(trained): trained}, os.path.expanduser(baseline or trained.config.warm_start_from)
+    is_job = other and (storage.source_of(other) / CONFIG_FILE).exists()
     if baseline and not is_job:
         raise UserError(f"--baseline={baseline} has no {CONFIG_FILE}; give the folder of a training run.")
     if is_job:
-        dense = TrainedModel(Path(other).expanduser())
+        dense = TrainedModel(other)
         differences = data_differences(dense.data, trained.data)
         if differences and baseline:
             raise UserError(f"{baseline} was trained on other data: {differences[0]}; give another --baseline.")
@@ -96,10 +104,13 @@ def run(words: list[str]) -> None:
     if kind in (ExportFormat.ONNX, ExportFormat.KERAS) and (options["report"] or options["baseline"]):
         raise UserError(f"--report measures SavedModels and LiteRT models; drop it, or --format={kind}.")
     trained = open_job(parsed)
+    from cifar10_estimator.jobs import storage
+
     # All that a report needs is checked first.
     models = _contenders(trained, options["baseline"]) if options["report"] or options["baseline"] else {}
     examples = trained.subset(subset_of(parsed)) if models else None
     exported = trained.export(kind, quantize, output)
+    storage.upload(trained.folder)
     logger.info(f"Exported step {trained.step:,} to {exported}.")
     if examples is None:
         return
@@ -115,4 +126,6 @@ def run(words: list[str]) -> None:
     figures, layers = compared.figures, compared.layers[_title(trained)]
     _print_report(figures, layers)
     report = {"format": kind, "quantize": options["quantize"], "subset": subset_of(parsed), **figures, "layers": layers}
-    write_json(Path(trained.config.job_dir, "report.json"), report)
+    if not trained.is_original:
+        write_json(trained.folder / "report.json", report)
+        storage.upload(trained.folder)

@@ -31,5 +31,7 @@ def run(words: list[str]) -> None:
         raise UserError("Ray is not installed; run: pip install '.[ray]'")
     configure_ray(options["ray_address"])
     from cifar10_estimator.cluster.ray.driver import train_on_ray
+    from cifar10_estimator.jobs import storage
 
-    train_on_ray(config, sizes, scales, options["ps"], options["ray_address"])
+    with storage.writing(config.job_dir):
+        train_on_ray(config, sizes, scales, options["ps"], options["ray_address"])

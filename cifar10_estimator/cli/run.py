@@ -21,7 +21,9 @@ def _look_first_in(folder: Path) -> None:
     sys.path[: 0 if sys.flags.safe_path else 1] = [str(folder)]
     ours = sys.modules[__name__.partition(".")[0]]
     for each in sys.path:
-        if (theirs := os.path.join(os.path.abspath(each), ours.__name__)) not in ours.__path__ and os.path.isdir(theirs):
+        if (theirs := os.path.join(os.path.abspath(each), ours.__name__)) not in ours.__path__ and os.path.isdir(
+            theirs
+        ):
             ours.__path__.append(theirs)
 
 
@@ -49,7 +51,9 @@ def run(words: list[str]) -> None:
     is_module = words[:1] == ["-m"]
     target, *flags = words[is_module:] or [""]
     if not target or target.startswith("-"):
-        raise UserError("`run` needs a script before its flags; write `run SCRIPT.py [flags]` or `run -m MODULE [flags]`.")
+        raise UserError(
+            "`run` needs a script before its flags; write `run SCRIPT.py [flags]` or `run -m MODULE [flags]`."
+        )
     _look_first_in(Path.cwd() if is_module else Path(target).resolve().parent)
     if not (_exists(target) if is_module else os.path.isfile(target)):
         fix = "run from the folder that holds it, or set PYTHONPATH" if is_module else "correct the path"
@@ -68,7 +72,9 @@ def run(words: list[str]) -> None:
         else:
             runpy.run_path(target, run_name="__main__")
     except (NotProvided, NotProvidedModule) as error:
-        raise UserError(f"{str(error).splitlines()[-1].split('NotProvided: ')[-1].rstrip('.')}{where_raised(error)}.") from None
+        raise UserError(
+            f"{str(error).splitlines()[-1].split('NotProvided: ')[-1].rstrip('.')}{where_raised(error)}."
+        ) from None
     except Exception as error:  # the script's own, which its author needs whole
         _show_traceback(error)
         sys.exit(1)

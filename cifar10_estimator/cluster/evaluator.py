@@ -3,21 +3,22 @@
 import contextlib
 import logging
 import time
-from pathlib import Path
 from typing import Any
 
+from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.cluster.tf_config import Cluster
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import checkpoints, directory
+from cifar10_estimator.jobs import checkpoints, directory, storage
 from cifar10_estimator.jobs.history import History
+from cifar10_estimator.reporting.metrics_file import MetricsFile
 from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.results import Results
 from cifar10_estimator.training.strategy import Strategy
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECS = 0.5
+_POLL_SECS, _BUCKET_POLL_SECS = 0.5, 3.0
 _REMINDER_SECS = 60.0
 
 
@@ -31,7 +32,9 @@ def _as_the_chiefs(own: Plan, run: dict[str, Any]) -> Plan:
 
 
 def follow_checkpoints(config: Config, cluster: Cluster) -> None:
-    job_dir, chief = Path(config.job_dir), cluster.workers[0]
+    job_dir, chief, is_remote = storage.folder_of(config.job_dir), cluster.workers[0], is_bucket(config.job_dir)
+    # Two machines cannot append to one object.
+    metrics_file = MetricsFile(job_dir, "evaluator-metrics.csv") if is_remote else None
     plan, run = make_plan(config, history=History(loaded_statistics=frozenset())), None
     if not cluster.has_evaluator:
         logger.info(
@@ -43,6 +46,8 @@ def follow_checkpoints(config: Config, cluster: Cluster) -> None:
     while True:
         # A chief that trains alone starts no server.
         chief_is_up = cluster.is_listening(chief) or directory.is_in_use(job_dir)
+        chief_is_up |= cluster.workers == [chief] and not cluster.servers and storage.is_claimed(config.job_dir)
+        storage.folder_of(config.job_dir, refresh=True)
         heard, steps = time.monotonic() if chief_is_up else heard, checkpoints.saved_steps(job_dir)
         has_seen_chief |= chief_is_up
         has_left = steps and has_seen_chief and not chief_is_up
@@ -50,7 +55,7 @@ def follow_checkpoints(config: Config, cluster: Cluster) -> None:
         if steps and (steps[-1] != validated or was_stopped):
             if run != (run := directory.read_run(job_dir)):
                 plan = _as_the_chiefs(plan, run)
-                results = Results(plan)
+                results = Results(plan, metrics_file)
             is_last = was_stopped or steps[-1] >= plan.total_steps
             if is_last and cluster.has_evaluator:
                 results.finish()
@@ -69,4 +74,4 @@ def follow_checkpoints(config: Config, cluster: Cluster) -> None:
         if time.monotonic() - reminded > _REMINDER_SECS:
             reminded = time.monotonic()
             logger.info(f"Waiting for a checkpoint in {job_dir}.")
-        time.sleep(_POLL_SECS)
+        time.sleep(_BUCKET_POLL_SECS if is_remote else _POLL_SECS)

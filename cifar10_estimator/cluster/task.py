@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import signal
-from pathlib import Path
 from typing import Any
 
 from cifar10_estimator.cluster import evaluator, rendezvous
@@ -17,7 +16,7 @@ from cifar10_estimator.compat import tf
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.errors import Interrupted, UserError, explained, first_line
-from cifar10_estimator.jobs import directory
+from cifar10_estimator.jobs import directory, storage
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.towers.devices import Devices, choose_devices, session_config
 from cifar10_estimator.training.plan import make_plan
@@ -51,7 +50,7 @@ def _train(config: Config, cluster: Cluster, devices: Devices, target: str, join
     is_chief, synchronous = cluster.task == cluster.workers[0], config.sync or not cluster.servers
     # The others may have no job directory, and no checkpoint to warm-start from.
     alone = make_plan(config, devices, history=None if is_chief else History(loaded_statistics=frozenset()))
-    dataset = alone.dataset
+    config, dataset = alone.config, alone.dataset
     per_worker = settings_with(Trait.PER_WORKER)
     shared = {flag_name(n): str(value) for n, value in dataclasses.asdict(config).items() if n not in per_worker}
     shared |= {
@@ -102,22 +101,24 @@ def run_task(config: Config, given: Cluster | SparseCluster) -> None:
     if cluster.has_evaluator and config.early_stopping_patience:
         raise UserError("--early-stopping-patience needs the chief to validate; take the evaluator out of the cluster.")
     if task.role == Role.EVALUATOR:
-        with guarded(Path(config.job_dir)):
+        with storage.writing(config.job_dir, is_chief=False), guarded(storage.folder_of(config.job_dir)):
             evaluator.follow_checkpoints(config, cluster)
         return
     joined: list[Membership] = []
     code, error = 0, ""
     try:
         with contextlib.ExitStack() as stack:
-            if is_chief:
-                stack.enter_context(directory.in_use(Path(config.job_dir)))
-                config = directory.with_seed(config)
             if task.role == Role.PS:
-                config = dataclasses.replace(config, num_gpus=0, require_gpus=False, cpu_kernels=False)
+                config = dataclasses.replace(config, job_dir="", num_gpus=0, require_gpus=False, cpu_kernels=False)
+            stack.enter_context(storage.writing(config.job_dir, is_chief))
+            job_dir = storage.folder_of(config.job_dir)
+            if is_chief:
+                stack.enter_context(directory.in_use(job_dir))
+                config = directory.with_seed(config)
             servers = [f"{server.device}/device:CPU:0" for server in cluster.servers]
             devices = choose_devices(config, task=task.device, servers=servers)
             server = _start_server(cluster, devices)
-            stack.enter_context(guarded(Path(config.job_dir)))
+            stack.enter_context(guarded(job_dir))
             if task.role != Role.PS:
                 _train(config, cluster, devices, server.target, joined)
             else:

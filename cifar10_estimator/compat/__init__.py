@@ -180,6 +180,13 @@ def tensor_proto(serialized: bytes) -> Any:
     return importlib.import_module("tensorflow.core.framework.tensor_pb2").TensorProto.FromString(serialized)
 
 
+def read_saved_graph(serialized: bytes) -> list[Any]:
+    """The nodes of a .meta file; none if it is damaged."""
+    with contextlib.suppress(importlib.import_module("google.protobuf.message").DecodeError):
+        return list(v1.MetaGraphDef.FromString(serialized).graph_def.node)
+    return []
+
+
 def litert_schema() -> Any:
     return importlib.import_module("tensorflow.lite.python.schema_py_generated")
 

@@ -96,7 +96,10 @@ def train_and_evaluate(estimator: Any, train_spec: Any, eval_spec: Any, executor
 
 def _from_one_client(estimator: Any, kind: str, work: Callable[..., Any], hooks: Sequence[Any]) -> Any:
     config = estimator.config
-    strategy, cluster = getattr(config, f"{kind}_distribute"), multi_worker_util.normalize_cluster_spec(config.cluster_spec)
+    strategy, cluster = (
+        getattr(config, f"{kind}_distribute"),
+        multi_worker_util.normalize_cluster_spec(config.cluster_spec),
+    )
     if (
         config._distribute_coordinator_mode != _ONE_CLIENT
         or "evaluator" in cluster.jobs

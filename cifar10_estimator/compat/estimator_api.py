@@ -6,9 +6,11 @@ import logging
 import os
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 from tensorflow.python.tools.module_util import get_parent_dir_for_name
+from tensorflow.python.util import tf_export
 from tensorflow.python.util.lazy_loader import KerasLazyLoader
 
 from cifar10_estimator.compat import restore_log_levels, tf, v1
@@ -65,6 +67,16 @@ def _use_keras_2() -> None:
             _attach(parent, name, lazily(parent, name, "v1", legacy), f"tf_keras.api._v1.keras.{legacy}")
 
 
+def _list_its_names_too() -> None:
+    """TensorFlow's upgrade and documentation tools ask a symbol for its public names."""
+
+    def extended(usual: Callable[[Any], list[str]], attribute: str) -> Callable[[Any], list[str]]:
+        return lambda symbol: [*usual(symbol), *getattr(symbol, "__dict__", {}).get(attribute, ())]
+
+    tf_export.get_v1_names = extended(tf_export.get_v1_names, tf_export.API_ATTRS_V1["estimator"].names)
+    tf_export.get_v2_names = extended(tf_export.get_v2_names, tf_export.API_ATTRS["estimator"].names)
+
+
 def restore_estimator() -> None:
     """Brings back `tf.estimator` and `tf.compat.v1.estimator`, before or after `import tensorflow`.
 
@@ -73,6 +85,7 @@ def restore_estimator() -> None:
     if "estimator" in vars(tf):
         return
     restore_log_levels()
+    _list_its_names_too()
     if not importlib.util.find_spec("tf_keras"):
         logger.warning(
             "tf-keras is missing, so your own model_fn will work, but canned estimators and tf.compat.v1.layers will "

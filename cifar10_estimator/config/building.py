@@ -4,12 +4,12 @@ import os
 from typing import Any
 
 from cifar10_estimator.config.choices import Schedule, VariableStrategy
-from cifar10_estimator.config.fields import Trait, flag_name
+from cifar10_estimator.config.fields import Trait
 from cifar10_estimator.config.hparams import read_hparams
 from cifar10_estimator.config.models import KERAS_FILE, MODELS, ModelRecord, model_record
 from cifar10_estimator.config.parsing import parse_settings
 from cifar10_estimator.config.recipes import RECIPES
-from cifar10_estimator.config.schema import FIELDS, HUB, Config, settings_with
+from cifar10_estimator.config.schema import FIELDS, Config, settings_with
 from cifar10_estimator.errors import UserError, did_you_mean
 
 
@@ -69,11 +69,8 @@ def _check(config: Config) -> None:
         raise UserError("--noise-multiplier is in units of --per-example-clip; give that too.")
     if config.accumulate_steps > config.train_batch_size:
         raise UserError("--accumulate-steps is larger than --train-batch-size; lower it.")
-    for name in settings_with(Trait.PATH):
-        if "://" in getattr(config, name) and not (
-            name == "warm_start_from" and config.warm_start_from.startswith(HUB)
-        ):
-            raise UserError(f"{flag_name(name)} must be a local path; mount or copy {getattr(config, name)}.")
+    if config.resume_from and config.warm_start_from:
+        raise UserError("--resume-from and --warm-start-from both give the first weights; drop one of them.")
     config.profile_range  # noqa: B018 (raises if malformed)
 
 

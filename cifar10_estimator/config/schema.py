@@ -75,6 +75,9 @@ class DataSettings:
         AUTO, "Of raw records; channels_first is a colour at a time.", FOR_INFERENCE, choices=DataFormat, or_auto=True
     )
     labels_offset: int = setting(0, "Subtracted from every label.", DEFINES_JOB, least=0)
+    bucket_cache_gb: float = setting(
+        50.0, "Most local disk for copies of the data in buckets.", PER_WORKER | OF_MACHINE | FOR_INFERENCE, above=0
+    )
     cache_mb: int = setting(256, "Subsets up to this size stay in memory, and on each GPU.", PER_WORKER, least=0)
 
 
@@ -139,6 +142,9 @@ class WarmStartSettings:
         "",
         f"Job directory, checkpoint, .safetensors file or {HUB}OWNER/NAME with the first weights.",
         PER_WORKER | PATH,
+    )
+    resume_from: str = setting(
+        "", "A TensorFlow 1 job directory to go on from, with its step, momentum and statistics.", PER_WORKER | PATH
     )
     warm_start_include: str = setting("", "Load only the variables that match.", regex=True)
     warm_start_exclude: str = setting("", "Do not load the variables that match.", regex=True)

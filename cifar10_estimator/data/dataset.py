@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from cifar10_estimator.buckets import is_bucket
+from cifar10_estimator.buckets.cache import local_copy
 from cifar10_estimator.config.choices import AUTO, Subset
 from cifar10_estimator.config.models import ModelRecord, model_record
 from cifar10_estimator.config.schema import DataSettings
@@ -179,6 +181,8 @@ def open_dataset(settings: DataSettings, model: str = "", stratified: bool = Tru
     """
     if settings.synthetic:
         return _synthetic(model_record(model), settings.image_size)
+    if is_bucket(settings.data_dir):
+        settings = replace(settings, data_dir=str(local_copy(settings.data_dir, settings.bucket_cache_gb)))
     name, data_dir = settings.preprocessing, Path(settings.data_dir)
     chosen = None if name == AUTO else look_up(AUGMENTATIONS, name, "--preprocessing")
     is_images = not (read_manifest(data_dir) or record_folder.find_root(data_dir)) and holds_images(data_dir)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.compat import plain_file_errors, tf, v1
 from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.files import flush_to_disk, plain_path, replacing
@@ -54,6 +55,7 @@ def _load(checkpoint: Path) -> Values:
 def read(checkpoint: Path | str) -> Values:
     """Raises Damaged only where its files can be read and are wrong. Otherwise it is the system's error."""
     checkpoint, failures = Path(checkpoint), (tf.errors.OpError, ValueError, RuntimeError, IndexError)
+    fill(_files(checkpoint))
     with contextlib.suppress(*failures):
         return _load(checkpoint)
     for path in {checkpoint if checkpoint.is_file() else Path(f"{checkpoint}.index"), *_files(checkpoint)}:

@@ -17,7 +17,7 @@ from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.dataset import DataSpec
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.files import read_json
-from cifar10_estimator.jobs import checkpoints
+from cifar10_estimator.jobs import checkpoints, storage
 from cifar10_estimator.jobs.history import History, Stretch
 
 FORMAT_VERSION = 1
@@ -50,7 +50,7 @@ def refuse_anothers(job_dir: Path) -> None:
     if any(name.endswith((".index", ".ckpt")) for name in taken):
         raise UserError(
             f"{job_dir} holds another program's checkpoints; choose a new --job-dir and add "
-            f"--warm-start-from={job_dir} to go on from them."
+            f"--resume-from={job_dir} to go on from them, or --warm-start-from={job_dir} for their weights alone."
         )
     if taken:
         raise UserError(f"{job_dir} holds another program's {listed(taken)}; choose a new --job-dir.")
@@ -140,7 +140,7 @@ def with_seed(config: Config) -> Config:
     """A run that was given no seed draws one, and keeps it when it resumes."""
     if config.seed is not None:
         return config
-    job_dir = Path(config.job_dir)
+    job_dir = storage.folder_of(config.job_dir)
     seed = read_job(job_dir)[0].seed if (job_dir / CONFIG_FILE).is_file() else None
     return dataclasses.replace(config, seed=secrets.randbelow(2**31) if seed is None else seed)
 

@@ -10,6 +10,9 @@ from cifar10_estimator.pruning.pruner import Pruner
 # They apply in this order, so it is the averaged weights that are masked for inference.
 EXTENSIONS: list[type[StepExtension]] = [WeightAveraging, LossScaling, Pruner]
 
+# The settings under which a run leaves the masks that it starts with as they are.
+KEEP_MASKS = {"pruning_hparams": "end_pruning_step=0"}
+
 
 def create_extensions(settings: UpdateSettings, run: RunOutline) -> list[StepExtension]:
     return [extension for kind in EXTENSIONS if (extension := kind.create(settings, run))]

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.config.schema import HUB
 from cifar10_estimator.errors import UserError, first_line, import_extra
+from cifar10_estimator.jobs import storage
 from cifar10_estimator.models.contract import Values
 
 _USUAL_FILE = "model.safetensors"
@@ -31,13 +33,15 @@ def find(given: str) -> Path | None:
     """The .safetensors file, if that is what --warm-start-from names."""
     if given.startswith(HUB):
         return _download(given)
-    path = Path(given) / _USUAL_FILE if Path(given).is_dir() else Path(given)
+    path = storage.source_of(given)
+    path = path / _USUAL_FILE if path.is_dir() else path
     return path if path.suffix == ".safetensors" and path.is_file() else None
 
 
 def read(path: Path) -> Values:
     """By PyTorch's names, with the axes in our order."""
     safetensors = import_extra("safetensors", "pretrained", "A .safetensors file")
+    fill([path])
     try:
         with safetensors.safe_open(path, "numpy") as file:
             stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)

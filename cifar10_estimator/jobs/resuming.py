@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cifar10_estimator.config.fields import Trait, flag_name
-from cifar10_estimator.config.schema import HUB, Config, settings_with
+from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.data.dataset import DataSet
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import write_json
-from cifar10_estimator.jobs import checkpoints
+from cifar10_estimator.jobs import checkpoints, storage
 from cifar10_estimator.jobs.directory import (
     CONFIG_FILE,
     FORMAT_VERSION,
@@ -51,7 +51,7 @@ class Job(NamedTuple):
 
 def _settings(config: Config) -> dict[str, Any]:
     settings = dataclasses.asdict(config)
-    paths = [name for name in settings_with(Trait.PATH) if settings[name] and not settings[name].startswith(HUB)]
+    paths = [name for name in settings_with(Trait.PATH) if settings[name] and "://" not in settings[name]]
     return settings | {name: os.path.abspath(settings[name]) for name in paths}
 
 
@@ -75,10 +75,10 @@ def _check_same_examples(job: Job, before: dict[str, Any]) -> None:
 
 def _check_resumable(job: Job, stored: Values) -> list[str]:
     """Returns the settings that have changed."""
-    job_dir = Path(job.config.job_dir)
+    job_dir = storage.folder_of(job.config.job_dir)
     config, data = read_job(job_dir)
     before, now = _settings(config), _settings(job.config)
-    changed = [name for name in now if before[name] != now[name]]
+    changed = [name for name in now if before[name] != now[name] and name != "job_dir"]
     defining = [name for name in changed if name in settings_with(Trait.DEFINES_JOB)]
     differences = [f"{flag_name(name)} was {before[name]}, not {now[name]}" for name in defining]
     differences += data_differences(data, job.dataset.spec)
@@ -105,7 +105,10 @@ def _as_flags(config: Config, names: Sequence[str]) -> str:
 
 def _report_again(job: Job, step: int, changed: Sequence[str], limit: str) -> None:
     """No step will be taken, so config.json goes on saying how the job was trained."""
-    job_dir, free = Path(job.config.job_dir), {*settings_with(Trait.PER_WORKER), *settings_with(Trait.OF_MACHINE)}
+    job_dir, free = (
+        storage.folder_of(job.config.job_dir),
+        {*settings_with(Trait.PER_WORKER), *settings_with(Trait.OF_MACHINE)},
+    )
     if unheard := [name for name in changed if name not in {*free, "train_steps", "train_epochs"}]:
         raise UserError(
             f"{job_dir} is already at step {step:,}, so {_as_flags(job.config, unheard)} would train nothing; "
@@ -133,7 +136,7 @@ def prepare(job: Job, ends_at_total_steps: bool = True, has_stalled: Callable[[i
 
     `has_stalled` says whether early stopping would end it at a step.
     """
-    job_dir = Path(job.config.job_dir)
+    job_dir = storage.folder_of(job.config.job_dir)
     refuse_anothers(job_dir)
     newest = checkpoints.newest_whole(job_dir, set_aside=True)
     stored = newest[1] if newest else None

@@ -7,13 +7,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from cifar10_estimator.config.schema import WarmStartSettings
 from cifar10_estimator.errors import UserError, listed
-from cifar10_estimator.jobs import checkpoints, pretrained
+from cifar10_estimator.jobs import checkpoints, foreign, pretrained, storage
 from cifar10_estimator.jobs.extensions import inference_weights
-from cifar10_estimator.models.contract import Model, Values, head_of
+from cifar10_estimator.models.contract import Model, Role, Values, head_of
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +19,7 @@ _listed = functools.partial(listed, most=8)
 
 
 def _prefix(given: str) -> Path:
-    path = Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", given))
+    path = Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(storage.source_of(given))))
     if not path.is_dir():
         if path.is_file() or Path(f"{path}.index").is_file():
             return path
@@ -35,12 +33,14 @@ def _prefix(given: str) -> Path:
     )
 
 
-def _fitted(value: np.ndarray, shape: tuple[int, ...], foreign_name: str) -> np.ndarray | None:
-    if foreign_name.startswith("resnet/dense/") and (value.shape[-1], shape[-1]) == (11, 10):
-        value = value[..., :10]  # the TensorFlow 1 example has a logit that no label uses
-    if value.ndim == 4 and len(shape) == 2:
-        value = value.reshape(-1, value.shape[-1])  # slim stores VGG's dense layers as convolutions
-    return value.astype(np.float32) if value.shape == shape else None
+def _read(checkpoint: str, model: Model) -> tuple[Values, bool]:
+    """TensorFlow 1 kept a weight's old value under its mask. Also returns whether there were such masks."""
+    stored, spellings = foreign.usual_names(checkpoints.read(checkpoint)), model.foreign_names()
+    kernels = [
+        spellings[name] for name, spec in model.weights.items() if spec.role is Role.KERNEL and name in spellings
+    ]
+    masks = {name: mask for name in kernels if name in stored and (mask := foreign.beside(stored, name, "mask"))}
+    return stored | {name: stored[name] * stored[mask] for name, mask in masks.items()}, bool(masks)
 
 
 class _Match(NamedTuple):
@@ -49,12 +49,13 @@ class _Match(NamedTuple):
     absent: list[str]
     left_out: list[str]
     fresh_head: str  # what the user is told of it
+    was_masked: bool
 
 
 def _check_same_network(model: Model, settings: WarmStartSettings, stored: Values, absent: list[str]) -> None:
     """A deeper or a shallower network's weights would load, and be of little use."""
-    foreign, head = model.foreign_names(), head_of(model)
-    known = {foreign.get(name, name) for name in model.weights}
+    theirs, head = model.foreign_names(), head_of(model)
+    known = {theirs.get(name, name) for name in model.weights}
     differing = [*sorted(set(stored) - known), *(name for name in absent if name not in head)]
     if differing and not (settings.warm_start_include or settings.warm_start_exclude):
         raise UserError(
@@ -64,13 +65,13 @@ def _check_same_network(model: Model, settings: WarmStartSettings, stored: Value
 
 
 def _match(model: Model, settings: WarmStartSettings) -> _Match:
-    file, specs, foreign = pretrained.find(settings.warm_start_from), model.weights, model.foreign_names()
+    file, specs, theirs = pretrained.find(settings.warm_start_from), model.weights, model.foreign_names()
     source = settings.warm_start_from if file else str(_prefix(settings.warm_start_from))
-    stored = pretrained.read(file) if file else checkpoints.read(source)
+    stored, was_masked = (pretrained.read(file), False) if file else _read(source, model)
     ours = {} if file else inference_weights(model, stored)
     loaded, absent, left_out, fresh_head, head = {}, [], [], "", head_of(model)
     for name, spec in specs.items():
-        spellings = (name, foreign.get(name, name))
+        spellings = (name, theirs.get(name, name))
         included = any(re.search(settings.warm_start_include, spelling) for spelling in spellings)
         excluded = settings.warm_start_exclude and any(re.search(settings.warm_start_exclude, s) for s in spellings)
         value = ours.get(name, stored.get(spellings[1]))
@@ -78,7 +79,7 @@ def _match(model: Model, settings: WarmStartSettings) -> _Match:
             left_out.append(name)
         elif value is None:
             absent.append(name)
-        elif (fitted := _fitted(value, spec.shape, "" if name in ours else spellings[1])) is not None:
+        elif (fitted := foreign.fitted(value, spec.shape, "" if name in ours else spellings[1])) is not None:
             loaded[name] = fitted
         elif name in head and value.ndim and value.size // value.shape[-1] == math.prod(spec.shape[:-1]):
             fresh_head = (
@@ -97,22 +98,26 @@ def _match(model: Model, settings: WarmStartSettings) -> _Match:
         )
     if file:
         _check_same_network(model, settings, stored, absent)
-    return _Match(source, loaded, absent, left_out, fresh_head)
+    return _Match(source, loaded, absent, left_out, fresh_head, was_masked)
 
 
 def loaded_statistics(model: Model, settings: WarmStartSettings) -> frozenset[str]:
-    """The moving statistics that `warm_start` will give."""
+    """The moving statistics that `warm_start`, or --resume-from, will give."""
     statistics = frozenset(name for name, spec in model.weights.items() if spec.is_statistic)
+    if settings.resume_from:
+        return statistics
     return statistics.intersection(_match(model, settings).loaded if settings.warm_start_from else ())
 
 
 def warm_start(model: Model, settings: WarmStartSettings) -> Values:
-    source, loaded, absent, left_out, fresh_head = _match(model, settings)
+    source, loaded, absent, left_out, fresh_head, was_masked = _match(model, settings)
     logger.info(
         f"Warm start from {source}: loaded {len(loaded)} of {len(model.weights)} variables: {_listed(list(loaded))}."
     )
     if fresh_head:
         logger.info(fresh_head)
+    if was_masked:
+        logger.info("Its masked weights start at zero, and may grow; --resume-from would keep the masks.")
     for reason, names in (("Left out by pattern", left_out), ("Not in the checkpoint", absent)):
         if names:
             logger.info(f"{reason}: {_listed(names)}.")

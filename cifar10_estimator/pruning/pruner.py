@@ -111,12 +111,12 @@ class Pruner(StepExtension):
     def warnings(self, resumed: Values | None) -> list[str]:
         updates, end = self._updates, self.settings.sparsity_function_end_step
         found = [f"do_not_prune's {pattern} matches no weight." for pattern in self._unmatched]
-        if not updates:
+        if not updates and self.settings.end_pruning_step:  # at 0, it asks that the masks stay
             found.append(
                 "no mask update falls within this run; lower begin_pruning_step or pruning_frequency, "
                 "or train for longer."
             )
-        elif updates[-1] < end:
+        elif updates and updates[-1] < end:
             stopped = updates[-1] + updates.step <= self._total_steps
             found.append(
                 f"the pruning schedule cannot finish: it ends at step {end:,}, and masks last change at step "

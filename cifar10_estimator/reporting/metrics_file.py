@@ -13,8 +13,8 @@ _HEADER = "step,subset,loss,accuracy,learning_rate"
 class MetricsFile:
     """A file of that name with another header is the user's own, and is left alone."""
 
-    def __init__(self, job_dir: Path) -> None:
-        self._path = job_dir / "metrics.csv"
+    def __init__(self, job_dir: Path, name: str = "metrics.csv") -> None:
+        self._path = job_dir / name
 
     def _rows(self) -> list[str] | None:
         text = read_text(self._path) if self._path.exists() else ""

@@ -1,23 +1,27 @@
 """A job's trained model, opened from its directory alone."""
 
 import dataclasses
+import functools
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.config.choices import ExportFormat, Subset
 from cifar10_estimator.config.fields import Trait
 from cifar10_estimator.config.schema import Config, settings_with
-from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.dataset import DataSet, open_dataset
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.input_fn import evaluation_input, plain_input_errors
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.export import litert, onnx
 from cifar10_estimator.export.saved_model import export_saved_model, exported_weights
 from cifar10_estimator.files import replacing
+from cifar10_estimator.jobs import foreign, original, storage
 from cifar10_estimator.jobs.best import LATEST, choose_checkpoint
 from cifar10_estimator.jobs.directory import MODEL_FILE, data_differences, read_history, read_job, stored_record
 from cifar10_estimator.jobs.extensions import inference_weights
@@ -31,8 +35,15 @@ logger = logging.getLogger(__name__)
 
 
 class TrainedModel:
-    def __init__(self, job_dir: Path, checkpoint: str = LATEST, **settings: Any) -> None:
-        config, self.data = read_job(job_dir)
+    def __init__(self, job_dir: Path | str, checkpoint: str = LATEST, **settings: Any) -> None:
+        self.folder = job_dir = storage.folder_of(os.path.expanduser(job_dir), refresh=True)
+        self.is_original = original.is_foreign(job_dir)  # then nothing may be written into it
+        if self.is_original:
+            self.checkpoint, self.stored = choose_checkpoint(job_dir, checkpoint)
+            config = Config(job_dir=str(job_dir), **original.resnet_settings(self.checkpoint, self.stored))
+        else:
+            config, self.data = read_job(job_dir)
+            self.checkpoint, self.stored = choose_checkpoint(job_dir, checkpoint)
         self._towers_were_asked_for = "num_gpus" in settings
         if not self._towers_were_asked_for and (found := count_gpus(config.num_gpus)):
             settings["num_gpus"] = min(config.num_gpus, found)
@@ -41,10 +52,16 @@ class TrainedModel:
         # How the job happened to run says nothing of the machine that opens it.
         defaults = {name: getattr(Config, name) for name in settings_with(Trait.OF_MACHINE)}
         self.config = dataclasses.replace(config, **defaults | settings)
-        self.checkpoint, self.stored = choose_checkpoint(job_dir, checkpoint)
-        self.step = int(self.stored["global_step"])
+        if self.is_original:
+            self.data = original.data_spec(
+                self.stored, self._dataset.spec.class_names if "data_dir" in settings else None
+            )
         devices = choose_devices(self.config, warn=self._towers_were_asked_for)
         self.model = create_model(self.config, self.data.shape, len(self.data.class_names), kept=job_dir / MODEL_FILE)
+        if self.is_original:
+            self.stored = foreign.translate(self.model, self.stored, self.checkpoint).values
+            logger.info(f"Reading {self.checkpoint} as the TensorFlow 1 example's ResNet-{config.num_layers}.")
+        self.step = int(self.stored["global_step"])
         for name, spec in self.model.weights.items():
             if name not in self.stored or self.stored[name].shape != spec.shape:
                 raise UserError(
@@ -53,16 +70,27 @@ class TrainedModel:
         self.devices = fitted_to(self.model, devices)
         self.classifier = Classifier(self.model, len(self.data.class_names), self.devices)
 
-    def subset(self, name: str) -> Examples:
-        if not (self.config.synthetic or Path(self.config.data_dir).is_dir()):
-            raise UserError(f"The records in {self.config.data_dir} are gone; give --data-dir.")
+    @functools.cached_property
+    def _dataset(self) -> DataSet:
+        config = self.config
+        if not (config.synthetic or is_bucket(config.data_dir) or Path(config.data_dir).is_dir()):
+            raise UserError(f"The records in {config.data_dir} are gone; give --data-dir.")
         # Other images might choose another size than the job's did.
-        side = self.data.shape[0] if self.data.crop_fraction < 1 else self.config.image_size
-        settings = dataclasses.replace(self.config, image_size=side)
-        dataset = open_dataset(settings, self.config.model, read_history(Path(self.config.job_dir)).stratified)
-        for difference in data_differences(self.data, dataset.spec):
+        side = self.data.shape[0] if not self.is_original and self.data.crop_fraction < 1 else config.image_size
+        return open_dataset(
+            dataclasses.replace(config, image_size=side), config.model, read_history(self.folder).stratified
+        )
+
+    def subset(self, name: str) -> Examples:
+        dataset = self._dataset
+        used = self.data.class_names[
+            : -1 if self.is_original and self.data.class_names[-1] == original.UNUSED_CLASS else None
+        ]
+        for difference in data_differences(dataclasses.replace(self.data, class_names=used), dataset.spec):
             raise UserError(f"The model was trained on other data: {difference}; correct --data-dir.")
-        with stored_record(Path(self.config.job_dir)) as record:
+        if self.is_original:
+            return dataset.subsets[name]
+        with stored_record(self.folder) as record:
             trained_on = record["data"].get("fingerprints", {}).get(Subset.TRAIN)
         is_same_folder = self.config.data_dir == record["config"]["data_dir"]
         if is_same_folder and trained_on not in (None, dataset.subsets[Subset.TRAIN].fingerprint()):
@@ -90,7 +118,9 @@ class TrainedModel:
         return exported_weights(self.model, self.stored)
 
     def export(self, kind: ExportFormat, quantize: bool, target: Path | None = None) -> Path:
-        folder = Path(self.config.job_dir, "export", kind)
+        if self.is_original and not target:
+            raise UserError(f"{self.folder} is a TensorFlow 1 job, which is never written to; give --output.")
+        folder = self.folder / "export" / kind
         if kind is ExportFormat.SAVED_MODEL:
             return export_saved_model(self.model, self.data, self.exported_weights(), target or folder / str(self.step))
         if self.model.is_gan:

@@ -11,6 +11,7 @@ import numpy as np
 
 from cifar10_estimator.errors import Interrupted, UserError
 from cifar10_estimator.jobs import checkpoints, directory
+from cifar10_estimator.jobs.storage import check_claim
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.training.contract import Callback, Run, StepReport
 from cifar10_estimator.training.signals import stop, stopping_if_output_closes
@@ -133,6 +134,7 @@ class Loop(Run):
         now = time.perf_counter()
         report = StepReport(step - self._step, now - self._clock, history, details)
         self._step, self._clock = step, now
+        check_claim(self._storage.job_dir)
         for number, scalars in enumerate(history, step - len(history) + 1):
             if not math.isfinite(scalars["loss"]):
                 raise self._diverged("The loss became", number)

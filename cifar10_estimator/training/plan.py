@@ -17,17 +17,18 @@ from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.data.batches import Batches, InputShard
 from cifar10_estimator.data.dataset import DataSet, open_dataset
 from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs import original, storage
 from cifar10_estimator.jobs.directory import MODEL_FILE, read_history
 from cifar10_estimator.jobs.extensions import create_extensions
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.jobs.resuming import Job
 from cifar10_estimator.jobs.warm_start import loaded_statistics
 from cifar10_estimator.models.classification import Loss
-from cifar10_estimator.models.contract import Model, head_of, trainable_shapes
+from cifar10_estimator.models.contract import Model, Values, head_of, trainable_shapes
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.optim.contract import RunOutline, Step
 from cifar10_estimator.optim.schedules import LearningRate
-from cifar10_estimator.optim.update import NoiseSource, StatisticsDecay, Update, make_update
+from cifar10_estimator.optim.update import NoiseSource, StatisticsDecay, Update, blank, make_update
 from cifar10_estimator.towers.devices import Devices, choose_devices, fitted_to, prepare_eager
 from cifar10_estimator.towers.inference import Classifier
 from cifar10_estimator.training.contract import Callback
@@ -47,7 +48,7 @@ class Plan:
 
     @property
     def job_dir(self) -> Path:
-        return Path(self.config.job_dir)
+        return storage.folder_of(self.config.job_dir)
 
     @property
     def seed(self) -> int:
@@ -131,6 +132,14 @@ class Plan:
         return checked_callbacks([references.instance(name, "--callbacks", Callback) for name in names])
 
     @cached_property
+    def resumed_state(self) -> Values | None:
+        """What --resume-from holds."""
+        if not self.config.resume_from:
+            return None
+        slots = {name.rpartition("/")[2] for name in self.update.init(blank(trainable_shapes(self.model)))}
+        return original.state_of_source(self.config.resume_from, self.model, slots)
+
+    @cached_property
     def rate_factors(self) -> dict[str, float]:
         head = dict.fromkeys(head_of(self.model), self.config.head_lr_factor)
         return {name: spec.rate * head.get(name, 1) for name, spec in self.model.weights.items()}
@@ -189,7 +198,8 @@ def make_plan(
 ) -> Plan:
     """Give `history` where the job directory may be another machine's. `dataset` is used if it has the job's split."""
     references.refuse_while_importing(config.model)
-    history = history or (read_history(Path(config.job_dir)) if config.job_dir else History())
+    config, job_dir = original.with_settings_of_source(config), storage.folder_of(config.job_dir)
+    history = history or (read_history(job_dir) if config.job_dir else History())
     if not dataset or dataset.stratified != history.stratified:
         dataset = open_dataset(config, config.model, history.stratified)
     if (
@@ -201,14 +211,14 @@ def make_plan(
     devices = devices or choose_devices(config)  # before a Keras model's variables open them
     if devices.execution is not Execution.GRAPH:
         prepare_eager(devices)
-    (shape, names), kept = (dataset.spec.shape, dataset.spec.class_names), Path(config.job_dir, MODEL_FILE)
+    (shape, names), kept = (dataset.spec.shape, dataset.spec.class_names), job_dir / MODEL_FILE
     loss = Loss.create(config, dataset.subsets[config.train_subset].labels, names)
     model = create_model(config, shape, len(names), loss, kept if history.step else None)
     _check_fit(config, model)
-    if history.loaded_statistics is None:
+    if is_new := history.loaded_statistics is None:
         history = replace(history, loaded_statistics=loaded_statistics(model, config))
     plan = Plan(
         config, dataset, model, fitted_to(model, devices), strategy or Strategy([config.train_batch_size]), history
     )
-    plan.update, plan.callbacks  # noqa: B018 (they raise before the job directory is touched)
+    plan.update, plan.callbacks, is_new and plan.resumed_state  # noqa: B018 (they raise before the job is touched)
     return plan

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cifar10_estimator.compat import Exporter
+from cifar10_estimator.console import shown
 from cifar10_estimator.export.saved_model import export_saved_model, exported_weights, is_our_export
 from cifar10_estimator.files import plain_path, read_json, replacing, write_json
 from cifar10_estimator.jobs import checkpoints
@@ -34,8 +35,9 @@ class Results(Exporter):
 
     name = "best"
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, metrics_file: MetricsFile | None = None) -> None:
         self._plan, self._job_dir = plan, plan.job_dir
+        self._metrics_file = metrics_file or MetricsFile(plan.job_dir)
         self._validation: Metrics = {}
 
     def _export(self, kind: str, stored: Values) -> Path:
@@ -49,7 +51,7 @@ class Results(Exporter):
             f"step {step:,}  {name} accuracy {metrics['accuracy']:.2%}  loss {metrics['loss']:.4f}  "
             f"on {metrics['examples']:,} examples"
         )
-        MetricsFile(self._job_dir).add_evaluation(step, name, metrics["loss"], metrics["accuracy"])
+        self._metrics_file.add_evaluation(step, name, metrics["loss"], metrics["accuracy"])
         summaries = Summaries(self._job_dir / f"eval_{name}", shared=True)
         summaries.confusion(step, confusion_pairs(metrics), self._plan.dataset.spec.class_names)
         summaries.flush()
@@ -105,7 +107,7 @@ class Results(Exporter):
             "validation_accuracy": float(self._validation["accuracy"]),
             "best_step": best["global_step"],
             "best_validation_accuracy": best["validation_accuracy"],
-            "best_export_dir": str(self._job_dir.resolve() / "export" / BEST / str(best["global_step"])),
+            "best_export_dir": shown(self._job_dir.resolve() / "export" / BEST / str(best["global_step"])),
         }
 
     def finish(self) -> Metrics:
@@ -119,7 +121,7 @@ class Results(Exporter):
         else:
             result |= self._scores(stored, result["global_step"])
         result |= read_json(totals, "delete it") if totals.exists() else {"examples_per_sec": None}
-        result["export_dir"] = str(self._export("final", stored).resolve())
+        result["export_dir"] = shown(self._export("final", stored).resolve())
         for extension in self._plan.update.extensions:
             result |= extension.results(inference_weights(model, stored))
         if noise := result.get("gradient_noise_scale"):

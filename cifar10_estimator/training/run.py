@@ -15,7 +15,7 @@ from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.dataset import describe
 from cifar10_estimator.data.input_fn import plain_input_errors
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import directory, resuming
+from cifar10_estimator.jobs import checkpoints, directory, resuming, storage
 from cifar10_estimator.models.contract import Model, Role, trainable_shapes
 from cifar10_estimator.training.callbacks.early_stopping import has_stalled, stops_early
 from cifar10_estimator.training.contract import Callback
@@ -30,6 +30,7 @@ from cifar10_estimator.training.loop import Metrics
 from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.results import Results
 from cifar10_estimator.training.signals import saving_on_signals
+from cifar10_estimator.training.state import starting_values
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +76,12 @@ def announce(plan: Plan, step: int) -> None:
 
 def prepare(plan: Plan) -> int:
     """Readies the job directory, and returns the step to go on from."""
-    return resuming.prepare(plan.job, has_stalled=functools.partial(has_stalled, plan))
+    step = resuming.prepare(plan.job, has_stalled=functools.partial(has_stalled, plan))
+    if plan.config.resume_from and not checkpoints.saved_steps(plan.job_dir):
+        checkpoints.write(plan.job_dir, starting_values(plan), keep=0)
+        (step,) = checkpoints.saved_steps(plan.job_dir)
+    storage.claim(plan.job_dir)
+    return step
 
 
 def has_steps_left(plan: Plan, step: int, results: Results) -> bool:
@@ -110,12 +116,13 @@ def train(config: Config, gan: bool | None = None, callbacks: Sequence[Callback]
     """Trains in this process, and returns what result.json holds. `gan` is the kind of model expected."""
     if not config.job_dir:
         raise UserError("There is nowhere to save the run; give --job-dir.")
-    plan = make_plan(directory.with_seed(config))
-    if gan is not None:
-        require_kind(plan.model, gan)
-    with directory.in_use(Path(config.job_dir)), guarded(plan.job_dir):
-        step, results = prepare(plan), Results(plan)
-        announce(plan, step)
-        if has_steps_left(plan, step, results):
-            take_steps(plan, results, callbacks)
-        return results.finish()
+    with storage.writing(config.job_dir):
+        plan = make_plan(directory.with_seed(config))
+        if gan is not None:
+            require_kind(plan.model, gan)
+        with directory.in_use(plan.job_dir), guarded(plan.job_dir):
+            step, results = prepare(plan), Results(plan)
+            announce(plan, step)
+            if has_steps_left(plan, step, results):
+                take_steps(plan, results, callbacks)
+            return results.finish()

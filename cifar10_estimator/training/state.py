@@ -66,7 +66,9 @@ def create_variables(plan: Plan) -> Variables:
 
 def starting_values(plan: Plan, stored: Values | None = None) -> Values:
     """A new run's state, or a checkpoint's with whatever it lacks filled in."""
-    if stored is None:
+    if stored is None and (stored := plan.resumed_state):
+        logger.info(f"Took the state of step {int(stored[GLOBAL_STEP]):,} from {plan.config.resume_from}.")
+    elif stored is None:
         stored = initial_weights(plan.model, plan.seed, plan.training_images)
         if plan.config.warm_start_from:
             stored |= warm_start(plan.model, plan.config)

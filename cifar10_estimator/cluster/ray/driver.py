@@ -6,6 +6,7 @@ import os
 
 import ray
 
+from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.cluster.ray.actor_group import ActorGroup, Workforce
 from cifar10_estimator.cluster.ray.connection import connected
 from cifar10_estimator.cluster.ray.sharding import Sharding
@@ -14,7 +15,7 @@ from cifar10_estimator.config.choices import AUTO, Execution, Precision
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.threads import count_cores
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import checkpoints, directory
+from cifar10_estimator.jobs import checkpoints, directory, original
 from cifar10_estimator.towers.devices import choose_devices
 from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.results import Results
@@ -28,7 +29,7 @@ _MOST_RESTARTS = 3
 
 def train_on_ray(config: Config, sizes: list[int], scales: list[float | str], shards: int, address: str) -> None:
     """There is a worker for each batch size and gradient scale."""
-    workers, config = len(sizes), directory.with_seed(config)
+    workers, config = len(sizes), original.with_settings_of_source(directory.with_seed(config))
     if config.precision == AUTO:  # the job is planned before Ray says whether it has GPUs
         config = dataclasses.replace(config, precision=Precision.FLOAT32.value)
     strategy = Strategy(sizes, synchronous=config.sync or workers == 1)
@@ -50,8 +51,9 @@ def train_on_ray(config: Config, sizes: list[int], scales: list[float | str], sh
             threads = 0 if address else max(1, count_cores() // workers)
             worker_config = dataclasses.replace(
                 config,
-                data_dir=os.path.abspath(config.data_dir),
+                data_dir=config.data_dir if is_bucket(config.data_dir) else os.path.abspath(config.data_dir),
                 warm_start_from="",
+                resume_from="",
                 callbacks=(),
                 num_intra_threads=config.num_intra_threads or threads,
             )

@@ -64,7 +64,9 @@ def make_contrib() -> Namespace:
         layers=_with_source("layers", [_slim("layers")], **layers),
         slim=_with_source("slim", [_slim(""), Namespace(nets=nets)]),
         framework=_with_source("ops", list(scopes.values()), variables=scopes["variables"]),
-        training=_with_source("training", [training], hparam=Namespace(HParams=HParams), device_setter=Namespace(**balancing)),
+        training=_with_source(
+            "training", [training], hparam=Namespace(HParams=HParams), device_setter=Namespace(**balancing)
+        ),
         learn=_with_source(
             "learn",
             [experiments],

@@ -41,7 +41,9 @@ def _restore_private_names() -> None:
     _private("ops.variable_scope").variable = v1.Variable
     _private("framework.device").DeviceSpec = v1.DeviceSpec  # it was chosen as TensorFlow was imported
     # It looks for tf-keras's layers where they were before that package moved its source.
-    _private("layers.normalization").normalization = importlib.import_module("tf_keras.src.legacy_tf_layers.normalization")
+    _private("layers.normalization").normalization = importlib.import_module(
+        "tf_keras.src.legacy_tf_layers.normalization"
+    )
 
 
 def _version_1() -> Any:
@@ -85,7 +87,9 @@ def become_version_1(package: str = "") -> None:
     warnings.filterwarnings("ignore", "`.*` is deprecated and will be removed")
     v1.disable_v2_behavior()
     _restore_private_names()
-    vars(importlib.import_module("tensorflow.python"))["estimator"] = sys.modules["tensorflow_estimator.python.estimator"]
+    vars(importlib.import_module("tensorflow.python"))["estimator"] = sys.modules[
+        "tensorflow_estimator.python.estimator"
+    ]
     version_1, usual_import = _version_1(), builtins.__import__
 
     def importing(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:

@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from cifar10_estimator import console
+from cifar10_estimator.buckets import is_bucket
+from cifar10_estimator.buckets.mirror import Mirror
 from cifar10_estimator.compat import plain_file_errors, tf
 from cifar10_estimator.config.choices import DataSetKind
 from cifar10_estimator.data import record_folder, records, splits
@@ -163,20 +165,15 @@ def _publish(manifest: Manifest, staging: Path, previous: Manifest | None) -> No
             (data_dir / Path(stale).name).unlink(missing_ok=True)
 
 
-def convert(
-    dataset: str,
-    source: Path | None,
-    data_dir: Path,
-    options: ReadOptions,
-    shard_mb: float = SHARD_MB,
-    keep_existing: bool = False,
-) -> None:
+def _convert(
+    dataset: str, source: Path | None, data_dir: Path, options: ReadOptions, shard_mb: float, keep_existing: bool
+) -> Manifest | None:
     data_dir.mkdir(parents=True, exist_ok=True)
-    staging, origin = data_dir / _STAGING, str(source.resolve()) if source else ""
+    staging, origin = data_dir / _STAGING, console.shown(source.resolve()) if source else ""
     with locked(data_dir / _LOCK):  # the tasks of a cluster may all find the folder unconverted
         previous = read_manifest(data_dir)
         if previous and keep_existing:
-            return
+            return None
         unlisted = [] if previous or is_unconverted(data_dir) else record_folder.records_in(data_dir)
         replacing.check_before(data_dir, previous, unlisted, dataset, origin)
         raw = _read(dataset, source, data_dir, options)
@@ -191,9 +188,40 @@ def convert(
             _publish(manifest, staging, previous)
         finally:
             shutil.rmtree(staging)
+    return manifest
+
+
+def _upload(mirror: Mirror) -> None:
+    """As `_publish` does on a disk, it leaves a mark for as long as the records are only part of a set."""
+    mark = f"{_UNFINISHED}/upload"
+    mirror.store.write(mark, "The upload of these records has not finished.\n")
+    mirror.store.delete(FILE_NAME)
+    mirror.push(order=lambda name: (name == FILE_NAME, name))
+    mirror.store.delete(mark)
+
+
+def convert(
+    dataset: str,
+    source: Path | None,
+    data_dir: Path | str,
+    options: ReadOptions,
+    shard_mb: float = SHARD_MB,
+    keep_existing: bool = False,
+) -> None:
+    """`data_dir` may be a bucket path."""
+    if mirror := Mirror(str(data_dir)) if is_bucket(data_dir) else None:
+        mirror.pull()  # what is there decides whether it may be replaced
+    if not (
+        manifest := _convert(
+            dataset, source, mirror.folder if mirror else Path(data_dir), options, shard_mb, keep_existing
+        )
+    ):
+        return
+    if mirror:
+        _upload(mirror)
     counts = ", ".join(f"{count:,} {subset}" for subset, count in manifest.counts.items())
     skipped = f"; {len(manifest.unreadable):,} unreadable, listed in {FILE_NAME}" if manifest.unreadable else ""
-    classes = f"{len(raw.class_names):,} classes ({listed(raw.class_names)})"
+    classes = f"{len(manifest.class_names):,} classes ({listed(manifest.class_names)})"
     logger.info(f"{data_dir} holds {counts} examples of {classes}{skipped}.")
 
 

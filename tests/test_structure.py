@@ -47,7 +47,7 @@ def test_only_compat_imports_tensorflow():
     importers = {
         name for name, tree in TREES.items() if any(parts[0].startswith("tensorflow") for parts in imported_parts(tree))
     }
-    assert importers == {"compat/__init__.py"}
+    assert {part_of(name) for name in importers} == {"compat"}
 
 
 def test_no_module_reads_anothers_private_attribute():

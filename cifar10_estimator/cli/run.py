@@ -37,7 +37,7 @@ def _exists(module: str) -> bool:
 
 
 def _show_traceback(error: BaseException) -> None:
-    """From the script's first frame on, as Python would show it."""
+    """From the script's first frame on, as Python would show it: its author needs all of that."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         trace = trace.tb_next
@@ -61,7 +61,7 @@ def run(words: list[str]) -> None:
     if not (importlib.util.find_spec("tf_keras") and importlib.util.find_spec("tf_slim")):
         raise UserError("`run` needs tf-keras and tf-slim; in the checkout, run: pip install '.[tf1]'")
     os.environ["TF_USE_LEGACY_KERAS"] = "1"
-    from cifar10_estimator.compat.tf1.contrib import NotProvided, NotProvidedModule
+    from cifar10_estimator.compat.tf1.contrib import NOT_PROVIDED
     from cifar10_estimator.compat.tf1.imports import become_version_1
 
     become_version_1(target.partition(".")[0] if is_module else "")
@@ -71,10 +71,8 @@ def run(words: list[str]) -> None:
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(target, run_name="__main__")
-    except (NotProvided, NotProvidedModule) as error:
-        raise UserError(
-            f"{str(error).splitlines()[-1].split('NotProvided: ')[-1].rstrip('.')}{where_raised(error)}."
-        ) from None
-    except Exception as error:  # the script's own, which its author needs whole
+    except Exception as error:
+        if missing := NOT_PROVIDED.search(str(error)):  # by its text, as AutoGraph raises an error of its own for it
+            raise UserError(f"{missing[1]}{where_raised(error)} {missing[2]}") from None
         _show_traceback(error)
         sys.exit(1)

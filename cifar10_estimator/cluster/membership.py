@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 from cifar10_estimator.cluster.board import Note, chiefs_board, clear_server
 from cifar10_estimator.cluster.tf_config import Cluster, Task
 from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs import storage
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +89,7 @@ class Membership:
         chief = self._notes.get(self._chief.name, {})
         if not self.is_chief and chief.get("state") == _ENDED:
             self.before_leaving()
+            storage.finish_uploads()
             self._board.exchange({**self._note, "state": _ENDED})
             if chief["error"]:
                 logger.error(f"the chief stopped: {chief['error']}")

@@ -35,9 +35,9 @@ class _RemovedTpuModule(types.ModuleType):
 
 
 def _under_compat(version: str) -> list[Any]:
-    """tf.compat.v1 and .v2 each hold copies of both."""
-    top = tf.compat
-    return [getattr(each, version) for each in (top, top.v1.compat, top.v2.compat)]
+    """tf.compat.v1 and .v2 each hold copies of both, and an import statement makes another copy of each."""
+    paths = [f"compat.{version}", f"compat.v1.compat.{version}", f"compat.v2.compat.{version}"]
+    return [importlib.import_module(f"{top}.{path}") for top in ("tensorflow._api.v2", "tensorflow") for path in paths]
 
 
 def _attach(parent: Any, name: str, value: Any, package: str) -> None:

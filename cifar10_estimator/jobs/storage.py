@@ -153,8 +153,10 @@ def _chiefs_mirror(url: str, held: contextlib.ExitStack) -> tuple[Mirror, Path]:
     claim_file = home / "claim"
     if not claim_file.exists() or Store(url).read(_CLAIM) != claim_file.read_text():
         claim_file.unlink(missing_ok=True)
-        shutil.rmtree(home / "job", ignore_errors=True)
-    return Mirror(url, _LARGE, home / "job"), claim_file
+        for outdated in list(home.glob("job-*")):
+            shutil.rmtree(outdated)
+    # Under an earlier run's name, Estimator would go on writing to that run's event files, which are gone.
+    return Mirror(url, _LARGE, next(home.glob("job-*"), home / f"job-{secrets.token_hex(4)}")), claim_file
 
 
 @contextlib.contextmanager
@@ -193,6 +195,16 @@ def claim(folder: Path) -> None:
 def check_claim(folder: Path) -> None:
     if folder in _uploaders and (fault := _uploaders[folder].fault):
         raise fault
+
+
+def finish_uploads() -> None:
+    """For a worker, whose process is ended from another thread and so never leaves `writing`."""
+    for folder, uploader in list(_uploaders.items()):
+        try:
+            uploader.finish()
+        except BucketError as error:
+            logger.warning(error)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def is_claimed(job_dir: str) -> bool:

@@ -1,12 +1,14 @@
 """The parts of tf.contrib that the original example and its edited copies use."""
 
 import importlib
+import re
 import types
 from typing import Any
 
 from cifar10_estimator.compat.tf1 import device_setter, learn
 from cifar10_estimator.compat.tf1.hparams import HParams
 
+NOT_PROVIDED = re.compile(r"(tf\.contrib[\w.]+) (is not provided.*)")
 _PROVIDED = "layers, slim, framework, and parts of training and learn"
 
 

@@ -72,11 +72,12 @@ def local_copy(url: str, limit_gb: float) -> Path:
     target = copy / "files" / store.url.rpartition("/")[2].strip(".")
     copy.parent.mkdir(parents=True, exist_ok=True)
     with locked(copy.parent / "lock"):  # the tasks on one machine download once
-        _make_room(copy, store.url, size, limit_gb)
+        if missing := {name: each for name, each in objects.items() if not (target / name).is_file()}:
+            _make_room(copy, store.url, size, limit_gb)
         copy.mkdir(exist_ok=True)
         copy.touch()
         _in_use.enter_context(locked(copy / "in-use", shared=True))
-        if missing := {name: each for name, each in objects.items() if not (target / name).is_file()}:
+        if missing:
             for unfinished in list(copy.rglob(".partial-*")):
                 unfinished.unlink()
             _download(store, missing, target)

@@ -103,7 +103,8 @@ class Mirror:
         found = set()
         for parent, folders, files in os.walk(self.folder):
             folders[:] = [name for name in folders if not name.startswith(".")]
-            found |= {str(Path(parent, name).relative_to(self.folder)) for name in files if not name.startswith(".")}
+            paths = [Path(parent, name) for name in files if not name.startswith(".")]
+            found |= {str(path.relative_to(self.folder)) for path in paths if path.is_file()}
         return found
 
     def _is_changed(self, name: str) -> bool:

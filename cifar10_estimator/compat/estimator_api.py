@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import logging
 import os
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -11,7 +12,6 @@ from typing import Any
 
 from tensorflow.python.tools.module_util import get_parent_dir_for_name
 from tensorflow.python.util import tf_export
-from tensorflow.python.util.lazy_loader import KerasLazyLoader
 
 from cifar10_estimator.compat import restore_log_levels, tf, v1
 
@@ -40,31 +40,24 @@ def _under_compat(version: str) -> list[Any]:
     return [importlib.import_module(f"{top}.{path}") for top in ("tensorflow._api.v2", "tensorflow") for path in paths]
 
 
-def _attach(parent: Any, name: str, value: Any, package: str) -> None:
+def _attach(parent: Any, name: str, package: str) -> None:
     """As an attribute, and for `from tensorflow.NAME import ...`."""
-    setattr(parent, name, value)
-    if (folder := get_parent_dir_for_name(package)) not in parent.__path__[:1]:
-        parent.__path__ = [folder, *parent.__path__]
+    setattr(parent, name, importlib.import_module(package))
+    parent.__path__ = [get_parent_dir_for_name(package), *parent.__path__]
 
 
 def _use_keras_2() -> None:
     """TensorFlow chooses as it is imported, which may have been before the variable was set."""
-    for name in [name for name in sys.modules if (name + ".").startswith("tensorflow.keras.")]:
-        if "tf_keras" not in (getattr(sys.modules[name], "__file__", None) or "").split(os.sep):
-            del sys.modules[name]
-
-    def lazily(parent: Any, name: str, version: str, submodule: str | None = None) -> Any:
-        return KerasLazyLoader(vars(parent), version, submodule, name)
-
-    for version, parents in (("v2", [tf, *_under_compat("v2")]), ("v1", _under_compat("v1"))):
-        for parent in parents:
-            _attach(parent, "keras", lazily(parent, "keras", version), f"tf_keras.api._{version}.keras")
-            for alias in ("losses", "metrics", "optimizers", "initializers") if version == "v2" else ():
-                setattr(parent, alias, lazily(parent, alias, version, alias))
-    for each in _under_compat("v1"):
-        for parent, name in ((each, "layers"), (each.nn, "rnn_cell")):
-            legacy = f"__internal__.legacy.{name}"
-            _attach(parent, name, lazily(parent, name, "v1", legacy), f"tf_keras.api._v1.keras.{legacy}")
+    for name in [name for name in sys.modules if re.match(r"tensorflow(\.compat\.v\d)*\.keras\b", name)]:
+        del sys.modules[name]
+    for parent in (tf, *_under_compat("v2")):
+        _attach(parent, "keras", "tf_keras.api._v2.keras")
+        for alias in ("losses", "metrics", "optimizers", "initializers"):
+            setattr(parent, alias, getattr(parent.keras, alias))
+    for parent in _under_compat("v1"):
+        _attach(parent, "keras", "tf_keras.api._v1.keras")
+        _attach(parent, "layers", "tf_keras.api._v1.keras.__internal__.legacy.layers")
+        _attach(parent.nn, "rnn_cell", "tf_keras.api._v1.keras.__internal__.legacy.rnn_cell")
 
 
 def _list_its_names_too() -> None:
@@ -97,7 +90,6 @@ def restore_estimator() -> None:
         removed = _RemovedTpuModule(f"tensorflow.python.tpu.{name}")
         sys.modules.setdefault(removed.__name__, removed)
     for version, parents in (("v2", [tf, *_under_compat("v2")]), ("v1", _under_compat("v1"))):
-        package = f"{_API}._{version}.estimator"
         for parent in parents:
-            _attach(parent, "estimator", importlib.import_module(package), package)
+            _attach(parent, "estimator", f"{_API}._{version}.estimator")
     sys.modules["tensorflow_estimator"].__dict__["estimator"] = v1.estimator

@@ -24,7 +24,7 @@ ALIASES = {
 
 
 def checked_path(flag: str, path: str) -> str:
-    if "://" in path and not is_bucket(path):
+    if ("://" in path or path.startswith(("gs:/", "s3:/"))) and not is_bucket(path):  # a pathlib.Path drops a slash
         raise UserError(f"{flag} must be a local path, or begin with {' or '.join(SCHEMES)}; mount or copy {path}.")
     return re.sub(r"(?<=[^:/])/+$", "", path) if is_bucket(path) else path
 

@@ -86,11 +86,12 @@ def test_after_a_kill_and_the_loss_of_the_disk_it_goes_on_from_the_last_whole_ch
     (whole,) = checkpoints.saved_steps(s3.get("job", tmp_path / "killed"))
     assert len(list((tmp_path / "killed").glob("*.data-*"))) == 2
 
-    flags.append(f"--train-steps={whole + 12}")
+    flags += [f"--train-steps={whole + 12}", "--save-checkpoints-steps=1000"]
     done = subprocess.run([*MAIN, *flags, job], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and f"Resuming from step {whole:,}." in done.stderr, done.stderr
     command(*flags, f"--job-dir={tmp_path}/alone")
     assert_same(latest(s3.get("job", tmp_path / "resumed")), latest(tmp_path / "alone"), 0)
+    assert len(list((tmp_path / "resumed").glob("*.data-*"))) == 2  # that of the broken upload is gone
     assert not any(is_copy for _, _, is_copy in s3.faults.requests)  # which is how S3 renames
 
 

@@ -125,6 +125,7 @@ def test_flags_beat_hparams_which_beat_the_recipe():
         ("--param-histograms=(", "regular expression"),
         ("--param-histograms=absent --synthetic --num-layers=8", "matches no variable"),
         ("--data-dir=hdfs://localhost/data", "local path"),
+        ("--warm-start-from=gs:/bucket/job", "begin with gs://"),
         ("--profile-steps=5", "10:15"),
         ("--pruning_hparams=target_sparsty=0.9", "did you mean target_sparsity"),
         ("--pruning_hparams=target_sparsity=90", "below 1"),

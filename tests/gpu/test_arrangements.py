@@ -1,5 +1,6 @@
 """Other ways to use GPUs, and GPUs that cannot be used."""
 
+import importlib.util
 import os
 import re
 
@@ -86,3 +87,12 @@ def test_run_sh_counts_the_visible_gpus(visible, towers, on_gpus, tmp_path):
     os.utime(tmp_path / ".installed-gpu", (2**33, 2**33))
     ran = on_gpus("--synthetic", program=[ROOT / "run.sh"], VENV=tmp_path, CUDA_VISIBLE_DEVICES=visible)
     assert f",num_gpus={towers}," in ran.succeeded().out
+
+
+@pytest.mark.slow
+def test_a_tensorflow_1_script_trains_and_evaluates_on_a_gpu(on_gpus, data_dir, tmp_path):
+    if not importlib.util.find_spec("tf_slim"):
+        pytest.skip("needs the `tf1` extra")
+    script = ROOT / "tests/tf1/resnet_script.py"
+    ran = on_gpus("run", script, f"--data_dir={data_dir}", f"--job_dir={tmp_path}/job", "--hparams=device=/gpu:3")
+    assert ran.succeeded().out.startswith("4 ") and ran.count("launch cuDNN")[3] > 4 * 20

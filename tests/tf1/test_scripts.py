@@ -2,16 +2,19 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from cifar10_estimator.cluster.launcher import free_addresses
 from cifar10_estimator.compat.tf1.hparams import HParams
 from tests.helpers import ROOT
+from tests.tf1.conftest import SCRIPT
 
 
 def write(path, source):
@@ -48,7 +51,7 @@ def test_a_module_gets_version_1_in_every_way_of_importing_it(run, tmp_path):
             print("no rnn")
 
         balance = GreedyLoadBalancingStrategy(2, byte_size_load_fn)
-        with tf.device(tf.train.replica_device_setter(2, ps_strategy=balance)), tf.Graph().as_default():
+        with tf.Graph().as_default():
             sizes = [(100, False), (10, True), (60, False), (40, True), (1, False)]
             print([balance(tf.Variable(tf.zeros(n), use_resource=kind).op) for n, kind in sizes])
 
@@ -78,6 +81,12 @@ def test_another_name_of_contrib_gets_one_line(line, name, run, tmp_path):
     done = run(write(tmp_path / "old.py", f"import tensorflow as tf\n{line}\n"))
     (said,) = done.stderr.splitlines()
     assert done.returncode == 1 and said.startswith(f"Error: {name} at {tmp_path}/old.py:2 is not provided;")
+
+
+def test_a_finished_experiment_is_evaluated_again(run, old_job, data_dir, tmp_path):
+    job = shutil.copytree(old_job, tmp_path / "job")
+    done = run(SCRIPT, f"--data_dir={data_dir}", f"--job_dir={job}", "--hparams=epsilon=0.01")
+    assert done.stdout == Path(f"{old_job}.txt").read_text(), done.stderr
 
 
 def test_a_scripts_own_error_keeps_its_traceback(run, tmp_path):

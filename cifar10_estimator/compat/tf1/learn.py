@@ -73,7 +73,9 @@ class Experiment:
 
     def train_and_evaluate(self) -> Any:
         """In a cluster, each task does its own part."""
-        return compat.train_and_evaluate(self.estimator, self._training, self._evaluation)
+        results = compat.train_and_evaluate(self.estimator, self._training, self._evaluation)
+        had_finished = results and results[0] is None  # running such a job again is how people evaluate it
+        return (self._evaluate(None), []) if had_finished else results
 
     continuous_train_and_eval = local_run = run_std_server = train_and_evaluate
 
@@ -83,7 +85,7 @@ class Experiment:
         input_fn, max_steps, hooks, listeners = self._training
         return self.estimator.train(input_fn, hooks, max_steps=max_steps, saving_listeners=listeners)
 
-    def _evaluate(self, name: str, checkpoint: str | None = None) -> dict[str, Any]:
+    def _evaluate(self, name: str | None, checkpoint: str | None = None) -> dict[str, Any]:
         spec = self._evaluation
         return self.estimator.evaluate(spec.input_fn, spec.steps, spec.hooks, checkpoint, name)
 

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -100,6 +101,22 @@ def test_passing_errors_are_retried(s3, tiny, tmp_path):
     command(*tiny, f"--job-dir={s3.url}/job", "--train-steps=2")
     s3.faults.rule = None
     assert len(s3.faults.requests) > 18 and latest(s3.get("job", tmp_path))["global_step"] == 2
+
+
+def test_training_goes_on_through_an_outage_with_one_warning(s3, data_dir, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("cifar10_estimator.jobs.uploader._RETRY_SECS", 0.05)
+    refusals = iter([403] * 3)
+
+    class UntilUploaded(ce.Callback):
+        def after_steps(self, run, report):
+            run.save() if run.step == 1 else time.sleep(0.05)
+            if "model.ckpt-1.index" in s3.names("job"):
+                run.stop()
+
+    s3.faults.rule = lambda method, path: method == "PUT" and "model.ckpt" in path and next(refusals, None)
+    ce.train(config_of(data_dir, f"{s3.url}/job"), [UntilUploaded()])
+    said = capsys.readouterr().err
+    assert said.count("keeps trying") == said.count("up to date again") == 1 and "result.json" in s3.names("job")
 
 
 def test_a_failed_upload_gets_one_line_and_the_same_command_makes_it_good(s3, tiny, tmp_path, refused, capsys):

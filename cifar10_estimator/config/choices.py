@@ -30,6 +30,15 @@ class AutoAugment(StrEnum):
     TRIVIALAUGMENT = auto()
 
 
+class Views(StrEnum):
+    """Of each image, at test time."""
+
+    NONE = auto()
+    FLIP = auto()
+    SHIFT = auto()
+    FLIP_SHIFT = auto()
+
+
 class Schedule(StrEnum):
     PIECEWISE = auto()
     EXPONENTIAL = auto()

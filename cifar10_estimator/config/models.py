@@ -139,6 +139,7 @@ MODELS = {
         examples=64,
     ),
     "sprintnet": ModelRecord(f"{_ZOO}.sprintnet:SprintNet"),
+    "sprintnet_wide": ModelRecord(f"{_ZOO}.sprintnet:WideSprintNet"),
     "dcgan": ModelRecord(f"{_ZOO}.dcgan:Dcgan", GAN_DEFAULTS, is_gan=True),
 }
 

@@ -17,6 +17,7 @@ from cifar10_estimator.config.choices import (
     Schedule,
     Subset,
     VariableStrategy,
+    Views,
 )
 from cifar10_estimator.config.fields import Field, Trait, setting
 from cifar10_estimator.config.recipes import RECIPES
@@ -126,6 +127,9 @@ class ModelSettings:
     num_layers: int = setting(44, "Depth of a ResNet: 6n+2.", DEFINES_JOB)
     batch_norm_decay: float = setting(0.997, "Decay of batch norm's moving statistics.", least=0, most=1)
     batch_norm_epsilon: float = setting(1e-5, "Added to batch norm's variance.", above=0)
+    test_time_augmentation: str = setting(
+        "none", "Average the logits over these views of each image.", FOR_INFERENCE | NEEDS_LABELS, choices=Views
+    )
     mult_decay: float = setting(
         1.0, "resnet_scalenorm: the branch of block b is multiplied by mult_decay ** b.", DEFINES_JOB
     )

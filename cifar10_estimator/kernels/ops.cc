@@ -1,74 +1,57 @@
-// Registers the kernels as TensorFlow ops. ops.py decides which shapes they get.
-#include "batch_norm.h"
-#include "max_pool.h"
+// Registers layer.h's functions as TensorFlow ops. An input that may be absent is a list.
+#include "layer.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/shape_inference.h"
 #include "tensorflow/core/platform/threadpool.h"
-#include "winograd.h"
 
 namespace cifar10_estimator {
 namespace {
 
 namespace tf = tensorflow;
-using tf::shape_inference::InferenceContext;
 
-// A shape function for ops whose outputs have the shapes of the given inputs.
-template <int... kInputs>
-absl::Status LikeInputs(InferenceContext* c) {
-  int output = 0;
-  (c->set_output(output++, c->input(kInputs)), ...);
-  return absl::OkStatus();
-}
+// One call of an op, which takes its inputs and gives its outputs in order. After a fault they are all null.
+class Call {
+ public:
+  explicit Call(tf::OpKernelContext* context) : context_(context) {}
 
-absl::Status SetInPython(InferenceContext* c) {
-  c->set_output(0, c->UnknownShape());
-  return absl::OkStatus();
-}
+  bool Ok() const { return context_->status().ok(); }
+  int NextInput() const { return input_; }
 
-// One call of an op whose first input is a batch of images.
-struct Call {
-  tf::OpKernelContext* context;
-  Shape shape;
-  Workers workers;
-
-  const float* In(int index) const { return context->input(index).flat<float>().data(); }
-  const tf::TensorShape& ShapeOf(int index) const { return context->input(index).shape(); }
-  bool Ok() const { return context->status().ok(); }
-
-  void Expect(int index, const tf::TensorShape& expected) const {
-    if (ShapeOf(index) != expected) context->SetStatus(absl::InvalidArgumentError("input shapes disagree"));
+  const float* In(const tf::TensorShape& shape, bool present = true) {
+    if (!present || !Ok()) return nullptr;
+    const tf::Tensor& tensor = context_->input(input_++);
+    if (tensor.shape() != shape) context_->SetStatus(absl::InvalidArgumentError("input shapes disagree"));
+    return Ok() ? tensor.flat<float>().data() : nullptr;
   }
 
-  float* Out(int index, const tf::TensorShape& size, int reusing = -1) const {
+  // It takes the memory of the input `reusing`, if nothing else reads that.
+  float* Out(const tf::TensorShape& shape, bool present = true, int reusing = -1) {
+    if (!present || !Ok()) return nullptr;
     tf::Tensor* tensor = nullptr;
-    context->SetStatus(reusing < 0 ? context->allocate_output(index, size, &tensor)
-                                   : context->forward_input_or_allocate_output({reusing}, index, size, &tensor));
+    context_->SetStatus(reusing < 0 ? context_->allocate_output(output_, shape, &tensor)
+                                    : context_->forward_input_or_allocate_output({reusing}, output_, shape, &tensor));
+    ++output_;
     return Ok() ? tensor->flat<float>().data() : nullptr;
   }
 
-  template <class Run>
-  void Convolve(int64_t size, int64_t filters, Run run) const {
-    if (filters % kLanes || (size != 3 && size != 5)) {
-      context->SetStatus(absl::InvalidArgumentError("kernels must be 3x3 or 5x5, with filters in eights"));
+  // Says whether the graph reads any of the next `count` outputs, and passes over them if not.
+  bool Wants(int count) {
+    for (int i = 0; i < count; ++i) {
+      if (context_->output_required(output_ + i)) return true;
     }
-    if (!Ok()) return;
-    if (size == 3) run(Winograd<3>(shape, filters));
-    else run(Winograd<5>(shape, filters));
+    output_ += count;
+    return false;
   }
-};
 
-class ImageOp : public tf::OpKernel {
- public:
-  using OpKernel::OpKernel;
-  virtual void Run(const Call& call) = 0;
+  float* PassOn(int input) {
+    context_->set_output(output_++, context_->input(input));
+    return const_cast<float*>(context_->input(input).flat<float>().data());
+  }
 
-  void Compute(tf::OpKernelContext* context) final {
-    const tf::Tensor& x = context->input(0);
-    OP_REQUIRES(context, x.dims() == 4 && x.NumElements() > 0 && x.dim_size(3) % kLanes == 0,
-                absl::InvalidArgumentError("images must be non-empty, with channels last and in eights"));
-    const auto* threads = context->device()->tensorflow_cpu_worker_threads();
-    const int parts = std::min<int64_t>(threads->num_threads, x.dim_size(0));
+  Workers WorkersFor(int64_t images) const {
+    const auto* threads = context_->device()->tensorflow_cpu_worker_threads();
+    const int parts = std::clamp<int64_t>(images, 1, threads->num_threads);
     auto run = [=](const std::function<void(int)>& work) {
       if (parts == 1) return work(0);
       using Pool = tf::thread::ThreadPool;
@@ -76,102 +59,175 @@ class ImageOp : public tf::OpKernel {
           parts, Pool::SchedulingParams(Pool::SchedulingStrategy::kFixedBlockSize, std::nullopt, 1),
           [&](int64_t begin, int64_t end) { while (begin < end) work(begin++); });
     };
-    Run({context, {x.dim_size(0), x.dim_size(1), x.dim_size(2), x.dim_size(3)}, {parts, run}});
+    return {parts, run};
   }
+
+ private:
+  tf::OpKernelContext* context_;
+  int input_ = 0, output_ = 0;
 };
 
-struct ConvOp : ImageOp {
-  using ImageOp::ImageOp;
-  void Run(const Call& call) override {
-    const auto [images, rows, columns, channels] = call.shape;
-    OP_REQUIRES(call.context, call.ShapeOf(1).dims() == 4, absl::InvalidArgumentError("kernel must be 4-D"));
-    const int64_t size = call.ShapeOf(1).dim_size(0), filters = call.ShapeOf(1).dim_size(3);
-    const tf::TensorShape output({images, rows, columns, filters});
-    call.Expect(1, {size, size, channels, filters});
-    if (num_inputs() == 2) {
-      float* y = call.Out(0, output);
-      call.Convolve(size, filters, [&](auto conv) { conv.Forward(call.In(0), call.In(1), y, call.workers); });
-    } else {
-      call.Expect(2, output);
-      float *dx = call.Out(0, call.ShapeOf(0)), *dkernel = call.Out(1, call.ShapeOf(1));
-      call.Convolve(size, filters, [&](auto conv) {
-        conv.Backward(call.In(0), call.In(1), call.In(2), dx, dkernel, call.workers);
-      });
+tf::TensorShape Whole(Shape shape) { return {shape.images, shape.rows, shape.columns, shape.channels}; }
+
+// The ops all start with the layer's own inputs and attributes.
+class LayerOp : public tf::OpKernel {
+ public:
+  explicit LayerOp(tf::OpKernelConstruction* c) : OpKernel(c) {
+    auto get = [c](const char* name, auto* value) { OP_REQUIRES_OK(c, c->GetAttr(name, value)); };
+    std::string kind;
+    get("kind", &kind), get("size", &layer_.size), get("stride", &layer_.stride);
+    get("top", &layer_.top), get("left", &layer_.left);
+    get("rows", &layer_.out.rows), get("columns", &layer_.out.columns), get("channels", &layer_.out.channels);
+    get("relu", &layer_.relu), get("epsilon", &layer_.epsilon);
+    layer_.kind = kind == "convolution" ? Kind::kConvolution : kind == "max_pool" ? Kind::kMaxPool : Kind::kAveragePool;
+    has_shortcut_ = Has(c, "n_shortcut", 1), has_norm_ = Has(c, "n_norm", 4), has_kernel_ = Has(c, "n_kernel", 1);
+    OP_REQUIRES(c, has_kernel_ == (kind == "convolution"), absl::InvalidArgumentError("a convolution needs a kernel"));
+  }
+
+  void Compute(tf::OpKernelContext* context) final {
+    const tf::Tensor& x = context->input(0);
+    OP_REQUIRES(context, x.dims() == 4 && x.dim_size(1) && x.dim_size(2) && x.dim_size(3),
+                absl::InvalidArgumentError("x must be images with their channels last"));
+    Layer layer = layer_;
+    layer.in = {x.dim_size(0), x.dim_size(1), x.dim_size(2), x.dim_size(3)};
+    layer.out.images = layer.in.images;
+    OP_REQUIRES(context, has_kernel_ || layer.in.channels == layer.out.channels,
+                absl::InvalidArgumentError("pooling keeps the channels"));
+    Call call(context);
+    layer.x = call.In(x.shape()), layer.shortcut = call.In(x.shape(), has_shortcut_);
+    for (auto* vector : {&layer.scale, &layer.offset, &layer.mean, &layer.variance}) {
+      *vector = call.In({layer.in.channels}, has_norm_);
     }
+    layer.kernel = call.In(KernelShape(layer), has_kernel_);
+    if (call.Ok()) Run(layer, call, call.WorkersFor(layer.in.images));
   }
+
+ protected:
+  virtual void Run(const Layer& layer, Call& call, const Workers& workers) = 0;
+
+  static bool Has(tf::OpKernelConstruction* c, const char* list, int length) {
+    int given = 0;
+    c->SetStatus(c->GetAttr(list, &given));
+    if (given && given != length) c->SetStatus(absl::InvalidArgumentError("a list has the wrong length"));
+    return given;
+  }
+
+  static tf::TensorShape KernelShape(const Layer& layer) {
+    return {layer.size, layer.size, layer.in.channels, layer.out.channels};
+  }
+
+  bool has_shortcut_, has_norm_, has_kernel_;
+
+ private:
+  Layer layer_{};
 };
 
-struct PerExampleOp : ImageOp {
-  int64_t size;
-  explicit PerExampleOp(tf::OpKernelConstruction* c) : ImageOp(c) { OP_REQUIRES_OK(c, c->GetAttr("size", &size)); }
-  void Run(const Call& call) override {
-    const auto [images, rows, columns, channels] = call.shape;
-    OP_REQUIRES(call.context, call.ShapeOf(1).dims() == 4, absl::InvalidArgumentError("dy must be 4-D"));
-    const int64_t filters = call.ShapeOf(1).dim_size(3);
-    call.Expect(1, {images, rows, columns, filters});
-    float* dkernels = call.Out(0, {images, size, size, channels, filters});
-    call.Convolve(size, filters, [&](auto conv) { conv.PerExample(call.In(0), call.In(1), dkernels, call.workers); });
+class ForwardOp : public LayerOp {
+ public:
+  explicit ForwardOp(tf::OpKernelConstruction* c) : LayerOp(c), has_y_(Has(c, "n_y", 1)) {}
+
+  void Run(const Layer& layer, Call& call, const Workers& workers) override {
+    Outputs outputs{};
+    outputs.z = layer.OnlyMeasures() && !has_y_ ? call.PassOn(0) : call.Out(Whole(layer.out), true, 0);
+    if (call.Wants(2)) outputs.mean = call.Out({layer.out.channels}), outputs.variance = call.Out({layer.out.channels});
+    if (call.Wants(has_y_)) outputs.y = call.Out(Whole(layer.in));
+    if (call.Ok()) Forward(layer, outputs, workers);
   }
+
+ private:
+  bool has_y_;
 };
 
-template <bool kGradient>
-struct NormOp : ImageOp {
-  float epsilon;
-  bool relu;
-  explicit NormOp(tf::OpKernelConstruction* c) : ImageOp(c) {
-    OP_REQUIRES_OK(c, c->GetAttr("epsilon", &epsilon));
-    OP_REQUIRES_OK(c, c->GetAttr("relu", &relu));
-  }
-  void Run(const Call& call) override {
-    const auto [images, rows, columns, channels] = call.shape;
-    const BatchNorm norm{images * rows * columns, channels, epsilon, relu, call.workers};
-    const tf::TensorShape &full = call.ShapeOf(0), vector({channels});
-    for (int i = 1; i < num_inputs(); ++i) call.Expect(i, i < (kGradient ? 4 : 3) ? vector : full);
-    float *out = call.Out(0, full), *first = call.Out(1, vector), *second = call.Out(2, vector);
-    if (kGradient) {
-      const float* dy = call.In(5);
-      float* dsum = call.Out(3, full, 5);
-      if (!call.Ok()) return;
-      norm.Backward(dy, call.In(0), call.In(4), call.In(1), call.In(2), call.In(3), out, first, second, dsum);
-    } else if (call.Ok()) {
-      norm.Forward(call.In(0), call.In(1), call.In(2), num_inputs() > 3 ? call.In(3) : nullptr, out, first, second);
+class BackwardOp : public LayerOp {
+ public:
+  explicit BackwardOp(tf::OpKernelConstruction* c)
+      : LayerOp(c), has_moments_(Has(c, "n_moments", 4)), has_dy_(Has(c, "n_dy", 1)) {}
+
+  void Run(const Layer& layer, Call& call, const Workers& workers) override {
+    OutputGradients given{};
+    const int dz = call.NextInput();
+    given.dz = call.In(Whole(layer.out)), given.z = call.In(Whole(layer.out), has_moments_);
+    for (auto* vector : {&given.mean, &given.dmean, &given.dvariance}) {
+      *vector = call.In({layer.out.channels}, has_moments_);
     }
+    const int dy = has_dy_ ? call.NextInput() : -1;
+    given.dy = call.In(Whole(layer.in), has_dy_);
+
+    InputGradients wanted{};
+    if (call.Wants(1)) wanted.dx = call.Out(Whole(layer.in), true, dz);
+    if (call.Wants(has_shortcut_)) wanted.dshortcut = call.Out(Whole(layer.in), true, dy);
+    if (call.Wants(4 * has_norm_)) {
+      for (auto* vector : {&wanted.dscale, &wanted.doffset, &wanted.dmean, &wanted.dvariance}) {
+        *vector = call.Out({layer.in.channels});
+      }
+    }
+    if (call.Wants(has_kernel_)) wanted.dkernel = call.Out(KernelShape(layer));
+    if (call.Ok()) Backward(layer, given, wanted, workers);
+  }
+
+ private:
+  bool has_moments_, has_dy_;
+};
+
+class KernelGradientsOp : public LayerOp {
+ public:
+  explicit KernelGradientsOp(tf::OpKernelConstruction* c) : LayerOp(c) {
+    OP_REQUIRES(c, has_kernel_, absl::InvalidArgumentError("only a convolution has a kernel"));
+  }
+
+  void Run(const Layer& layer, Call& call, const Workers& workers) override {
+    const float* dz = call.In(Whole(layer.out));
+    tf::TensorShape shape = KernelShape(layer);
+    shape.InsertDim(0, layer.in.images);
+    float* dkernels = call.Out(shape);
+    if (call.Ok()) KernelGradients(layer, dz, dkernels, workers);
   }
 };
 
-struct PoolOp : ImageOp {
-  using ImageOp::ImageOp;
-  void Run(const Call& call) override {
-    const auto [images, rows, columns, channels] = call.shape;
-    const tf::TensorShape pooled({images, rows / 2, columns / 2, channels});
-    call.Expect(0, {images, rows / 2 * 2, columns / 2 * 2, channels});
-    for (int i = 1; i < num_inputs(); ++i) call.Expect(i, pooled);
-    float* out = call.Out(0, num_inputs() == 1 ? pooled : call.ShapeOf(0));
-    if (!call.Ok()) return;
-    if (num_inputs() == 1) MaxPool(call.shape, call.In(0), out, call.workers);
-    else MaxPoolGradient(call.shape, call.In(0), call.In(1), call.In(2), out, call.workers);
-  }
-};
+using tf::shape_inference::InferenceContext;
 
-#define CPU_OP(name, kernel) \
-  REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_CPU), kernel); \
-  REGISTER_OP(name).Input("x: float")
+absl::Status ForwardShapes(InferenceContext* c) {
+  int64_t rows, columns, channels;
+  TF_RETURN_IF_ERROR(c->GetAttr("rows", &rows));
+  TF_RETURN_IF_ERROR(c->GetAttr("columns", &columns));
+  TF_RETURN_IF_ERROR(c->GetAttr("channels", &channels));
+  c->set_output(0, c->MakeShape({c->Dim(c->input(0), 0), rows, columns, channels}));
+  for (int i = 1; i < c->num_outputs(); ++i) c->set_output(i, i < 3 ? c->Vector(channels) : c->input(0));
+  return absl::OkStatus();
+}
 
-CPU_OP("WinogradConv", ConvOp).Input("kernel: float").Output("y: float").SetShapeFn(SetInPython);
-CPU_OP("WinogradConvGrad", ConvOp).Input("kernel: float").Input("dy: float")
-    .Output("dx: float").Output("dkernel: float").SetShapeFn(LikeInputs<0, 1>);
-CPU_OP("WinogradPerExample", PerExampleOp).Input("dy: float").Attr("size: int >= 1")
-    .Output("dkernels: float").SetShapeFn(SetInPython);
-CPU_OP("NormAddRelu", NormOp<false>).Input("scale: float").Input("offset: float").Input("shortcut: n * float")
-    .Attr("n: int >= 0").Attr("epsilon: float").Attr("relu: bool")
-    .Output("y: float").Output("mean: float").Output("variance: float").SetShapeFn(LikeInputs<0, 1, 1>);
-CPU_OP("NormAddReluGrad", NormOp<true>).Input("scale: float").Input("mean: float").Input("variance: float")
-    .Input("y: float").Input("dy: float").Attr("epsilon: float").Attr("relu: bool")
-    .Output("dx: float").Output("dscale: float").Output("doffset: float").Output("dsum: float")
-    .SetShapeFn(LikeInputs<0, 1, 1, 0>);
-CPU_OP("HalvingMaxPool", PoolOp).Output("y: float").SetShapeFn(SetInPython);
-CPU_OP("HalvingMaxPoolGrad", PoolOp).Input("y: float").Input("dy: float")
-    .Output("dx: float").SetShapeFn(LikeInputs<0>);
+absl::Status BackwardShapes(InferenceContext* c) {
+  for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->input(i));
+  return absl::OkStatus();
+}
+
+absl::Status KernelGradientsShape(InferenceContext* c) {
+  tf::shape_inference::ShapeHandle shape;
+  TF_RETURN_IF_ERROR(c->Concatenate(c->Vector(c->Dim(c->input(0), 0)), c->input(c->num_inputs() - 2), &shape));
+  c->set_output(0, shape);
+  return absl::OkStatus();
+}
+
+#define LAYER_OP(name, kernel)                                                                                    \
+  REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_CPU), kernel);                                             \
+  REGISTER_OP(name)                                                                                               \
+      .Input("x: float").Input("shortcut: n_shortcut * float").Input("norm: n_norm * float")                      \
+      .Input("kernel: n_kernel * float")                                                                          \
+      .Attr("n_shortcut: int >= 0").Attr("n_norm: int >= 0").Attr("n_kernel: int >= 0")                           \
+      .Attr("relu: bool").Attr("epsilon: float").Attr("kind: {'convolution', 'max_pool', 'average_pool'}")        \
+      .Attr("size: int >= 1").Attr("stride: int >= 1").Attr("top: int >= 0").Attr("left: int >= 0")               \
+      .Attr("rows: int >= 1").Attr("columns: int >= 1").Attr("channels: int >= 1")
+
+LAYER_OP("ImageLayer", ForwardOp)
+    .Output("z: float").Output("mean: float").Output("variance: float").Output("y: n_y * float")
+    .Attr("n_y: int >= 0").SetShapeFn(ForwardShapes);
+LAYER_OP("ImageLayerGrad", BackwardOp)
+    .Input("dz: float").Input("moments: n_moments * float").Input("dy: n_dy * float")
+    .Attr("n_moments: int >= 0").Attr("n_dy: int >= 0")
+    .Output("dx: float").Output("dshortcut: n_shortcut * float").Output("dnorm: n_norm * float")
+    .Output("dkernel: n_kernel * float").SetShapeFn(BackwardShapes);
+LAYER_OP("ImageLayerKernelGrads", KernelGradientsOp)
+    .Input("dz: float").Output("dkernels: float").SetShapeFn(KernelGradientsShape);
 
 }  // namespace
 }  // namespace cifar10_estimator

@@ -1,72 +1,141 @@
-"""The kernels as differentiable functions, and the shapes that they take."""
+"""The kernels as differentiable functions. All are one op, the layer that layer.h describes.
 
-from typing import Any
+Each function is right by itself. In a graph, it also takes over work from the op that made its input: `moments` reads
+what that op can measure as it writes, and a convolution or a pool does the `normalise` before it. The op that was
+taken over is then dropped, unless something else reads it.
+"""
 
-from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.kernels.build import library
+import math
+from typing import Any, NamedTuple
 
-LANES = 8
-# Past this, the transformed kernel no longer fits in cache and oneDNN is as fast.
-_MOST_CHANNEL_PAIRS = 256 * 256
+from cifar10_estimator.compat import Tensor, tf, v1
+from cifar10_estimator.kernels.loading import library
 
-
-def fits(x: Tensor) -> bool:
-    return x.shape.rank == 4 and x.shape[-1] % LANES == 0
-
-
-def fits_conv(x: Tensor, kernel_shape: tuple[int, ...]) -> bool:
-    size, _, channels, filters = kernel_shape
-    return fits(x) and size in (3, 5) and filters % LANES == 0 and channels * filters <= _MOST_CHANNEL_PAIRS
+_OP = "ImageLayer"
 
 
-def fits_max_pool(x: Tensor) -> bool:
-    return fits(x) and x.shape[1] % 2 == 0 and x.shape[2] % 2 == 0
+class Window(NamedTuple):
+    kind: str
+    size: int
+    stride: int
+    top: int  # of padding
+    left: int
+    rows: int  # of the output
+    columns: int
+    channels: int
 
 
-def _shaped(tensor: Tensor, *shape: int | None) -> Tensor:
-    tensor.set_shape(shape)
-    return tensor
+class _Input(NamedTuple):
+    """relu(batch_norm(x) + shortcut). A list is empty where that part is absent."""
+
+    x: Tensor
+    shortcut: list[Tensor]
+    norm: list[Tensor]  # scale, offset, mean and variance
+    relu: bool = False
+    epsilon: float = 0.0
 
 
-def conv(x: Tensor, kernel: Tensor) -> Tensor:
-    """Stride 1, padded to the same size."""
-    return _shaped(library().winograd_conv(x, kernel), *x.shape[:3], kernel.shape[3])
+def fits(x: Tensor, shortcut: Tensor | None = None) -> bool:
+    are_images = x.dtype == tf.float32 and x.shape.rank == 4 and all(x.shape[1:])
+    return are_images and (shortcut is None or shortcut.shape == x.shape)
 
 
-def conv_kernel_gradients(x: Tensor, dy: Tensor, size: int) -> Tensor:
-    """Each example's own gradient of `conv`'s kernel."""
-    gradients = library().winograd_per_example(x, dy, size=size)
-    return _shaped(gradients, x.shape[0], size, size, x.shape[3], dy.shape[3])
+def _unchanged(x: Tensor) -> Window:
+    return Window("average_pool", 1, 1, 0, 0, *x.shape[1:])
 
 
-def batch_norm(
-    x: Tensor, scale: Tensor, offset: Tensor, shortcut: Tensor | None, epsilon: float, relu: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the output, and the batch's mean and variance, which carry no gradient."""
-    shortcuts = [] if shortcut is None else [shortcut]
-    y, mean, variance = library().norm_add_relu(x, scale, offset, shortcuts, epsilon=epsilon, relu=relu)
-    return y, tf.stop_gradient(mean), tf.stop_gradient(variance)
+def tiles(x: Tensor, size: int, stride: int) -> bool:
+    """Whether the windows cover x exactly."""
+    return size == stride and not any(side % size for side in x.shape[1:3])
 
 
-def max_pool(x: Tensor) -> Tensor:
-    """2×2 windows with stride 2."""
-    return _shaped(library().halving_max_pool(x), x.shape[0], x.shape[1] // 2, x.shape[2] // 2, x.shape[3])
+def _sliding(kind: str, x: Tensor, size: int, stride: int, padding: int | None, channels: int) -> Window:
+    """Without a `padding`, that is TensorFlow's SAME."""
+    if padding is None:
+        rows, columns = (math.ceil(side / stride) for side in x.shape[1:3])
+        top, left = (max(0, size - 1 - (side - 1) % stride) // 2 for side in x.shape[1:3])
+        return Window(kind, size, stride, top, left, rows, columns, channels)
+    rows, columns = ((side + 2 * padding - size) // stride + 1 for side in x.shape[1:3])
+    return Window(kind, size, stride, padding, padding, rows, columns, channels)
 
 
-@tf.RegisterGradient("WinogradConv")
-def _conv_gradient(op: Any, dy: Tensor) -> list[Tensor]:
-    return list(library().winograd_conv_grad(op.inputs[0], op.inputs[1], dy))
+def _arguments(op: Any) -> tuple[_Input, list[Tensor], Window]:
+    x, *rest = op.inputs
+    shortcut, norm, kernel = ([rest.pop(0) for _ in range(op.get_attr(n))] for n in ("n_shortcut", "n_norm", "n_kernel"))
+    window = Window(*map(op.get_attr, Window._fields))
+    return _Input(x, shortcut, norm, op.get_attr("relu"), op.get_attr("epsilon")), kernel, window
 
 
-@tf.RegisterGradient("NormAddRelu")
-def _batch_norm_gradient(op: Any, dy: Tensor, *_: Tensor) -> list[Tensor]:
-    y, mean, variance = op.outputs
-    gradients = library().norm_add_relu_grad(
-        op.inputs[0], op.inputs[1], mean, variance, y, dy, epsilon=op.get_attr("epsilon"), relu=op.get_attr("relu")
+def _producer(x: Tensor) -> Any:
+    """The op of ours whose main output x is, if that is in the graph under construction."""
+    if not tf.is_symbolic_tensor(x) or x.graph is not v1.get_default_graph():
+        return None
+    return x.op if x.op.type == _OP and x.value_index == 0 else None
+
+
+def _once(x: Tensor) -> Tensor:
+    """x as the layer that took over its normalisation gives it, so that this is not done twice."""
+    return getattr(x, "taken_over_as", x) if _producer(x) else x
+
+
+def _layer(x: Tensor, window: Window, *kernel: Tensor) -> Tensor:
+    x = _once(x)
+    source, op = _Input(x, [], []), _producer(x)
+    takes_over = bool(op and getattr(x, "is_normalised", False) and not x.consumers())
+    if takes_over:
+        source = _arguments(op)[0]
+    result = library().image_layer(**source._asdict(), kernel=kernel, **window._asdict(), n_y=int(takes_over))
+    if takes_over:
+        x.taken_over_as = result.y[0]
+    return result.z
+
+
+def conv(x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
+    return _layer(x, _sliding("convolution", x, kernel.shape[0], stride, padding, kernel.shape[3]), kernel)
+
+
+def pool(kind: str, x: Tensor, size: int, stride: int, padding: int | None) -> Tensor:
+    """`kind` is max_pool, or average_pool, which counts the padding as zeros."""
+    return _layer(x, _sliding(kind, x, size, stride, padding, x.shape[3]))
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """x, and each channel's mean and variance. Go on with this x, and its gradient takes theirs in as it is read."""
+    if op := _producer(x):
+        return op.outputs[0], op.outputs[1], op.outputs[2]
+    return library().image_layer(**_Input(x, [], [])._asdict(), kernel=[], **_unchanged(x)._asdict(), n_y=0)[:3]
+
+
+def normalise(x: Tensor, norm: list[Tensor], epsilon: float, shortcut: Tensor | None, relu: bool) -> Tensor:
+    """`norm` is each channel's scale, offset, mean and variance."""
+    source = _Input(_once(x), [] if shortcut is None else [_once(shortcut)], norm, relu, epsilon)
+    y = library().image_layer(**source._asdict(), kernel=[], **_unchanged(x)._asdict(), n_y=0).z
+    if _producer(y):
+        y.is_normalised = True
+    return y
+
+
+def kernel_gradients(z: Tensor, dz: Tensor) -> Tensor | None:
+    """Each example's own gradient of the kernel, if `conv` made z."""
+    if not (op := _producer(z)):
+        return None
+    source, kernel, window = _arguments(op)
+    return library().image_layer_kernel_grads(**source._asdict(), kernel=kernel, dz=dz, **window._asdict())
+
+
+@tf.RegisterGradient(_OP)
+def _layer_gradient(op: Any, dz: Tensor, dmean: Tensor, dvariance: Tensor, *dy: Tensor) -> list[Tensor]:
+    def is_read(output: Tensor) -> bool:  # if not, its gradient is a tensor of zeros that need never be made
+        return not tf.is_symbolic_tensor(output) or bool(output.consumers())
+
+    source, kernel, window = _arguments(op)
+    z, mean, variance, *y = op.outputs
+    gradients = library().image_layer_grad(
+        **source._asdict(),
+        kernel=kernel,
+        dz=dz,
+        moments=[z, mean, dmean, dvariance] if is_read(mean) or is_read(variance) else [],
+        dy=dy if any(map(is_read, y)) else [],
+        **window._asdict(),
     )
-    return list(gradients)[: len(op.inputs)]
-
-
-@tf.RegisterGradient("HalvingMaxPool")
-def _max_pool_gradient(op: Any, dy: Tensor) -> Tensor:
-    return library().halving_max_pool_grad(op.inputs[0], op.outputs[0], dy)
+    return tf.nest.flatten(gradients)

@@ -7,7 +7,7 @@ from ctypes import c_bool, c_char_p, c_float, c_int, c_void_p
 
 import numpy as np
 
-from cifar10_estimator.kernels.build import photo_library
+from cifar10_estimator.kernels.loading import photo_library
 
 _loading = threading.Lock()
 

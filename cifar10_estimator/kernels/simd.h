@@ -1,74 +1,109 @@
-// Eight float32 lanes, and the one matrix product that the convolutions need.
+// The widest float32 vector of the instruction set that this is compiled for.
 #pragma once
+#include <algorithm>
 #include <cstdint>
-#include <functional>
+#include <cstring>
+#include <vector>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
 
 namespace cifar10_estimator {
 
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
 constexpr int kLanes = 8;
-typedef float Vec __attribute__((vector_size(32), aligned(4), may_alias));
+#else
+constexpr int kLanes = 4;
+#endif
+constexpr int kLine = 16;  // floats in a cache line
 
-inline Vec Load(const float* at) { return *reinterpret_cast<const Vec*>(at); }
-inline void Store(float* at, Vec value) { *reinterpret_cast<Vec*>(at) = value; }
+typedef float Vec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef int32_t Mask __attribute__((vector_size(4 * kLanes), aligned(4)));
 
-struct Shape {
-  int64_t images, rows, columns, channels;
-  int64_t ImageSize() const { return rows * columns * channels; }
-};
+INLINE Vec Load(const float* at) { return *reinterpret_cast<const Vec*>(at); }
+INLINE void Store(float* at, Vec value) { *reinterpret_cast<Vec*>(at) = value; }
 
-// Work is cut into a fixed number of parts, so sums never depend on thread timing.
-struct Workers {
-  int parts;
-  std::function<void(const std::function<void(int)>&)> run;
-  int64_t Begin(int part, int64_t total) const { return total * part / parts; }
-};
+constexpr int64_t Ceil(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+constexpr int64_t RoundUp(int64_t count, int64_t unit) { return Ceil(count, unit) * unit; }
+// Rows that lie an odd number of cache lines apart spread over all of a cache's sets.
+constexpr int64_t OddLines(int64_t floats) { return RoundUp(floats, kLine) | kLine; }
 
-// c[rows × width] (+)= a[rows × depth] · b[depth × width]; `a` may be strided either way.
-struct Product {
-  const float* a;
-  int64_t a_row_step, a_depth_step;
-  const float* b;
-  float* c;
-  int64_t rows, depth, width;
-  bool accumulate;
+INLINE Mask LanesBetween(int64_t begin, int64_t end) {
+  Mask mask;
+  for (int i = 0; i < kLanes; ++i) mask[i] = begin <= i && i < end ? -1 : 0;
+  return mask;
+}
 
-  template <int kRows, int kVecs>
-  inline void Block(int64_t row, int64_t column) const {
-    Vec sum[kRows][kVecs] = {};
-    const float* left = a + row * a_row_step;
-    const float* right = b + column;
-    for (int64_t d = 0; d < depth; ++d, left += a_depth_step, right += width) {
-#pragma GCC unroll 6
-      for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 2
-        for (int v = 0; v < kVecs; ++v) sum[r][v] += left[r * a_row_step] * Load(right + v * kLanes);
-      }
+// Of a square of kLanes vectors. Each round interleaves its upper half with its lower.
+INLINE void Transpose(Vec* rows) {
+  Mask low;
+  UNROLLED for (int i = 0; i < kLanes; ++i) low[i] = i / 2 + i % 2 * kLanes;
+  UNROLLED for (int width = 1; width < kLanes; width *= 2) {
+    Vec mixed[kLanes];
+    UNROLLED for (int i = 0; i < kLanes; ++i) {
+      mixed[i] = __builtin_shuffle(rows[i / 2], rows[(i + kLanes) / 2], low + i % 2 * kLanes / 2);
     }
-#pragma GCC unroll 6
-    for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 2
-      for (int v = 0; v < kVecs; ++v) {
-        float* out = c + (row + r) * width + column + v * kLanes;
-        Store(out, accumulate ? Load(out) + sum[r][v] : sum[r][v]);
-      }
-    }
+    UNROLLED for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
   }
+}
 
-  template <int kVecs>
-  inline void Columns(int64_t column) const {
-    int64_t row = 0;
-    // Two blocks of four keep the multipliers busier than one of six and one of two.
-    for (; rows - row >= 6 && rows - row != 8; row += 6) Block<6, kVecs>(row, column);
-    for (; rows - row >= 4; row += 4) Block<4, kVecs>(row, column);
-    for (; row < rows; ++row) Block<1, kVecs>(row, column);
-  }
-
-  void Run() const {
-    const Product local = *this;  // stores may alias *this, but not a copy in registers
-    int64_t column = 0;
-    for (; column + 2 * kLanes <= width; column += 2 * kLanes) local.Columns<2>(column);
-    if (column < width) local.Columns<1>(column);
-  }
+struct AllLanes {
+  INLINE Vec Load(const float* at) const { return cifar10_estimator::Load(at); }
+  INLINE void Store(float* at, Vec value) const { cifar10_estimator::Store(at, value); }
 };
+
+// Touches only the first `count` floats. The other lanes load as zero.
+struct FirstLanes {
+#if defined(__AVX512F__)
+  __mmask16 mask;
+  explicit FirstLanes(int64_t count) : mask(count < kLanes ? (1 << count) - 1 : -1) {}
+  INLINE Vec Load(const float* at) const { return _mm512_maskz_loadu_ps(mask, at); }
+  INLINE void Store(float* at, Vec value) const { _mm512_mask_storeu_ps(at, mask, value); }
+#elif defined(__AVX2__)
+  __m256i mask;
+  explicit FirstLanes(int64_t count) : mask(__m256i(LanesBetween(0, count))) {}
+  INLINE Vec Load(const float* at) const { return _mm256_maskload_ps(at, mask); }
+  INLINE void Store(float* at, Vec value) const { _mm256_maskstore_ps(at, mask, value); }
+#else
+  size_t bytes;
+  explicit FirstLanes(int64_t count) : bytes(sizeof(float) * std::min<int64_t>(count, kLanes)) {}
+  INLINE Vec Load(const float* at) const {
+    Vec value = {};
+    std::memcpy(&value, at, bytes);
+    return value;
+  }
+  INLINE void Store(float* at, Vec value) const { std::memcpy(at, &value, bytes); }
+#endif
+};
+
+// A panel is as many channels as fill a vector. Calls visit(its first channel, its lanes) for each.
+template <class Visit>
+INLINE void EachPanel(int64_t channels, Visit visit) {
+  int64_t c = 0;
+  for (; c + kLanes <= channels; c += kLanes) visit(c, AllLanes{});
+  if (c < channels) visit(c, FirstLanes(channels - c));
+}
+
+// One number for each channel, and zeros up to a whole panel.
+struct PerChannel : std::vector<float> {
+  explicit PerChannel(int64_t channels) : vector(RoundUp(channels, kLanes)) {}
+  INLINE Vec Panel(int64_t c) const { return Load(data() + c); }
+  INLINE void Add(int64_t c, Vec value) { Store(data() + c, Panel(c) + value); }
+};
+
+enum class Use { kInput, kInputGradient, kTiles, kTileGradients, kKernel, kKernelGradient, kOtherParts, kCount };
+
+// Memory that starts on a cache line. The thread keeps it between calls, as fresh pages are slow to touch.
+inline float* Scratch(Use use, int64_t floats) {
+  static thread_local std::vector<float> storage[int(Use::kCount)];
+  auto& own = storage[int(use)];
+  if (int64_t(own.size()) < floats + kLine) own = std::vector<float>(floats + kLine);
+  return own.data() + -reinterpret_cast<uintptr_t>(own.data()) % (kLine * sizeof(float)) / sizeof(float);
+}
 
 }  // namespace cifar10_estimator

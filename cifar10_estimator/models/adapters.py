@@ -18,7 +18,6 @@ from cifar10_estimator.models.classification import (
     Loss,
     classifier_signatures,
     embeddings_of,
-    inference_outputs,
 )
 from cifar10_estimator.models.contract import (
     DEFAULT_SIGNATURE,
@@ -42,6 +41,7 @@ from cifar10_estimator.models.network import (
     generate,
 )
 from cifar10_estimator.models.recorder import Recorder
+from cifar10_estimator.models.views import outputs_over_views
 
 _A = TypeVar("_A", bound=Architecture)
 
@@ -132,10 +132,14 @@ class ClassifierModel(LayersModel[Network]):
         self._objective = (loss or Loss(network.config.label_smoothing)).objective()
 
     def _outputs(self, net: Layers, recorder: Recorder, batch: Batch, context: Context) -> dict[str, Tensor]:
-        logits = self.architecture(net, batch[IMAGE])
-        return (
-            {LOGITS: logits} if net.training else inference_outputs(logits, embeddings_of(recorder.last_dense, logits))
-        )
+        if net.training:
+            return {LOGITS: self.architecture(net, batch[IMAGE])}
+
+        def classify(images: Tensor) -> tuple[Tensor, Tensor | None]:
+            logits = self.architecture(net, images)
+            return logits, embeddings_of(recorder.last_dense, logits)
+
+        return outputs_over_views(classify, batch[IMAGE], self.architecture.config.test_time_augmentation, context)
 
     @property
     def objectives(self) -> Sequence[Objective]:

@@ -62,10 +62,13 @@ class Backend:
             return op(x, "NHWC")
         return op(x, "NCHW") if self.has_channels_first_ops else to_first(op(to_last(x), "NHWC"))
 
+    def _has_kernel_for(self, x: Tensor, size: int, padding: int) -> bool:
+        return self.own_kernels and kernels.fits(x) and min(x.shape[1:3]) + 2 * padding >= size
+
     def convolve(self, x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
+        if self._has_kernel_for(x, kernel.shape[0], padding):
+            return kernels.conv(x, kernel, stride, padding)
         keeps_size = stride == 1 and 2 * padding + 1 == kernel.shape[0]
-        if self.own_kernels and keeps_size and kernels.fits_conv(x, tuple(kernel.shape)):
-            return kernels.conv(x, kernel)
         # A separate pad: a convolution with explicit padding falls off oneDNN.
         x = x if keeps_size or not padding else self.pad(x, padding)
         kernel, mode = tf.cast(kernel, x.dtype), "SAME" if keeps_size else "VALID"
@@ -82,14 +85,17 @@ class Backend:
         return self.in_layout(convolve, x if keeps_size else self.pad(x, (size - 1) // 2))
 
     def max_pool(self, x: Tensor, size: int, stride: int, padding: int | None) -> Tensor:
-        if self.own_kernels and size == stride == 2 and not padding and kernels.fits_max_pool(x):
-            return kernels.max_pool(x)
+        if self._has_kernel_for(x, size, size if padding is None else padding) and (padding or 0) < size:
+            return kernels.pool("max_pool", x, size, stride, padding)
         if padding:  # not with minus infinity, which would ruin an int8 export's ranges
             x = self.pad(x, padding, value=tf.reduce_min(tf.stop_gradient(x)))
         mode = "SAME" if padding is None else "VALID"
         return self.in_layout(lambda x, layout: tf.nn.max_pool2d(x, size, stride, mode, layout), x)
 
     def average_pool(self, x: Tensor, size: int, stride: int, padding: int | None) -> Tensor:
+        # SAME leaves its padding out of the average, and ours would count it.
+        if self._has_kernel_for(x, size, padding or 0) and (padding is not None or kernels.tiles(x, size, stride)):
+            return kernels.pool("average_pool", x, size, stride, padding)
         x, mode = self.pad(x, padding) if padding else x, "SAME" if padding is None else "VALID"
         return self.in_layout(lambda x, layout: tf.nn.avg_pool2d(x, size, stride, mode, layout), x)
 

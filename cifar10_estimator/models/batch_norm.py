@@ -32,6 +32,10 @@ def batch_norm(
 ) -> tuple[Tensor, Moments]:
     """Then `shortcut` is added and ReLU applied. Also returns the stored moments, or those of this tower's slice."""
     backend, (gamma, beta, epsilon, stored) = context.backend, norm
+    if backend.own_kernels and not context.unfused and kernels.fits(x, shortcut):
+        x, mean, variance = (x, *stored) if stored else kernels.moments(x)
+        used = stored or pooled(context, (mean, variance))
+        return kernels.normalise(x, [gamma, beta, *used], epsilon, shortcut, relu), (mean, variance)
     # oneDNN fuses a convolution, a fused norm and whatever activation follows, and then fails on most of them.
     may_meet_any_activation = stored and not (relu or shortcut is not None)
     is_frozen = stored and context.random is not None
@@ -40,9 +44,6 @@ def batch_norm(
         mean, variance = stored or pooled(context, moments)
         gain = gamma * tf.math.rsqrt(variance + epsilon)
         y = (x - backend.per_channel(mean, x)) * backend.per_channel(gain, x) + backend.per_channel(beta, x)
-    elif not stored and backend.own_kernels and kernels.fits(x) and (shortcut is None or shortcut.shape == x.shape):
-        y, mean, variance = kernels.batch_norm(x, gamma, beta, shortcut, epsilon, relu)
-        return y, (mean, variance)
     else:
         y, mean, variance = backend.fused_norm(x, gamma, beta, epsilon, stored)
         moments = mean, variance

@@ -73,8 +73,8 @@ def _of_value(use: _Use, backend: Backend) -> Tensor:
     if tap.kind is TapKind.DENSE:
         return tf.matmul(x[:, :, None], dy[:, None, :])
     shape = tuple(tap.value.shape)
-    if tap.output.op.type == "WinogradConv":
-        return kernels.conv_kernel_gradients(x, dy, shape[0])
+    if (own := kernels.kernel_gradients(tap.output, dy)) is not None:
+        return own
     patches = _patches(tap, backend.as_last(x))
     dy = tf.reshape(backend.as_last(dy), [-1, patches.shape[1], shape[3]])
     return tf.reshape(tf.matmul(patches, dy, transpose_a=True), [-1, *shape])

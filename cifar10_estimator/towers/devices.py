@@ -13,7 +13,7 @@ from cifar10_estimator.config.choices import AUTO, DataFormat, Execution, Precis
 from cifar10_estimator.config.schema import DeviceSettings
 from cifar10_estimator.data.threads import count_cores
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.kernels.build import library
+from cifar10_estimator.kernels.loading import library
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.contract import Model
 from cifar10_estimator.towers import xla

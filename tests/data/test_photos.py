@@ -8,14 +8,14 @@ from PIL import Image, ImageOps
 
 import cifar10_estimator as ce
 from cifar10_estimator.data import augment, images
-from cifar10_estimator.kernels import build, photos
+from cifar10_estimator.kernels import loading, photos
 from cifar10_estimator.training.plan import make_plan
 from tests.helpers import TINY, assert_same, latest, write_records
 
 
 @pytest.fixture
 def kernels():
-    if not build.photo_library():
+    if not loading.photo_library():
         pytest.skip("the photo kernels need x86-64 Linux, AVX2 and g++")
 
 

@@ -1,77 +1,180 @@
+"""Our CPU kernels against float64 references, for each instruction set that the processor has."""
+
+import functools
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from cifar10_estimator.compat import tf
-from cifar10_estimator.kernels import build, ops
+from cifar10_estimator.kernels import compiler, loading, ops
+from cifar10_estimator.models.backend import Backend
+from tests.helpers import ROOT
 
-pytestmark = pytest.mark.skipif(not build._processor_fits(), reason="the kernels need x86-64 Linux with AVX2")
-RNG = np.random.default_rng(0)
+pytestmark = pytest.mark.skipif(not loading.usable(), reason="the kernels need Linux, on Arm or with AVX2")
 
 
-def normal(*shape):
-    return RNG.standard_normal(shape).astype(np.float32)
+@pytest.fixture
+def normal():
+    rng = np.random.default_rng(0)
+    return lambda *shape: rng.standard_normal(shape).astype(np.float32)
 
 
 def with_gradients(function, inputs, dy):
-    inputs = [tf.constant(value) for value in inputs]
     with tf.GradientTape() as tape:
-        tape.watch(inputs)
+        tape.watch(inputs := [tf.convert_to_tensor(value) for value in inputs])
         y = function(*inputs)
     return [y, *tape.gradient(y, inputs, tf.cast(dy, y.dtype))]
 
 
 def assert_close(actual, expected, tolerance=1e-5):
     for mine, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(mine, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
+        np.testing.assert_allclose(mine, theirs, rtol=0, atol=tolerance * np.abs(theirs).max(), strict=False)
 
 
-@pytest.mark.parametrize("size", [3, 5])
-@pytest.mark.parametrize("shape", [(1, 1, 1, 8, 8), (3, 7, 10, 24, 40), (5, 32, 32, 16, 16), (9, 13, 4, 64, 136)])
-def test_convolution_and_its_gradients_match_numpy(size, shape):
-    count, rows, columns, channels, filters = shape
-    x, dy = normal(count, rows, columns, channels), normal(count, rows, columns, filters)
-    kernel = normal(size, size, channels, filters)
+def check_convolution(normal, shape, filters, size, stride, padding):
+    x, kernel = normal(*shape), normal(size, size, shape[3], filters)
+    padded = np.pad(x.astype(np.float64), [(0, 0), (padding,) * 2, (padding,) * 2, (0, 0)])
+    windows = sliding_window_view(padded, (size, size), (1, 2))[:, ::stride, ::stride]
+    y = np.einsum("nhwcij,ijck->nhwk", windows, kernel, optimize=True)
+    dy, dx = normal(*y.shape), np.zeros_like(padded)
+    for i, j in np.ndindex(size, size):
+        dx[:, i::stride, j::stride][:, : y.shape[1], : y.shape[2]] += dy @ kernel[i, j].T.astype(np.float64)
+    dx = dx[:, padding : padding + shape[1], padding : padding + shape[2]]
+    each = np.einsum("nhwcij,nhwk->nijck", windows, dy, optimize=True)
 
-    def windows(images):
-        padded = np.pad(images.astype(np.float64), [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
-        return sliding_window_view(padded, (size, size), (1, 2))
-
-    y = np.einsum("nhwcij,ijck->nhwk", windows(x), kernel, optimize=True)
-    dx = np.einsum("nhwkij,ijck->nhwc", windows(dy), kernel[::-1, ::-1], optimize=True)
-    each = np.einsum("nhwcij,nhwk->nijck", windows(x), dy, optimize=True)
-    assert_close(with_gradients(ops.conv, [x, kernel], dy), [y, dx, each.sum(0)])
-    assert_close([ops.conv_kernel_gradients(tf.constant(x), tf.constant(dy), size)], [each])
-
-
-@pytest.mark.parametrize(("relu", "mean"), [(True, 0), (False, 100)])
-def test_batch_norm_matches_its_formula_in_float64(relu, mean):
-    inputs, dy = [normal(5, 7, 9, 24) + mean, normal(24), normal(24), normal(5, 7, 9, 24)], normal(5, 7, 9, 24)
-
-    def formula(x, scale, offset, shortcut):
-        mean, variance = tf.nn.moments(x, [0, 1, 2])
-        y = (x - mean) / tf.sqrt(variance + 1e-3) * scale + offset + shortcut
-        return tf.nn.relu(y) if relu else y
-
-    expected = with_gradients(formula, [value.astype(np.float64) for value in inputs], dy)
-    assert_close(with_gradients(lambda *args: ops.batch_norm(*args, 1e-3, relu)[0], inputs, dy), expected, 2e-5)
-    exact = inputs[0].astype(np.float64)
-    assert_close(ops.batch_norm(*inputs, 1e-3, relu)[1:], [exact.mean((0, 1, 2)), exact.var((0, 1, 2))])
+    conv = functools.partial(ops.conv, stride=stride, padding=padding)
+    assert_close(with_gradients(conv, [x, kernel], dy), [y, dx, each.sum(0)])
+    per_example = tf.function(lambda x, kernel, dy: ops.kernel_gradients(conv(x, kernel), dy), autograph=False)
+    assert_close([per_example(x, kernel, dy)], [each])
 
 
-def test_max_pool_matches_tensorflow_with_ties():
-    x, dy = np.round(normal(3, 6, 10, 16)), normal(3, 3, 5, 16)
-    expected = with_gradients(lambda x: tf.nn.max_pool2d(x, 2, 2, "VALID"), [x], dy)
-    assert_close(with_gradients(ops.max_pool, [x], dy), expected, 0)
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (5, 1), (3, 2), (1, 1), (7, 2)])
+@pytest.mark.parametrize(
+    ("shape", "filters"),
+    [((1, 1, 1, 8), 8), ((3, 7, 10, 24), 40), ((5, 32, 32, 16), 16), ((9, 13, 4, 150), 136), ((2, 20, 19, 3), 5)],
+)
+def test_convolution_and_its_gradients_match_numpy(normal, shape, filters, size, stride):
+    check_convolution(normal, shape, filters, size, stride, size // 2)
+
+
+def test_convolutions_of_drawn_shapes_match_numpy(normal):
+    rng = np.random.default_rng(1)
+    for _ in range(40):
+        size, stride = int(rng.choice([1, 2, 3, 3, 3, 4, 5, 5])), int(rng.choice([1, 1, 1, 2, 3]))
+        shape = (rng.integers(1, 9), *rng.integers(size, 24, 2), rng.integers(1, 50))
+        check_convolution(normal, tuple(map(int, shape)), int(rng.integers(1, 70)), size, stride, int(rng.integers(size)))
+
+
+def own_norm(x, scale, offset, shortcut=None, relu=True):
+    x, *moments = ops.moments(x)
+    return ops.normalise(x, [scale, offset, *moments], 1e-3, shortcut, relu)
+
+
+def formula_norm(x, scale, offset, shortcut=0, relu=True):
+    mean, variance = tf.nn.moments(x, [0, 1, 2])
+    y = (x - mean) / tf.sqrt(variance + 1e-3) * scale + offset + shortcut
+    return tf.nn.relu(y) if relu else y
+
+
+@pytest.mark.parametrize(("relu", "mean", "channels"), [(True, 0, 24), (False, 100, 24), (True, 0, 3), (True, 0, 37)])
+def test_batch_norm_matches_its_formula_in_float64(normal, relu, mean, channels):
+    shape = 5, 7, 9, channels
+    inputs, dy = [normal(*shape) + mean, normal(channels), normal(channels), normal(*shape)], normal(*shape)
+    exact = [value.astype(np.float64) for value in inputs]
+    expected = with_gradients(functools.partial(formula_norm, relu=relu), exact, dy)
+    assert_close(with_gradients(functools.partial(own_norm, relu=relu), inputs, dy), expected, 2e-5)
+    assert_close(ops.moments(tf.constant(inputs[0]))[1:], [exact[0].mean((0, 1, 2)), exact[0].var((0, 1, 2))])
+
+
+@pytest.mark.parametrize("method", ["max_pool", "average_pool"])
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [(2, 2, None), (3, 2, None), (3, 2, 1), (3, 1, 0), (4, 3, None), (5, 1, 2)]
+)
+@pytest.mark.parametrize("shape", [(3, 6, 10, 16), (2, 7, 8, 19)])
+def test_pools_match_tensorflows_with_ties(normal, method, size, stride, padding, shape):
+    x = np.round(normal(*shape))
+    x[0, 0, 0, 0] = -9  # TensorFlow's path pads with the least value, which must tie with no maximum
+    own, plain = (
+        functools.partial(getattr(Backend(own_kernels=own), method), size=size, stride=stride, padding=padding)
+        for own in (True, False)
+    )
+    dy = normal(*plain(tf.constant(x)).shape)
+    assert_close(with_gradients(own, [x], dy), with_gradients(plain, [x], dy), 1e-6)
+
+
+def residual_network(conv, norm, pool, x, stem, first, second, narrow, scale, offset):
+    """Its normalised tensors are read by a convolution, a pool, a shortcut and one of TensorFlow's ops."""
+    x = norm(conv(x, stem, 1), scale, offset)
+    x = norm(conv(norm(conv(x, first, 1), scale, offset), second, 1), scale, offset, x)
+    shortcut = pool(x)
+    branch = norm(conv(x, narrow, 2), scale, offset, relu=False)
+    return norm(conv(branch, first, 1) + tf.tanh(branch), scale, offset, shortcut)
+
+
+OWN_NETWORK = functools.partial(
+    residual_network,
+    lambda x, kernel, stride: ops.conv(x, kernel, stride, 1),
+    own_norm,
+    lambda x: ops.pool("average_pool", x, 2, 2, None),
+)
+
+
+@pytest.mark.parametrize("channels", [16, 21])
+def test_layers_that_take_over_each_others_work_match_tensorflow_in_float64(normal, channels):
+    def conv(x, kernel, stride):
+        return tf.nn.conv2d(tf.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), kernel, stride, "VALID")
+
+    def pool(x):
+        return tf.reduce_mean(tf.reshape(x, [6, 6, 2, 5, 2, channels]), [2, 4])
+
+    kernels = [normal(3, 3, inputs, channels) / 8 for inputs in (3, channels, channels, channels)]
+    inputs, dy = [normal(6, 12, 10, 3), *kernels, normal(channels), normal(channels)], normal(6, 6, 5, channels)
+    reference = functools.partial(residual_network, conv, formula_norm, pool)
+    expected = with_gradients(reference, [value.astype(np.float64) for value in inputs], dy)
+    in_graph = tf.function(lambda inputs: with_gradients(OWN_NETWORK, inputs, dy), autograph=False)
+    first = in_graph(inputs)
+    assert_close(first, expected, 3e-5)
+    assert_close(with_gradients(OWN_NETWORK, inputs, dy), expected, 3e-5)
+    assert_close(in_graph(inputs), first, 0)
+
+
+def test_a_norm_between_two_of_our_layers_is_no_pass_of_its_own(normal):
+    with tf.Graph().as_default():
+        kernels = [tf.zeros([3, 3, 8, 8])] * 4
+        frontier, reached = [OWN_NETWORK(tf.zeros([2, 4, 4, 8]), *kernels, tf.ones(8), tf.ones(8)).op], set()
+    while frontier:
+        reached.add(op := frontier.pop())
+        frontier += [tensor.op for tensor in op.inputs if tensor.op not in reached]
+    # Five convolutions and the pool; the norm that tanh reads; and the last norm's moments and scaling.
+    assert [op.type for op in reached].count("ImageLayer") == 9
+
+
+def test_nan_reaches_the_output(normal):
+    x = normal(2, 4, 4, 8)
+    x[1, 2, 2, 5] = np.nan
+    y = ops.normalise(tf.constant(x), [tf.ones(8)] * 4, 1e-3, None, relu=True)
+    assert np.argwhere(np.isnan(y)).tolist() == [[1, 2, 2, 5]]
+    assert np.argwhere(np.isnan(ops.pool("max_pool", y, 2, 2, None))).tolist() == [[1, 1, 1, 5]]
+
+
+def test_an_empty_batch_has_a_gradient_of_zeros():
+    conv = functools.partial(ops.conv, stride=1, padding=1)
+    y, _, dkernel = with_gradients(conv, [tf.zeros([0, 8, 8, 8]), tf.ones([3, 3, 8, 8])], tf.zeros([0, 8, 8, 8]))
+    assert y.shape == (0, 8, 8, 8) and not dkernel.numpy().any()
 
 
 def test_wrong_shapes_are_refused_and_not_read():
     with pytest.raises(tf.errors.InvalidArgumentError):
-        ops.conv(tf.zeros([1, 4, 4, 8]), tf.zeros([3, 3, 16, 8]))
+        ops.conv(tf.zeros([1, 4, 4, 8]), tf.zeros([3, 3, 16, 8]), 1, 1)
 
 
-def test_without_a_compiler_there_is_one_warning_and_no_library(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert build.library.__wrapped__() is None
-    assert "no-such-compiler is not installed" in capsys.readouterr().err
+@pytest.mark.skipif(compiler.AVX512 not in loading.usable(), reason="the tests above have run the narrowest vectors")
+def test_the_avx2_kernels_pass_the_same_tests():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and " passed, 1 skipped" in done.stdout, done.stdout

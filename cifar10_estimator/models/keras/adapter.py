@@ -24,7 +24,6 @@ from cifar10_estimator.models.classification import (
     Loss,
     classifier_signatures,
     embeddings_of,
-    inference_outputs,
 )
 from cifar10_estimator.models.contract import (
     Applied,
@@ -39,6 +38,7 @@ from cifar10_estimator.models.contract import (
 )
 from cifar10_estimator.models.declaration import ops_with_gradient
 from cifar10_estimator.models.keras.template import Pass, Template
+from cifar10_estimator.models.views import outputs_over_views
 
 _NEED_OUR_LAYERS = ("per_example_clip", "activation_summaries", "batch_norm_epsilon")
 _KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "EnsureShape")
@@ -153,10 +153,15 @@ class KerasModel(Model):
         return logits if logits.shape[1] == self._classes else tf.pad(logits, [(0, 0), (1, 0)])
 
     def apply(self, weights: Mapping[str, Tensor], batch: Batch, context: Context) -> Applied:
-        found = self._template(weights, tf.cast(batch[IMAGE], tf.float32), context)
-        logits = self._logits(found.output)
+        def classify(images: Tensor) -> tuple[Tensor, Tensor | None]:
+            found = self._template(weights, images, context)
+            return self._logits(found.output), embeddings_of(found.last_dense, found.output)
+
+        images = tf.cast(batch[IMAGE], tf.float32)
         if context.random is None:
-            return Applied(inference_outputs(logits, embeddings_of(found.last_dense, found.output)), {}, {})
+            return Applied(outputs_over_views(classify, images, self._config.test_time_augmentation, context), {}, {})
+        found = self._template(weights, images, context)
+        logits = self._logits(found.output)
         statistics: dict[str, Tensor] = {}
         for layer, moments in found.moments.items():
             statistics |= dict(zip(map(self._template.name_of, (layer.moving_mean, layer.moving_variance)), moments))

@@ -29,3 +29,22 @@ class SprintNet(Network):
                 net.record("output", x)
         x = net.global_pool(x, maximum=True)
         return net.dense("logits", x, self.num_classes, bias=False, init=fan_in(8)) * _LOGIT_SCALE
+
+
+class WideSprintNet(Network):
+    """The paper's own widths and activation. Its sides are 31, 15, 7 and 3 pixels on CIFAR-10."""
+
+    def preprocess(self, net: Layers, images: Tensor) -> Tensor:
+        return _standardise(images)
+
+    def logits(self, net: Layers, x: Tensor) -> Tensor:
+        x = net.conv("whiten", x, 8 * net.channels(x), 2, init=whitening(_standardise), trainable=False)
+        x = net.gelu(x)
+        for stage, channels in enumerate((64, 256, 256), 1):
+            with net.scope(f"stage{stage}"):
+                x = net.max_pool(net.conv("conv1", x, channels, init=identity_first), padding=0)
+                x = net.gelu(net.norm("norm1", x, scale=False))
+                x = net.gelu(net.norm("norm2", net.conv("conv2", x, channels, init=identity_first), scale=False))
+                net.record("output", x)
+        x = net.global_pool(x, maximum=True)
+        return net.dense("logits", x, self.num_classes, bias=False, init=fan_in(8)) * _LOGIT_SCALE

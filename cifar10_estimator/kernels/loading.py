@@ -1,0 +1,74 @@
+"""Loads the kernels that suit this processor: the wheel's, or else a cached build, which it makes on first use."""
+
+import contextlib
+import ctypes
+import functools
+import logging
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from cifar10_estimator.compat import tf
+from cifar10_estimator.errors import first_line
+from cifar10_estimator.files import cache_dir, locked
+from cifar10_estimator.kernels import compiler
+
+logger = logging.getLogger(__name__)
+
+
+def usable() -> list[compiler.Library]:
+    """The fastest come first. oneDNN's cap on the instruction set holds for ours too, down to AVX2."""
+    if not (libraries := compiler.for_this_machine()):
+        return []
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().partition("_")[0] in ("SSE41", "AVX", "AVX2"):
+        features.discard("avx512f")
+    return [library for library in libraries if set(library.features.split()) <= features]
+
+
+def _load(library: compiler.Library, load: Callable[[str], Any], message: str) -> Any:
+    """`message` is logged if it has to be compiled first."""
+    with contextlib.suppress(OSError, tf.errors.OpError):  # the wheel may be from a newer system
+        if path := compiler.find(library, tf, compiler.SOURCES / compiler.WHEEL_FOLDER):
+            return load(str(path))
+    folder = cache_dir() / "-".join(["kernels", *platform.libc_ver()])  # machines may share a home folder
+    if not (path := compiler.find(library, tf, folder)):
+        compiler.compiler()
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder / f"{library.name}.lock"):  # the tasks of a cluster start together
+            if not (path := compiler.find(library, tf, folder)):
+                logger.info(message)
+                path = compiler.build(library, tf, folder)
+    return load(str(path))
+
+
+@functools.cache
+def library() -> Any:
+    """The loaded ops, or None where TensorFlow's own have to do."""
+    if not (libraries := usable()):
+        return None
+    message = "Compiling the CPU kernels; this happens once and takes about half a minute."
+    try:
+        return _load(libraries[0], tf.load_op_library, message)
+    except (OSError, tf.errors.OpError) as error:
+        logger.warning(
+            f"using TensorFlow's slower CPU kernels, as ours could not be built ({first_line(error)}); "
+            "--nocpu-kernels skips the attempt."
+        )
+        return None
+
+
+def photo_library() -> ctypes.CDLL | None:
+    if compiler.PHOTOS not in usable():
+        return None
+    try:
+        return _load(
+            compiler.PHOTOS, ctypes.CDLL, "Compiling the photo kernels; this happens once and takes a few seconds."
+        )
+    except OSError as error:
+        logger.warning(
+            f"photos are read more slowly, as our kernels for them could not be built ({first_line(error)})."
+        )
+        return None

@@ -7,7 +7,7 @@ import statistics
 import time
 
 from peer_setup import BATCH, blocks
-from turns import race
+from turns import race, show_speeds
 
 
 def training_flops(num_layers: int) -> float:
@@ -34,9 +34,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", default="cifar-10-data")
     parser.add_argument("--num-layers", type=int, default=20)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--avx2", action="store_true", help="keep everyone off AVX-512")
     flags = parser.parse_args()
+    if flags.avx2:
+        os.environ |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+        os.environ["XLA_FLAGS"] = "--xla_cpu_max_isa=AVX2"
     commands = {
         "ours, 1 tower": ["ours.py", "--num-gpus=0"],
         "ours, 4 towers": ["ours.py", "--num-gpus=4"],
@@ -52,17 +56,10 @@ def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # this compares CPU steps; gpu-check times GPUs
     shared = [f"--data-dir={flags.data_dir}", f"--num-layers={flags.num_layers}"]
     results = race({name: [*command, *shared] for name, command in commands.items()}, flags.rounds, flags.steps)
-    peak = matmul_peak()
-    print(f"ResNet-{flags.num_layers}, batch {BATCH}; matrix-multiply peak {peak / 1e9:.0f} GFLOP/s\n")
-    print("| | images/s (range) | share of peak | first step, s | peak MiB |\n|---|---|---|---|---|")
-    for name, result in results.items():
-        speeds = [BATCH / seconds for seconds in result["rounds"]]
-        median = statistics.median(speeds)
-        print(
-            f"| {name} | {median:.0f} ({min(speeds):.0f}–{max(speeds):.0f}) | "
-            f"{median * training_flops(flags.num_layers) / peak:.0%} | {result['first_step_s']:.1f} | "
-            f"{result['peak_memory_mb']:.0f} |"
-        )
+    show_speeds(results, BATCH)
+    peak, seconds = matmul_peak(), statistics.median(results["ours, 1 tower"]["rounds"])
+    share = BATCH * training_flops(flags.num_layers) / seconds / peak
+    print(f"\nLarge matrices multiply at {peak / 1e9:.0f} GFLOP/s. One tower of ours runs at {share:.0%} of that.")
 
 
 if __name__ == "__main__":

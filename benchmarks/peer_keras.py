@@ -58,6 +58,10 @@ def main() -> None:
             jit_compile=flags.compile,
             steps_per_execution=flags.steps_per_execution,
         )
+    if flags.predict:
+        batches = tf.data.Dataset.from_tensors(tf.random.normal([setup.BATCH, 32, 32, 3])).repeat()
+        callback = keras.callbacks.LambdaCallback(on_predict_batch_end=lambda batch, logs: turns())
+        model.predict(batches, steps=10**6, verbose=0, callbacks=[callback])
     with tf.device("CPU:0"):
         batches = setup.per_example_input(flags.data_dir, True)
         if flags.one_batch:

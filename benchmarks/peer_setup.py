@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 BATCH, RATE, MOMENTUM, WEIGHT_DECAY, NORM_DECAY, EPSILON = 128, 0.1, 0.9, 2e-4, 0.997, 1e-5
+IMAGENET_BATCH = 32
 
 
 def arguments() -> argparse.Namespace:
@@ -14,6 +15,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--one-batch", action="store_true", help="repeat one batch, and so do no input work")
     parser.add_argument("--steps-per-execution", type=int, default=1)
+    parser.add_argument("--predict", action="store_true", help="Keras: infer, and do not train")
+    parser.add_argument("--resnet18", action="store_true", help="PyTorch: that network, at 224 pixels")
     return parser.parse_args()
 
 

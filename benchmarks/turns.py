@@ -69,3 +69,20 @@ def race(commands: dict[str, list[str]], rounds: int, steps: int) -> dict[str, d
             process.kill()
             process.wait()
     return results
+
+
+def speedup(result: dict[str, Any], other: dict[str, Any]) -> float:
+    """The median of the rounds' own ratios, which a drift between rounds leaves alone."""
+    return statistics.median(theirs / own for own, theirs in zip(result["rounds"], other["rounds"]))
+
+
+def show_speeds(results: dict[str, dict[str, Any]], batch: int) -> None:
+    """A table in which the first contender is set against each."""
+    first = next(iter(results.values()))
+    print("| | images/s (range) | the first is this many times as fast | first step, s | peak MiB |\n" + "|---" * 5 + "|")
+    for name, result in results.items():
+        speeds = [batch / seconds for seconds in result["rounds"]]
+        print(
+            f"| {name} | {statistics.median(speeds):.0f} ({min(speeds):.0f}–{max(speeds):.0f}) | "
+            f"{speedup(first, result):.2f} | {result['first_step_s']:.1f} | {result['peak_memory_mb']:.0f} |"
+        )

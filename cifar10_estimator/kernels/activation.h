@@ -23,12 +23,13 @@ class Activation {
   }
 
   void Forward(Range images, const Canvas& canvas, float* y) const {
-    const float floor = layer_.relu ? 0 : -INFINITY;
+    if (!layer_.Activates() && !y && canvas.pixel_step == layer_.in.channels) return Copy(images, canvas);
+    const Vec floor = Vec{} + (layer_.relu ? 0 : -INFINITY);
     EachRow(images, canvas, [=](const Row row, auto lanes) {
       float* to = row.on_canvas;
       for (int64_t i = row.begin; i < row.end; i += row.step, to += row.canvas_step) {
         Vec value = row.Sum(lanes.Load(row.x + i) - row.mean, i, lanes);
-        value = value < floor ? Vec{} + floor : value;  // in this order, NaN passes through
+        value = Max(floor, value);
         lanes.Store(to, value);
         if (y) lanes.Store(y + i, value);
       }
@@ -80,6 +81,13 @@ class Activation {
       return shortcut ? normalised + lanes.Load(shortcut + i) : normalised;
     }
   };
+
+  void Copy(Range images, const Canvas& canvas) const {
+    const int64_t rows = layer_.in.rows, length = layer_.in.columns * layer_.in.channels;
+    for (int64_t row = 0; row < images.Size() * rows; ++row) {
+      std::copy_n(layer_.x + (images.begin * rows + row) * length, length, canvas.Row(row / rows, row % rows, 0));
+    }
+  }
 
   double Inverse(int64_t c) const { return 1 / std::sqrt(double(layer_.variance[c]) + layer_.epsilon); }
 

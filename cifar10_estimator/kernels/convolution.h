@@ -9,8 +9,6 @@
 
 namespace cifar10_estimator {
 
-extern int64_t tune[8];
-
 template <class Tiling>
 class Convolution {
   static constexpr int kPlanes = Tiling::kPlanes, kTile = Tiling::OutputMap::kSize, kTaps = Tiling::KernelMap::kSize;
@@ -76,10 +74,12 @@ class Convolution {
       for (int p = 0; p < kPlanes; ++p) {
         Product<false>{inputs[p], (*kernel_)[p], products[p], count, depth_, filters_, false, prefetch}.Run();
       }
-      EachOutput(first, count, products, [z](float* from, int64_t step, int64_t c, auto visit, auto lanes) {
-        Tiling::OutputMap::FromPlanes(from, step, [&](int i, int j, Vec value) {
-          visit(i, j, [&](int64_t at) { lanes.Store(z + c + at, value); });
-        });
+      EachOutput(first, count, products, [z](int64_t c, auto lanes) {
+        return [=](float* from, int64_t step, auto visit) {
+          Tiling::OutputMap::FromPlanes(from, step, [&](int i, int j, Vec value) {
+            visit(i, j, [&](int64_t at) { lanes.Store(z + c + at, value); });
+          });
+        };
       });
     });
   }
@@ -93,14 +93,15 @@ class Convolution {
     const int64_t begin = images.begin * layer_.out.ImageSize();
     EachBlock(images, [&](int64_t first, int64_t count) {
       if (wants_kernel_gradient) tiling_.Gather(input, &corners_[first], count, inputs);
-      EachOutput(first, count, dproducts, [&dz, begin](float* to, int64_t step, int64_t c, auto visit, auto lanes) {
-        const OutputGradient::Panel panel = dz[c];
-        auto read = [&](int i, int j) {
-          Vec value = {};
-          visit(i, j, [&](int64_t at) { value = panel.Read(begin + at, lanes); });
-          return value;
+      EachOutput(first, count, dproducts, [&dz, begin](int64_t c, auto lanes) {
+        return [=, panel = dz[c]](float* to, int64_t step, auto visit) {
+          auto read = [&](int i, int j) {
+            Vec value = {};
+            visit(i, j, [&](int64_t at) { value = panel.Read(begin + at, lanes); });
+            return value;
+          };
+          Tiling::OutputMap::ToPlanes(read, to, step);
         };
-        Tiling::OutputMap::ToPlanes(read, to, step);
       });
       for (int p = 0; p < kPlanes; ++p) {
         if (wants_kernel_gradient) {
@@ -130,12 +131,7 @@ class Convolution {
   static constexpr int64_t kWorthSharing = 1 << 18;  // floats; less is done before another thread wakes
 
   // Narrow layers keep a block of tiles in cache; wide ones use each of the kernel's numbers more often.
-  int64_t TilesAtOnce() const {
-    if (tune[0]) return tune[0];
-    if (kPlanes == 1) return 64;
-    const int64_t pairs = depth_ * filters_;
-    return pairs > 64 * 64 ? 128 : 64;
-  }
+  int64_t TilesAtOnce() const { return depth_ * filters_ > (kPlanes == 1 ? 9 : 1) * 64 * 64 ? 128 : 32; }
 
   int64_t ProductWork(Range images) const {
     return images.Size() * down_ * across_ * kPlanes * depth_ * Ceil(filters_, kLanes);
@@ -165,23 +161,25 @@ class Convolution {
     for (int64_t first = 0; first < tiles; first += size) visit(first, std::min(size, tiles - first));
   }
 
-  // For each panel of each tile, calls map(its place in the planes, their step, channel, visit, lanes).
+  // `map_of(channel, lanes)` gives a panel's map. For each tile, calls map(its row in the planes, their step, visit).
   // visit(row, column, use) in turn calls use(that output's offset), unless it is past the image's edge.
-  template <class Map>
-  __attribute__((noinline, flatten)) void EachOutput(int64_t first, int64_t count, const Planes planes, const Map map) const {
+  template <class MapOf>
+  __attribute__((noinline, flatten)) void EachOutput(int64_t first, int64_t count, Planes planes, MapOf map_of) const {
     const int64_t filters = filters_, row_step = layer_.out.columns * filters;
-    for (int64_t slot = 0; slot < count; ++slot) {
-      const Tile tile = tiles_[first + slot];
-      auto inside = [&](int i, int j, auto use) { use(tile.offset + i * row_step + j * filters); };
-      auto at_edge = [&](int i, int j, auto use) {
-        if (i < tile.rows && j < tile.columns) inside(i, j, use);
-      };
-      const bool is_whole = tile.rows >= kTile && tile.columns >= kTile;
-      EachPanel(filters, [&](int64_t c, auto lanes) {
-        if (is_whole) map(planes[0].At(slot, c), planes.step, c, inside, lanes);
-        else map(planes[0].At(slot, c), planes.step, c, at_edge, lanes);
-      });
-    }
+    const Tile* const tiles = &tiles_[first];
+    EachPanel(filters, [&](int64_t c, auto lanes) {
+      const auto map = map_of(c, lanes);
+      float* row = planes[0].At(0, c);
+      for (const Tile* next = tiles; next != tiles + count; ++next, row += kLanes) {
+        const Tile tile = *next;
+        auto inside = [&](int i, int j, auto use) { use(tile.offset + i * row_step + j * filters); };
+        auto at_edge = [&](int i, int j, auto use) {
+          if (i < tile.rows && j < tile.columns) inside(i, j, use);
+        };
+        if (kTile == 1 || (tile.rows >= kTile && tile.columns >= kTile)) map(row, planes.step, inside);
+        else map(row, planes.step, at_edge);
+      }
+    });
   }
 
   const Tiling tiling_;

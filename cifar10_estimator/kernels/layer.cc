@@ -8,7 +8,6 @@
 #include "winograd.h"
 
 namespace cifar10_estimator {
-int64_t tune[8];
 namespace {
 
 // Calls visit(a group, the next one).
@@ -54,11 +53,9 @@ void RunForward(const Layer& layer, const Core& core, const Outputs& outputs, co
       if (!layer.OnlyMeasures() || outputs.z != layer.x) {
         activation.Forward(images, input, outputs.y);
         Prefetch prefetch;
-        if (!tune[1]) {
         for (const float* tensor : {layer.x, layer.shortcut}) prefetch.Add(tensor, layer.in, next);
-        if (!tune[2]) {
         prefetch.Add(outputs.y, layer.in, next);
-        if (outputs.z != layer.x) prefetch.Add(outputs.z, layer.out, next); }}
+        if (outputs.z != layer.x) prefetch.Add(outputs.z, layer.out, next);
         core.Forward(input, images, outputs.z, prefetch);
       }
       if (outputs.mean) moments[part].Add(outputs.z, images);
@@ -83,11 +80,10 @@ void RunBackward(const Layer& layer, const Core& core, const OutputGradients& gi
     EachGroup(own, input.images, [&](Range images, Range next) {
       if (core.GradientNeedsInput()) activation.Forward(images, input, nullptr);
       Prefetch prefetch;
-      if (!tune[1]) {
       prefetch.Add(given.dy, layer.in, images);
-      if (!tune[2] && wanted.dx != given.dz) prefetch.Add(wanted.dx, layer.in, images);
+      if (wanted.dx != given.dz) prefetch.Add(wanted.dx, layer.in, images);
       for (const float* tensor : {layer.x, layer.shortcut}) prefetch.Add(tensor, layer.in, next);
-      for (const float* tensor : {given.dz, given.z}) prefetch.Add(tensor, layer.out, next); }
+      for (const float* tensor : {given.dz, given.z}) prefetch.Add(tensor, layer.out, next);
       core.Backward(input, images, dz, dinput ? &*dinput : nullptr, images.begin == own.begin, prefetch);
       if (dinput) activation.Backward(images, *dinput, given.dy, wanted.dx, wanted.dshortcut, sums[part]);
     });

@@ -29,6 +29,7 @@ struct Workers {
   Range Share(int part, int64_t total) const { return {total * part / parts, total * (part + 1) / parts}; }
 };
 
+// A pool that has more channels out than in gets zeros, half of them on each side.
 enum class Kind { kConvolution, kMaxPool, kAveragePool };
 
 struct Layer {
@@ -42,10 +43,11 @@ struct Layer {
   const float* kernel;                            // [size, size, in.channels, out.channels]
 
   int64_t KernelSize() const { return size * size * in.channels * out.channels; }
+  bool Activates() const { return relu || scale || shortcut; }
   // Then z is x.
   bool OnlyMeasures() const {
-    const bool keeps_pixels = size == 1 && stride == 1 && !top && !left && in.Pixels() == out.Pixels();
-    return kind != Kind::kConvolution && keeps_pixels && !relu && !scale && !shortcut;
+    const bool keeps_pixels = size == 1 && stride == 1 && !top && !left && in.ImageSize() == out.ImageSize();
+    return kind != Kind::kConvolution && keeps_pixels && !Activates();
   }
 };
 

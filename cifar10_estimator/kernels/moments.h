@@ -60,7 +60,7 @@ class OutputGradient {
 
     template <class Lanes>
     INLINE Vec Read(int64_t i, Lanes lanes) const {
-      return z ? (lanes.Load(z + i) - mean) * slope + shift + lanes.Load(dz + i) : lanes.Load(dz + i);
+      return (lanes.Load(z + i) - mean) * slope + shift + lanes.Load(dz + i);
     }
   };
 
@@ -72,8 +72,9 @@ class OutputGradient {
     }
   }
 
+  // Where the moments have no gradient the slope is zero, and dz stands in for z. That is faster than a branch.
   INLINE Panel operator[](int64_t c) const {
-    return {dz_ + c, z_ ? z_ + c : nullptr, mean_.Panel(c), shift_.Panel(c), slope_.Panel(c)};
+    return {dz_ + c, (z_ ? z_ : dz_) + c, mean_.Panel(c), shift_.Panel(c), slope_.Panel(c)};
   }
 
  private:

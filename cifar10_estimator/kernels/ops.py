@@ -99,6 +99,11 @@ def pool(kind: str, x: Tensor, size: int, stride: int, padding: int | None) -> T
     return _layer(x, _sliding(kind, x, size, stride, padding, x.shape[3]))
 
 
+def pad_channels(x: Tensor, channels: int) -> Tensor:
+    """With zeros, half of them on each side."""
+    return _layer(x, _unchanged(x)._replace(channels=channels))
+
+
 def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """x, and each channel's mean and variance. Go on with this x, and its gradient takes theirs in as it is read."""
     if op := _producer(x):

@@ -27,25 +27,28 @@ class Patches {
     for (int64_t row = 0; row < layer.size; ++row) {
       const int64_t begin = row * length, end = begin + length;
       for (int64_t column = begin / kLanes * kLanes; column < end; column += kLanes) {
-        pieces_.push_back({column, row * layout.row_step + column - begin, begin - column, end - column});
+        const int64_t offset = row * layout.row_step + column - begin;
+        pieces_.push_back({column, offset, column >= begin, LanesBetween(begin - column, end - column)});
       }
     }
   }
 
   void Gather(const Canvas& canvas, const int64_t* corners, int64_t count, const Planes& planes) const {
     for (const Piece piece : pieces_) {
-      const Mask own = LanesBetween(piece.begin, piece.end);
+      const Mask own = piece.lanes;
       const float* from = canvas.data + piece.offset;
       float* to = planes[0].At(0, piece.column);
-      for (int64_t tile = 0; tile < count; ++tile, to += kLanes) {
-        Store(to, own ? Load(from + corners[tile]) : piece.begin > 0 ? Load(to) : Vec{});
-      }
+      auto each = [&](auto join) {
+        for (int64_t tile = 0; tile < count; ++tile, to += kLanes) Store(to, join(Load(from + corners[tile])));
+      };
+      if (!piece.is_first) each([&](Vec value) { return own ? value : Load(to); });
+      else each([&](Vec value) { return own ? value : Vec{}; });
     }
   }
 
   void Scatter(const Canvas& canvas, const int64_t* corners, int64_t count, const Planes& planes) const {
     for (const Piece piece : pieces_) {
-      const Mask own = LanesBetween(piece.begin, piece.end);
+      const Mask own = piece.lanes;
       const float* from = planes[0].At(0, piece.column);
       float* to = canvas.data + piece.offset;
       for (int64_t tile = 0; tile < count; ++tile, from += kLanes) {
@@ -55,9 +58,11 @@ class Patches {
   }
 
  private:
-  // The lanes [begin, end) of the matrix's panel at `column` come from one row of the window.
+  // The lanes of the matrix's panel at `column` that come from one row of the window.
   struct Piece {
-    int64_t column, offset, begin, end;
+    int64_t column, offset;
+    bool is_first;  // of that panel's pieces
+    Mask lanes;
   };
   std::vector<Piece> pieces_;
 };

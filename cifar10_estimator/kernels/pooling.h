@@ -24,6 +24,8 @@ class Pooling {
   bool GradientNeedsInput() const { return kMax; }
 
   void Forward(const Canvas& input, Range images, float* z, Prefetch&) const {
+    const Shape out = layer_.out;
+    if (out.channels > layer_.in.channels) std::fill_n(z + images.begin * out.ImageSize(), images.Size() * out.ImageSize(), 0);
     EachWindow(images, [=, data = input.data](Window window, int64_t at, int64_t c, auto lanes) {
       lanes.Store(z + at + c, kMax ? window.Largest(data) : window.Mean(data));
     });
@@ -69,19 +71,19 @@ class Pooling {
     }
   };
 
-  // Calls visit(window, its pixel's place in z, channel, lanes).
+  // Calls visit(window, its pixel's place in z, z's channel, lanes).
   template <class Visit>
   INLINE void EachWindow(Range images, const Visit visit) const {
     const Shape out = layer_.out;
-    const int64_t size = layer_.size, stride = layer_.stride;
+    const int64_t size = layer_.size, stride = layer_.stride, zeros = (out.channels - layer_.in.channels) / 2;
     for (int64_t image = images.begin; image < images.end; ++image) {
       for (int64_t row = 0; row < out.rows; ++row) {
         const int64_t corner = (image - images.begin) * layout.image_step + row * stride * layout.row_step;
-        EachPanel(out.channels, [&](int64_t c, auto lanes) {
+        EachPanel(layer_.in.channels, [&](int64_t c, auto lanes) {
           Window window{corner + c / kLanes * layout.panel_step, size, layout.row_step, 1.f / (size * size)};
           int64_t at = (image * out.rows + row) * out.columns * out.channels;
           for (int64_t column = 0; column < out.columns; ++column) {
-            visit(window, at, c, lanes);
+            visit(window, at, zeros + c, lanes);
             window.corner += stride * kLanes, at += out.channels;
           }
         });

@@ -28,6 +28,17 @@ typedef int32_t Mask __attribute__((vector_size(4 * kLanes), aligned(4)));
 INLINE Vec Load(const float* at) { return *reinterpret_cast<const Vec*>(at); }
 INLINE void Store(float* at, Vec value) { *reinterpret_cast<Vec*>(at) = value; }
 
+// If `value` is NaN, so is the result.
+INLINE Vec Max(Vec floor, Vec value) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(floor, value);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(floor, value);
+#else
+  return floor > value ? floor : value;
+#endif
+}
+
 constexpr int64_t Ceil(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 constexpr int64_t RoundUp(int64_t count, int64_t unit) { return Ceil(count, unit) * unit; }
 // Rows that lie an odd number of cache lines apart spread over all of a cache's sets.
@@ -89,9 +100,9 @@ INLINE void EachPanel(int64_t channels, Visit visit) {
   if (c < channels) visit(c, FirstLanes(channels - c));
 }
 
-// One number for each channel, and zeros up to a whole panel.
+// One number for each channel, and then zeros, so that a panel may start at any of them.
 struct PerChannel : std::vector<float> {
-  explicit PerChannel(int64_t channels) : vector(RoundUp(channels, kLanes)) {}
+  explicit PerChannel(int64_t channels) : vector(channels + kLanes) {}
   INLINE Vec Panel(int64_t c) const { return Load(data() + c); }
   INLINE void Add(int64_t c, Vec value) { Store(data() + c, Panel(c) + value); }
 };

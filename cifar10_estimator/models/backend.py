@@ -56,6 +56,12 @@ class Backend:
         sides = [(0, 0), channels, *spatial] if self._first(x) else [(0, 0), *spatial, channels]
         return tf.pad(x, sides, constant_values=value)
 
+    def pad_channels(self, x: Tensor, channels: int) -> Tensor:
+        extra = channels - self.channels(x)
+        if self.own_kernels and kernels.fits(x) and extra >= 0:
+            return kernels.pad_channels(x, channels)
+        return self.pad(x, channels=(extra // 2, extra - extra // 2))
+
     def in_layout(self, op: Callable[[Tensor, str], Tensor], x: Tensor) -> Tensor:
         """Calls `op(x, data_format)` in a layout that the device has kernels for."""
         if not self._first(x):

@@ -311,8 +311,7 @@ class Layers:
 
     def pad_channels(self, x: Tensor, channels: int) -> Tensor:
         """Widens x with zero channels, equally on both sides."""
-        extra = channels - self.channels(x)
-        return self._backend.pad(x, channels=(extra // 2, extra - extra // 2))
+        return self._backend.pad_channels(x, channels)
 
     def local_response_norm(self, x: Tensor, radius: int, bias: float, alpha: float, beta: float) -> Tensor:
         # The window sum as a 1×1 convolution: tf.nn.lrn is slow on CPUs and has no channels first.

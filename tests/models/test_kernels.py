@@ -106,6 +106,17 @@ def test_pools_match_tensorflows_with_ties(normal, method, size, stride, padding
     assert_close(with_gradients(own, [x], dy), with_gradients(plain, [x], dy), 1e-6)
 
 
+@pytest.mark.parametrize(("channels", "wider"), [(16, 32), (5, 8), (19, 19), (20, 57)])
+def test_padded_channels_and_their_moments_match_tensorflows(normal, channels, wider):
+    inputs, dy = [normal(3, 4, 5, channels), normal(wider), normal(wider)], normal(3, 4, 5, wider)
+
+    def through(backend, norm):
+        return with_gradients(lambda x, *weights: norm(backend.pad_channels(x, wider), *weights), inputs, dy)
+
+    own = tf.function(lambda: through(Backend(own_kernels=True), own_norm), autograph=False)
+    assert_close(own(), through(Backend(), formula_norm))
+
+
 def residual_network(conv, norm, pool, x, stem, first, second, narrow, scale, offset):
     """Its normalised tensors are read by a convolution, a pool, a shortcut and one of TensorFlow's ops."""
     x = norm(conv(x, stem, 1), scale, offset)

@@ -11,15 +11,20 @@ install() { # extras
   local stamp="$venv/.installed-$1"
   if [ "$stamp" -nt "$here/setup.py" ]; then return; fi
   echo "Installing into $venv; the first time takes a few minutes." >&2
+  local pip=("$python" -m pip install)
+  if command -v uv >/dev/null; then
+    pip=(uv pip install --python "$python" --compile-bytecode)
+    [ -x "$python" ] || [ -n "${PYTHON:-}" ] || uv venv --quiet --seed --python '>=3.11,<3.15' "$venv"
+  fi
   if [ ! -x "$python" ]; then
-    if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-      echo "Error: Python 3.11 or later is needed; set PYTHON to one." >&2
+    if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))'; then
+      echo "Error: Python 3.11 to 3.14 is needed; set PYTHON to one." >&2
       exit 1
     fi
     "${PYTHON:-python3}" -m venv "$venv"
   fi
-  if ! "$python" -m pip install --editable "$here${1:+[$1]}" >"$venv/install.log" 2>&1; then
-    echo "Error: pip could not install the dependencies; see $venv/install.log." >&2
+  if ! "${pip[@]}" --editable "$here${1:+[$1]}" >"$venv/install.log" 2>&1; then
+    echo "Error: the dependencies could not be installed; see $venv/install.log." >&2
     exit 1
   fi
   touch "$stamp" "$venv/.installed-"

@@ -1,12 +1,46 @@
+import runpy
+import shutil
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 
-# Keep in step with SUPPORTED_TENSORFLOW in cifar10_estimator/compat/__init__.py.
-TENSORFLOW = ">=2.22,<2.23"
+BACKEND = runpy.run_path("build_backend.py")
+TENSORFLOW, KERNELS = BACKEND["TENSORFLOW"], BACKEND["KERNELS"]
 
 # For the tests' stand-in GPUs.
 PTXAS = "nvidia-cuda-nvcc-cu12==12.9.*; sys_platform == 'linux'"
+
+
+class WheelWithKernels(bdist_wheel):
+    """It carries them for every processor of this machine's family. Where they cannot be built, it goes without."""
+
+    has_kernels = False
+
+    def run(self) -> None:
+        folder = Path(
+            self.get_finalized_command("build").build_lib, "cifar10_estimator/kernels", KERNELS["WHEEL_FOLDER"]
+        )
+        shutil.rmtree(folder, ignore_errors=True)  # an earlier build's
+        try:
+            if BACKEND["can_compile"]():
+                import tensorflow as tf
+
+                folder.mkdir(parents=True)
+                self.has_kernels = True
+                with ThreadPoolExecutor() as pool:
+                    list(pool.map(lambda library: KERNELS["build"](library, tf, folder), KERNELS["for_this_machine"]()))
+        except (ImportError, OSError) as error:
+            self.warn(f"the CPU kernels are left to compile on first use: {error}")
+        super().run()
+
+    def get_tag(self) -> tuple[str, str, str]:
+        """The kernels link to TensorFlow and not to Python, so one wheel serves every Python."""
+        platform = sysconfig.get_platform().replace("-", "_")
+        return ("py3", "none", platform) if self.has_kernels else super().get_tag()
+
 
 setup(
     name="cifar10-estimator",
@@ -14,7 +48,7 @@ setup(
     description="Multi-tower image classifier training with Estimator on today's TensorFlow",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    python_requires=">=3.11",
+    python_requires=">=3.11,<3.15",  # those for which TensorFlow and Keras have wheels; run.sh has the range too
     packages=find_packages(include=["cifar10_estimator", "cifar10_estimator.*"]),
     package_data={"cifar10_estimator": ["py.typed", "kernels/*.cc", "kernels/*.h"]},
     install_requires=[
@@ -51,5 +85,6 @@ setup(
             PTXAS,
         ],
     },
+    cmdclass={"bdist_wheel": WheelWithKernels},
     entry_points={"console_scripts": ["cifar10-estimator=cifar10_estimator.cli:main"]},
 )

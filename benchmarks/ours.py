@@ -8,4 +8,5 @@ from cifar10_estimator.cli.training_flags import parse_training
 from cifar10_estimator.tools.benchmark import take_steps
 
 if __name__ == "__main__":
-    take_steps(parse_training(sys.argv[1:], __doc__, needs_job_dir=False)[0], 10**6, Turns())
+    config, _ = parse_training(sys.argv[1:], __doc__, gan="--model=dcgan" in sys.argv, needs_job_dir=False)
+    take_steps(config, 10**6, Turns())

@@ -79,7 +79,9 @@ def speedup(result: dict[str, Any], other: dict[str, Any]) -> float:
 def show_speeds(results: dict[str, dict[str, Any]], batch: int) -> None:
     """A table in which the first contender is set against each."""
     first = next(iter(results.values()))
-    print("| | images/s (range) | the first is this many times as fast | first step, s | peak MiB |\n" + "|---" * 5 + "|")
+    print(
+        "| | images/s (range) | the first is this many times as fast | first step, s | peak MiB |\n" + "|---" * 5 + "|"
+    )
     for name, result in results.items():
         speeds = [batch / seconds for seconds in result["rounds"]]
         print(

@@ -51,7 +51,7 @@ def test_only_compat_imports_tensorflow():
 
 
 def test_no_module_reads_anothers_private_attribute():
-    named_tuple_methods, found = {"_replace", "_asdict"}, []
+    named_tuple_methods, found = {"_replace", "_asdict", "_fields"}, []
     for name, tree in TREES.items():
         for node in ast.walk(tree) if part_of(name) != "compat" else ():
             is_private = isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr)

@@ -131,7 +131,7 @@ class Convolution {
   static constexpr int64_t kWorthSharing = 1 << 18;  // floats; less is done before another thread wakes
 
   // Narrow layers keep a block of tiles in cache; wide ones use each of the kernel's numbers more often.
-  int64_t TilesAtOnce() const { return depth_ * filters_ > (kPlanes == 1 ? 9 : 1) * 64 * 64 ? 128 : 32; }
+  int64_t TilesAtOnce() const { return depth_ * filters_ > (kPlanes == 1 ? 9 : 4) * 64 * 64 ? 128 : 32; }
 
   int64_t ProductWork(Range images) const {
     return images.Size() * down_ * across_ * kPlanes * depth_ * Ceil(filters_, kLanes);

@@ -19,6 +19,13 @@ void EachGroup(Range images, int64_t size, Visit visit) {
   }
 }
 
+// Where each pixel stands alone, each row can count as an image, and so fit in cache.
+Layer InRows(Layer layer) {
+  if (!layer.KeepsPixels()) return layer;
+  for (Shape* shape : {&layer.in, &layer.out}) shape->images *= shape->rows, shape->rows = 1;
+  return layer;
+}
+
 // `images` is how many share one transform of the kernel, which costs about as much as 16 tiles.
 bool WinogradPays(const Layer& layer, int64_t images) {
   if (layer.stride != 1 || (layer.size != 3 && layer.size != 5) || layer.in.channels < 8) return false;
@@ -101,7 +108,8 @@ void RunBackward(const Layer& layer, const Core& core, const OutputGradients& gi
 
 }  // namespace
 
-void Forward(const Layer& layer, const Outputs& outputs, const Workers& workers) {
+void Forward(const Layer& whole, const Outputs& outputs, const Workers& workers) {
+  const Layer layer = InRows(whole);
   auto run = [&](const auto& core) { RunForward(layer, core, outputs, workers); };
   if (layer.kind != Kind::kConvolution) return WithPooling(layer, run);
   WithConvolution(layer, Ceil(layer.in.images, workers.parts), workers, [&](auto convolution) {
@@ -110,7 +118,8 @@ void Forward(const Layer& layer, const Outputs& outputs, const Workers& workers)
   });
 }
 
-void Backward(const Layer& layer, const OutputGradients& given, const InputGradients& wanted, const Workers& workers) {
+void Backward(const Layer& whole, const OutputGradients& given, const InputGradients& wanted, const Workers& workers) {
+  const Layer layer = InRows(whole);
   if (!wanted.ReachInput() && !wanted.dkernel) return;
   auto run = [&](const auto& core) { RunBackward(layer, core, given, wanted, workers); };
   if (layer.kind != Kind::kConvolution) return WithPooling(layer, run);

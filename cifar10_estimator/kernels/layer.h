@@ -44,11 +44,11 @@ struct Layer {
 
   int64_t KernelSize() const { return size * size * in.channels * out.channels; }
   bool Activates() const { return relu || scale || shortcut; }
-  // Then z is x.
-  bool OnlyMeasures() const {
-    const bool keeps_pixels = size == 1 && stride == 1 && !top && !left && in.ImageSize() == out.ImageSize();
-    return kind != Kind::kConvolution && keeps_pixels && !Activates();
+  bool KeepsPixels() const {
+    return size == 1 && stride == 1 && !top && !left && in.rows == out.rows && in.columns == out.columns;
   }
+  // Then z is x.
+  bool OnlyMeasures() const { return !kernel && KeepsPixels() && in.channels == out.channels && !Activates(); }
 };
 
 // Here and below, what is null is not wanted, or is zero. z may share x's memory if it has the same shape.

@@ -1,8 +1,8 @@
 """The kernels as differentiable functions. All are one op, the layer that layer.h describes.
 
 Each function is right by itself. In a graph, it also takes over work from the op that made its input: `moments` reads
-what that op can measure as it writes, and a convolution or a pool does the `normalise` before it. The op that was
-taken over is then dropped, unless something else reads it.
+what that op can measure as it writes, and a convolution or a pool does the norm, bias or ReLU before it.
+The op that was taken over is then dropped, unless something else reads it.
 """
 
 import math
@@ -61,7 +61,9 @@ def _sliding(kind: str, x: Tensor, size: int, stride: int, padding: int | None, 
 
 def _arguments(op: Any) -> tuple[_Input, list[Tensor], Window]:
     x, *rest = op.inputs
-    shortcut, norm, kernel = ([rest.pop(0) for _ in range(op.get_attr(n))] for n in ("n_shortcut", "n_norm", "n_kernel"))
+    shortcut, norm, kernel = (
+        [rest.pop(0) for _ in range(op.get_attr(n))] for n in ("n_shortcut", "n_norm", "n_kernel")
+    )
     window = Window(*map(op.get_attr, Window._fields))
     return _Input(x, shortcut, norm, op.get_attr("relu"), op.get_attr("epsilon")), kernel, window
 
@@ -74,20 +76,30 @@ def _producer(x: Tensor) -> Any:
 
 
 def _once(x: Tensor) -> Tensor:
-    """x as the layer that took over its normalisation gives it, so that this is not done twice."""
+    """x as the layer that took it over gives it, so that it is not worked out twice."""
     return getattr(x, "taken_over_as", x) if _producer(x) else x
+
+
+def _is_open(x: Tensor) -> bool:
+    """Whether x is an activation that nothing reads yet, so that its first reader may work it out instead."""
+    return bool(_producer(x)) and getattr(x, "is_activation", False) and not x.consumers()
 
 
 def _layer(x: Tensor, window: Window, *kernel: Tensor) -> Tensor:
     x = _once(x)
-    source, op = _Input(x, [], []), _producer(x)
-    takes_over = bool(op and getattr(x, "is_normalised", False) and not x.consumers())
-    if takes_over:
-        source = _arguments(op)[0]
+    takes_over = _is_open(x)
+    source = _arguments(x.op)[0] if takes_over else _Input(x, [], [])
     result = library().image_layer(**source._asdict(), kernel=kernel, **window._asdict(), n_y=int(takes_over))
     if takes_over:
         x.taken_over_as = result.y[0]
     return result.z
+
+
+def _activation(source: _Input) -> Tensor:
+    y = library().image_layer(**source._asdict(), kernel=[], **_unchanged(source.x)._asdict(), n_y=0).z
+    if _producer(y):
+        y.is_activation = True
+    return y
 
 
 def conv(x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
@@ -113,11 +125,17 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def normalise(x: Tensor, norm: list[Tensor], epsilon: float, shortcut: Tensor | None, relu: bool) -> Tensor:
     """`norm` is each channel's scale, offset, mean and variance."""
-    source = _Input(_once(x), [] if shortcut is None else [_once(shortcut)], norm, relu, epsilon)
-    y = library().image_layer(**source._asdict(), kernel=[], **_unchanged(x)._asdict(), n_y=0).z
-    if _producer(y):
-        y.is_normalised = True
-    return y
+    return _activation(_Input(_once(x), [] if shortcut is None else [_once(shortcut)], norm, relu, epsilon))
+
+
+def add_bias(x: Tensor, bias: Tensor) -> Tensor:
+    ones = tf.ones(x.shape[3])
+    return normalise(x, [ones, bias, tf.zeros(x.shape[3]), ones], 0, None, relu=False)
+
+
+def relu(x: Tensor) -> Tensor:
+    x = _once(x)
+    return _activation((_arguments(x.op)[0] if _is_open(x) else _Input(x, [], []))._replace(relu=True))
 
 
 def kernel_gradients(z: Tensor, dz: Tensor) -> Tensor | None:

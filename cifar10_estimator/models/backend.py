@@ -108,7 +108,12 @@ class Backend:
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         if bias.shape.rank == 2 or self._first(x):
             return x + self.per_channel(bias, x)
+        if self.own_kernels and kernels.fits(x):
+            return kernels.add_bias(x, bias)
         return tf.nn.bias_add(x, tf.cast(bias, x.dtype))
+
+    def relu(self, x: Tensor) -> Tensor:
+        return kernels.relu(x) if self.own_kernels and kernels.fits(x) else tf.nn.relu(x)
 
     def fused_norm(
         self, x: Tensor, scale: Tensor, offset: Tensor, epsilon: float, stored: tuple[Tensor, Tensor] | None

@@ -263,7 +263,7 @@ class Layers:
 
     @_layer(ChannelUse.KEEP)
     def relu(self, x: Tensor, leak: float = 0.0) -> Tensor:
-        return tf.nn.leaky_relu(x, leak) if leak else tf.nn.relu(x)
+        return tf.nn.leaky_relu(x, leak) if leak else self._backend.relu(x)
 
     @_layer(ChannelUse.KEEP)
     def gelu(self, x: Tensor, approximate: bool = False) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cifar10_estimator.buckets import is_bucket
-from cifar10_estimator.config.choices import ExportFormat, Subset
+from cifar10_estimator.config.choices import ExportFormat, Subset, Views
 from cifar10_estimator.config.fields import Trait
 from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.data.dataset import DataSet, open_dataset
@@ -129,6 +129,8 @@ class TrainedModel:
         if kind is ExportFormat.KERAS:
             if not hasattr(self.model, "save"):
                 raise UserError(f"--format=keras gives back a Keras model, and {self.model.name} is none; drop it.")
+            if self.config.test_time_augmentation != Views.NONE:
+                raise UserError("--format=keras gives back the model alone; add --test-time-augmentation=none.")
             self.model.save(target, self.exported_weights())
             return target
         if kind is ExportFormat.ONNX:

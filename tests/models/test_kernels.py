@@ -66,7 +66,9 @@ def test_convolutions_of_drawn_shapes_match_numpy(normal):
     for _ in range(40):
         size, stride = int(rng.choice([1, 2, 3, 3, 3, 4, 5, 5])), int(rng.choice([1, 1, 1, 2, 3]))
         shape = (rng.integers(1, 9), *rng.integers(size, 24, 2), rng.integers(1, 50))
-        check_convolution(normal, tuple(map(int, shape)), int(rng.integers(1, 70)), size, stride, int(rng.integers(size)))
+        check_convolution(
+            normal, tuple(map(int, shape)), int(rng.integers(1, 70)), size, stride, int(rng.integers(size))
+        )
 
 
 def own_norm(x, scale, offset, shortcut=None, relu=True):
@@ -151,6 +153,22 @@ def test_layers_that_take_over_each_others_work_match_tensorflow_in_float64(norm
     assert_close(first, expected, 3e-5)
     assert_close(with_gradients(OWN_NETWORK, inputs, dy), expected, 3e-5)
     assert_close(in_graph(inputs), first, 0)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_biases_and_relus_that_layers_take_over_match_tensorflows(normal, size):
+    def network(backend, x, kernel, bias):
+        def layer(x):
+            return backend.add_bias(backend.convolve(x, kernel, 1, size // 2), bias)
+
+        before = layer(backend.max_pool(backend.relu(layer(backend.relu(x))), 2, 2, None))
+        return layer(backend.relu(before)) + before  # `before` is read only after the ReLU has taken it over
+
+    inputs, dy = [normal(3, 8, 6, 19), normal(size, size, 19, 19) / 8, normal(19)], normal(3, 4, 3, 19)
+    own, plain = (functools.partial(network, Backend(own_kernels=own)) for own in (True, False))
+    expected = with_gradients(plain, inputs, dy)
+    assert_close(tf.function(lambda inputs: with_gradients(own, inputs, dy), autograph=False)(inputs), expected)
+    assert_close(with_gradients(own, inputs, dy), expected)
 
 
 def test_a_norm_between_two_of_our_layers_is_no_pass_of_its_own(normal):

@@ -28,7 +28,7 @@ def test_towers_agree_with_one_and_the_export_with_evaluate(settings, data_dir, 
     settings = {"optimizer": "momentum", "learning_rate": 0.01, "train_batch_size": 5, "data_dir": data_dir} | settings
     # Decay would move a weight that gets no gradient, as a branch at an angle of zero does not.
     settings |= {"weight_decay": 0, "theta_init": 0.5}
-    start = untied(create_network(make_config(**settings))[1]) if settings["model"] == "sprintnet" else None
+    start = untied(create_network(make_config(**settings))[1]) if "sprintnet" in settings["model"] else None
     one, three = (Steps(1, start, num_gpus=towers, sync_batch_norm=True, **settings) for towers in (1, 3))
     specs = one.plan.model.weights
     one.assert_reached_by(three.after, specs)

@@ -1,0 +1,61 @@
+"""Where the compiled kernels come from. The photo library stands for all, as it is the quickest to build."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from cifar10_estimator.compat import tf
+from cifar10_estimator.kernels import compiler, loading
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.skipif(compiler.PHOTOS not in loading.usable(), reason="needs x86-64 Linux with AVX2")
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    return compiler.build(compiler.PHOTOS, tf, tmp_path_factory.mktemp("built"))
+
+
+@pytest.fixture
+def wheel(tmp_path, monkeypatch):
+    """The folder of a wheel's libraries, with an empty cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiler, "WHEEL_FOLDER", str(tmp_path))
+    return tmp_path
+
+
+def test_a_wheels_library_needs_no_compiler(built, wheel, monkeypatch, capsys):
+    shutil.copy(built, wheel)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert loading.photo_library().CutOutJpeg
+    assert not capsys.readouterr().err and not (wheel / "cache").exists()
+
+
+def test_a_wheel_for_another_tensorflow_is_passed_over_with_one_warning(built, wheel, monkeypatch, capsys):
+    shutil.copy(built, wheel)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(tf, "__version__", "2.22.99")
+    assert loading.photo_library() is None and loading.library.__wrapped__() is None
+    assert capsys.readouterr().err.count("no-such-compiler is not installed") == 2
+
+
+def test_a_damaged_library_in_the_cache_is_built_again(wheel):
+    def load_compiles():
+        program = "from cifar10_estimator.kernels import loading; assert loading.photo_library().CutOutJpeg"
+        done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return "Compiling" in done.stderr
+
+    assert load_compiles() and not load_compiles()
+    (path,) = wheel.rglob("*.so")
+    path.write_bytes(path.read_bytes()[:5000])
+    assert load_compiles() and not load_compiles()
+
+
+@pytest.mark.parametrize(("cap", "allows"), [("AVX2", False), ("avx2_vnni", False), ("AVX512_CORE", True), ("", True)])
+def test_onednns_cap_holds_for_our_kernels(cap, allows, monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
+    monkeypatch.setattr(loading.Path, "read_text", lambda path: compiler.AVX512.features)
+    assert loading.usable()[0] == (compiler.AVX512 if allows else compiler.AVX2)

@@ -3,6 +3,20 @@
 from typing import Any
 
 _ONE_CYCLE = {"optimizer": "nesterov", "lr_schedule": "one_cycle", "weight_decay": 5e-4}
+_SPRINT = {
+    "model": "sprintnet",
+    "optimizer": "muon",
+    "learning_rate": 0.08,
+    "momentum": 0.6,
+    "lr_schedule": "one_cycle",
+    "warmup_steps": 0,
+    "weight_decay": 0,
+    "train_epochs": 8,
+    "train_batch_size": 256,
+    "label_smoothing": 0.2,
+    "batch_norm_decay": 0.9,
+    "preprocessing": "alternating_flip",
+}
 
 RECIPES: dict[str, dict[str, Any]] = {
     "original": {},
@@ -20,19 +34,25 @@ RECIPES: dict[str, dict[str, Any]] = {
         "batch_norm_decay": 0.95,
         "moving_average_decay": 0,
     },
-    "sprint": {
-        "model": "sprintnet",
-        "optimizer": "muon",
-        "learning_rate": 0.08,
-        "momentum": 0.6,
-        "lr_schedule": "one_cycle",
-        "warmup_steps": 0,
-        "weight_decay": 0,
-        "train_epochs": 8,
-        "train_batch_size": 256,
-        "label_smoothing": 0.2,
-        "batch_norm_decay": 0.9,
-        "preprocessing": "alternating_flip",
+    "sprint": _SPRINT,
+    "sprint_wide": {
+        **_SPRINT,
+        "model": "sprintnet_wide",
+        "learning_rate": 0.11,
+        "train_epochs": 10,
+        "train_batch_size": 500,
+        "eval_every_epochs": 2,
+    },
+    "resnet20": {
+        **_SPRINT,
+        "model": "resnet",
+        "num_layers": 20,
+        "learning_rate": 0.02,
+        "warmup_steps": 50,
+        "train_epochs": 40,
+        "train_batch_size": 128,
+        "preprocessing": "crop_flip",
+        "eval_every_epochs": 4,
     },
     # config/models.py names each ResNet's pretrained weights.
     "finetune": {

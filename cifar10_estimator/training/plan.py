@@ -13,7 +13,7 @@ from cifar10_estimator.compat import Tensor
 from cifar10_estimator.config import references
 from cifar10_estimator.config.choices import Execution
 from cifar10_estimator.config.fields import Trait, flag_name
-from cifar10_estimator.config.schema import Config, settings_with
+from cifar10_estimator.config.schema import FIELDS, Config, settings_with
 from cifar10_estimator.data.batches import Batches, InputShard
 from cifar10_estimator.data.dataset import DataSet, open_dataset
 from cifar10_estimator.errors import UserError
@@ -185,7 +185,7 @@ def _check_fit(config: Config, model: Model) -> None:
             fix = f"narrow --freeze={config.freeze}" if config.freeze else "make some of them trainable"
             raise UserError(f"--model={model.name} has no weights to train; {fix}.")
     for setting in settings_with(Trait.NEEDS_LABELS) if model.is_gan else ():
-        if getattr(config, setting):
+        if getattr(config, setting) != FIELDS[setting].default:
             raise UserError(f"{flag_name(setting)} is for classifiers; drop it.")
 
 

@@ -166,13 +166,15 @@ def test_a_weight_without_a_gradient_is_not_decayed(optimizer):
     )
 
 
-def test_freezing_stops_gradients_decay_statistics_and_the_backward_work():
-    steps = Steps(2, model=SMOOTH, freeze="(conv|norm)[12]", num_gpus=2, weight_decay=0.1)
+@pytest.mark.parametrize("cpu_kernels", [True, False])
+def test_freezing_stops_gradients_decay_statistics_and_the_backward_work(cpu_kernels):
+    steps = Steps(2, model=SMOOTH, freeze="(conv|norm)[12]", num_gpus=2, weight_decay=0.1, cpu_kernels=cpu_kernels)
     unmoved = {name for name in steps.plan.model.weights if np.array_equal(steps.before[name], steps.after[name])}
     assert {name.partition("/")[0] for name in unmoved} == {"conv1", "conv2", "norm1", "norm2"} and len(unmoved) == 10
     assert "conv1/kernel/momentum" not in steps.after
-    backward = [op for op in steps.op_types if op.endswith(("BackpropFilter", "ConvGrad", "BackpropInput"))]
-    assert backward.count("Conv2DBackpropFilter") == 1 and "WinogradConvGrad" not in backward
+    nodes = [node for function in steps.graph.as_graph_def().library.function for node in function.node_def]
+    ours = [node for node in nodes if node.op == "ImageLayerGrad" and node.attr["n_kernel"].i]
+    assert len(ours) + steps.op_types.count("Conv2DBackpropFilter") == 1  # conv3's
 
 
 def test_frozen_batch_norm_uses_its_stored_statistics(data_dir):

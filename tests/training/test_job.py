@@ -133,6 +133,8 @@ def test_a_gan_trains_resumes_and_exports(data_dir, tmp_path, refused):
     assert {"generator/loss_moving", "discriminator/loss_moving"} <= set(board.Tags()["scalars"])
     assert "samples" in board.Tags()["images"]
     assert "GAN" in refused("evaluate", f"--job-dir={tmp_path}")
+    for flag in ("--mixup=0.2", "--class-weights=balanced", "--test-time-augmentation=flip"):
+        assert f"{flag.partition('=')[0]} is for classifiers" in refused(*flags, "--train-steps=4", flag)
 
 
 def test_the_benchmark_saves_its_figures(tmp_path):

@@ -43,17 +43,6 @@ RECIPES: dict[str, dict[str, Any]] = {
         "train_batch_size": 500,
         "eval_every_epochs": 2,
     },
-    "resnet20": {
-        **_SPRINT,
-        "model": "resnet",
-        "num_layers": 20,
-        "learning_rate": 0.02,
-        "warmup_steps": 50,
-        "train_epochs": 40,
-        "train_batch_size": 128,
-        "preprocessing": "crop_flip",
-        "eval_every_epochs": 4,
-    },
     # config/models.py names each ResNet's pretrained weights.
     "finetune": {
         "model": "resnet18",

@@ -78,6 +78,7 @@ setup(
             "pytest-timeout",
             "ruff",
             "mypy",
+            "setuptools>=70.1",  # .ci/run builds the wheel in this environment
             "ai-edge-litert",
             "onnxruntime",
             "moto[server]>=5",

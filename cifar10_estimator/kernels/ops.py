@@ -106,6 +106,26 @@ def conv(x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
     return _layer(x, _sliding("convolution", x, kernel.shape[0], stride, padding, kernel.shape[3]), kernel)
 
 
+def conv_transpose(x: Tensor, kernel: Tensor, stride: int) -> Tensor:
+    """The gradient of the SAME convolution by `kernel` with respect to its input, where x is its output's."""
+    shape = [x.shape[1] * stride, x.shape[2] * stride, kernel.shape[2]]
+
+    def backward(large: Tensor, kernel: Tensor, small: Tensor) -> Any:
+        source = _Input(large, [], [])._asdict()
+        return library().image_layer_grad(**source, kernel=[kernel], dz=small, moments=[], dy=[], **window._asdict())
+
+    @tf.custom_gradient
+    def transposed(x: Tensor, kernel: Tensor) -> tuple[Tensor, Any]:
+        def gradients(dy: Tensor) -> tuple[Tensor, Tensor]:
+            return _layer(dy, window, kernel), backward(dy, kernel, x).dkernel[0]
+
+        return backward(unread, kernel, x).dx, gradients
+
+    unread = tf.ensure_shape(tf.zeros([tf.shape(x)[0], *shape]), [x.shape[0], *shape])
+    window = _sliding("convolution", unread, kernel.shape[0], stride, None, x.shape[3])
+    return transposed(_once(x), kernel)
+
+
 def pool(kind: str, x: Tensor, size: int, stride: int, padding: int | None) -> Tensor:
     """`kind` is max_pool, or average_pool, which counts the padding as zeros."""
     return _layer(x, _sliding(kind, x, size, stride, padding, x.shape[3]))

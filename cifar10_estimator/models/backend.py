@@ -90,6 +90,19 @@ class Backend:
 
         return self.in_layout(convolve, x if keeps_size else self.pad(x, (size - 1) // 2))
 
+    def convolve_transposed(self, x: Tensor, kernel: Tensor, stride: int) -> Tensor:
+        channels, kernel = kernel.shape[3], tf.cast(tf.transpose(kernel, [0, 1, 3, 2]), x.dtype)
+        if self.own_kernels and kernels.fits(x):
+            return kernels.conv_transpose(x, kernel, stride)
+        sides = [x.shape[axis] * stride for axis in self.spatial_axes(x)]
+
+        def convolve(x: Tensor, layout: str) -> Tensor:
+            shape = [*sides, channels] if layout == "NHWC" else [channels, *sides]
+            y = tf.nn.conv2d_transpose(x, kernel, [tf.shape(x)[0], *shape], stride, "SAME", layout)
+            return tf.ensure_shape(y, [x.shape[0], *shape])
+
+        return self.in_layout(convolve, x)
+
     def max_pool(self, x: Tensor, size: int, stride: int, padding: int | None) -> Tensor:
         if self._has_kernel_for(x, size, size if padding is None else padding) and (padding or 0) < size:
             return kernels.pool("max_pool", x, size, stride, padding)

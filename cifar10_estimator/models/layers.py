@@ -189,15 +189,7 @@ class Layers:
     ) -> Tensor:
         """A transposed convolution, which makes the image `stride` times larger."""
         kernel = self._get(f"{name}/kernel", WeightSpec((size, size, self.channels(x), channels), init, Role.KERNEL))
-        kernel = tf.cast(tf.transpose(kernel, [0, 1, 3, 2]), x.dtype)
-        sides = [x.shape[axis] * stride for axis in self._backend.spatial_axes(x)]
-
-        def transposed(x: Tensor, layout: str) -> Tensor:
-            shape = [*sides, channels] if layout == "NHWC" else [channels, *sides]
-            y = tf.nn.conv2d_transpose(x, kernel, [tf.shape(x)[0], *shape], stride, "SAME", layout)
-            return tf.ensure_shape(y, [x.shape[0], *shape])
-
-        return self._backend.in_layout(transposed, x)
+        return self._backend.convolve_transposed(x, kernel, stride)
 
     @_layer(ChannelUse.MIX)
     def dense(self, name: str, x: Tensor, units: int, *, bias: bool = True, init: Initializer = HE) -> Tensor:

@@ -71,6 +71,28 @@ def test_convolutions_of_drawn_shapes_match_numpy(normal):
         )
 
 
+@pytest.mark.parametrize(("size", "stride"), [(4, 2), (3, 2), (5, 2), (3, 1), (5, 1), (4, 4), (2, 3), (1, 1)])
+@pytest.mark.parametrize(("shape", "filters"), [((3, 7, 5, 32), 1), ((5, 8, 8, 19), 19), ((1, 1, 1, 4), 40)])
+def test_transposed_convolution_and_its_gradients_match_numpy(normal, shape, filters, size, stride):
+    x, kernel = normal(*shape), normal(size, size, shape[3], filters)
+    images, rows, columns, _ = shape
+    cut, dy = max(0, size - stride) // 2, normal(images, rows * stride, columns * stride, filters)
+    padded = np.pad(dy.astype(np.float64), [(0, 0), (cut, size), (cut, size), (0, 0)])
+    y, dx, dkernel = np.zeros_like(padded), np.zeros(shape), np.zeros(kernel.shape)
+    for i, j in np.ndindex(size, size):
+        reached = np.s_[:, i : i + rows * stride : stride, j : j + columns * stride : stride]
+        y[reached] += x @ kernel[i, j].astype(np.float64)
+        dx += padded[reached] @ kernel[i, j].T
+        dkernel[i, j] = np.einsum("nhwc,nhwk->ck", x, padded[reached])
+    expected = [y[:, cut : cut + rows * stride, cut : cut + columns * stride], dx, dkernel]
+
+    transposed = functools.partial(Backend(own_kernels=True).convolve_transposed, stride=stride)
+    assert_close(with_gradients(transposed, [x, kernel], dy), expected)
+    any_batch = [tf.TensorSpec([None, *shape[1:]]), tf.TensorSpec(kernel.shape), tf.TensorSpec([None, *dy.shape[1:]])]
+    in_graph = tf.function(lambda x, kernel, dy: with_gradients(transposed, [x, kernel], dy), any_batch, False)
+    assert_close(in_graph(x, kernel, dy), expected)
+
+
 def own_norm(x, scale, offset, shortcut=None, relu=True):
     x, *moments = ops.moments(x)
     return ops.normalise(x, [scale, offset, *moments], 1e-3, shortcut, relu)

@@ -14,7 +14,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8)
     flags = parser.parse_args()
     commands = {
-        "ours": ["ours_inference.py", "--num-gpus=0", f"--eval-batch-size={BATCH}"],
+        "ours, the predict command": ["ours_predict.py", "--num-gpus=0", f"--eval-batch-size={BATCH}"],
+        "ours, the model alone": ["ours_inference.py", "--num-gpus=0", f"--eval-batch-size={BATCH}"],
         "Keras predict": ["peer_keras.py", "--predict"],
         "Keras predict, XLA": ["peer_keras.py", "--predict", "--compile"],
     }

@@ -38,7 +38,7 @@ class Turns:
         return self._left
 
 
-def _report(process: subprocess.Popen[str]) -> dict[str, Any]:
+def next_report(process: subprocess.Popen[str]) -> dict[str, Any]:
     assert process.stdout
     for line in process.stdout:
         if line.startswith(_MARK):
@@ -57,11 +57,11 @@ def race(commands: dict[str, list[str]], rounds: int, steps: int) -> dict[str, d
             command = [sys.executable, str(script), *flags]
             environment = {"TF_ENABLE_ONEDNN_OPTS": "1", **os.environ, "PYTHONPATH": str(script.parents[1])}
             processes[name] = subprocess.Popen(command, env=environment, text=True, **pipes)
-            results[name] = {"first_step_s": _report(processes[name])["first_ended"] - began, "rounds": []}
+            results[name] = {"first_step_s": next_report(processes[name])["first_ended"] - began, "rounds": []}
         for number in range(rounds):
             for name in list(processes)[:: -1 if number % 2 else 1]:
                 print(steps, file=processes[name].stdin, flush=True)
-                report = _report(processes[name])
+                report = next_report(processes[name])
                 results[name]["rounds"].append(statistics.mean(report["seconds"]))
                 results[name]["peak_memory_mb"] = report["memory"]
     finally:

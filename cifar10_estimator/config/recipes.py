@@ -43,6 +43,19 @@ RECIPES: dict[str, dict[str, Any]] = {
         "train_batch_size": 500,
         "eval_every_epochs": 2,
     },
+    # Without the erasing and at a rate of 0.02, it overfits.
+    "resnet20": {
+        **_SPRINT,
+        "model": "resnet",
+        "num_layers": 20,
+        "learning_rate": 0.035,
+        "warmup_steps": 50,
+        "train_epochs": 40,
+        "train_batch_size": 128,
+        "preprocessing": "crop_flip",
+        "random_erasing": 0.25,
+        "eval_every_epochs": 8,
+    },
     # config/models.py names each ResNet's pretrained weights.
     "finetune": {
         "model": "resnet18",

@@ -29,7 +29,7 @@ class Convolution {
   Convolution(const Layer& layer, const Workers& workers)
       : layer_(layer), depth_(Tiling::Depth(layer)), filters_(layer.out.channels),
         down_(Ceil(layer.out.rows, kTile)), across_(Ceil(layer.out.columns, kTile)), block_(TilesAtOnce()),
-        layout(layer, std::max<int64_t>(1, std::min(block_ / (down_ * across_), Ceil(layer.in.images, workers.parts))),
+        layout(layer, std::max<int64_t>(1, std::min(block_ / (down_ * across_), Ceil(layer.in.images, workers.threads))),
                (down_ * kTile - 1) * layer.stride + layer.size, (across_ * kTile - 1) * layer.stride + layer.size,
                Tiling::kDense),
         tiling_(layer, layout) {
@@ -56,7 +56,7 @@ class Convolution {
     };
     const int64_t panels = Ceil(depth_, kLanes);
     if (kPlanes * depth_ * filters_ < kWorthSharing) load({0, panels});
-    else workers.run([&](int part) { load(workers.Share(part, panels)); });
+    else workers.run(workers.threads, [&](int part) { load(workers.Share(part, panels)); });
   }
 
   bool GradientNeedsInput() const { return wants_kernel_gradient; }
@@ -128,7 +128,7 @@ class Convolution {
   }
 
  private:
-  static constexpr int64_t kWorthSharing = 1 << 18;  // floats; less is done before another thread wakes
+  static constexpr int64_t kWorthSharing = 1 << 15;  // floats
 
   // Narrow layers keep a block of tiles in cache; wide ones use each of the kernel's numbers more often.
   int64_t TilesAtOnce() const { return depth_ * filters_ > (kPlanes == 1 ? 9 : 4) * 64 * 64 ? 128 : 32; }

@@ -19,6 +19,17 @@ void EachGroup(Range images, int64_t size, Visit visit) {
   }
 }
 
+// One core is often a quarter slower than another. So each thread starts on a large part, and the small parts go to
+// those that finish first. A small part must have `least_pixels` of output, to be worth its own sums.
+std::vector<Range> Parts(const Layer& layer, int64_t group, int64_t least_pixels, const Workers& workers) {
+  const int64_t images = layer.in.images, small = images / (8 * workers.threads) / group * group;
+  const int small_parts = workers.threads > 1 && small * layer.out.Pixels() >= least_pixels ? 2 * workers.threads : 0;
+  std::vector<Range> parts;
+  for (int part = 0; part < workers.threads; ++part) parts.push_back(workers.Share(part, images - small_parts * small));
+  for (int part = 0; part < small_parts; ++part) parts.push_back({parts.back().end, parts.back().end + small});
+  return parts;
+}
+
 // Where each pixel stands alone, each row can count as an image, and so fit in cache.
 Layer InRows(Layer layer) {
   if (!layer.KeepsPixels()) return layer;
@@ -50,13 +61,26 @@ void WithPooling(const Layer& layer, Run run) {
   else run(Pooling<true, 0>(layer));
 }
 
+// Adds `count` arrays of `size` floats, which follow each other, to `sum`.
+void AddTo(float* sum, const float* arrays, int64_t count, int64_t size, const Workers& workers) {
+  workers.run(workers.threads, [=, &workers](int part) {
+    const Range own = workers.Share(part, size);
+    EachPanel(own.Size(), [=](int64_t i, auto lanes) {
+      Vec value = lanes.Load(sum + own.begin + i);
+      for (int64_t array = 0; array < count; ++array) value += lanes.Load(arrays + array * size + own.begin + i);
+      lanes.Store(sum + own.begin + i, value);
+    });
+  });
+}
+
 template <class Core>
 void RunForward(const Layer& layer, const Core& core, const Outputs& outputs, const Workers& workers) {
   const Activation activation(layer);
-  std::vector<Moments> moments(workers.parts, Moments(layer.out));
-  workers.run([&](int part) {
+  const std::vector<Range> parts = Parts(layer, core.layout.images, 1, workers);
+  std::vector<Moments> moments(parts.size(), Moments(layer.out));
+  workers.run(parts.size(), [&](int part) {
     const Canvas input(core.layout, Use::kInput, Core::kBorder);
-    EachGroup(workers.Share(part, layer.in.images), input.images, [&](Range images, Range next) {
+    EachGroup(parts[part], input.images, [&](Range images, Range next) {
       if (!layer.OnlyMeasures() || outputs.z != layer.x) {
         activation.Forward(images, input, outputs.y);
         Prefetch prefetch;
@@ -76,14 +100,16 @@ void RunBackward(const Layer& layer, const Core& core, const OutputGradients& gi
                  const Workers& workers) {
   const Activation activation(layer);
   const OutputGradient dz(layer.out, given);
-  std::vector<Activation::Sums> sums(workers.parts, Activation::Sums(layer.in.channels));
+  // Handing in a part's gradient of the kernel costs as much as some 70 pixels.
+  const std::vector<Range> parts = Parts(layer, core.layout.images, wanted.dkernel ? 512 : 1, workers);
+  std::vector<Activation::Sums> sums(parts.size(), Activation::Sums(layer.in.channels));
   const int64_t size = wanted.dkernel ? layer.KernelSize() : 0;
-  float* const other_parts = Scratch(Use::kOtherParts, (workers.parts - 1) * size);
-  workers.run([&](int part) {
+  float* const other_parts = Scratch(Use::kOtherParts, (parts.size() - 1) * size);
+  workers.run(parts.size(), [&](int part) {
     const Canvas input(core.layout, Use::kInput, Core::kBorder);
     std::optional<Canvas> dinput;
     if (wanted.ReachInput()) dinput.emplace(core.layout, Use::kInputGradient, 0);
-    const Range own = workers.Share(part, layer.in.images);
+    const Range own = parts[part];
     EachGroup(own, input.images, [&](Range images, Range next) {
       if (core.GradientNeedsInput()) activation.Forward(images, input, nullptr);
       Prefetch prefetch;
@@ -98,12 +124,7 @@ void RunBackward(const Layer& layer, const Core& core, const OutputGradients& gi
     else if (wanted.dkernel) core.TakeKernelGradient(part ? other_parts + (part - 1) * size : wanted.dkernel);
   });
   if (wanted.dscale) activation.NormGradients(sums, wanted);
-  for (int part = 1; part < workers.parts; ++part) {
-    const float* other = other_parts + (part - 1) * size;
-    EachPanel(size, [other, to = wanted.dkernel](int64_t i, auto lanes) {
-      lanes.Store(to + i, lanes.Load(to + i) + lanes.Load(other + i));
-    });
-  }
+  if (size && parts.size() > 1) AddTo(wanted.dkernel, other_parts, parts.size() - 1, size, workers);
 }
 
 }  // namespace
@@ -112,7 +133,7 @@ void Forward(const Layer& whole, const Outputs& outputs, const Workers& workers)
   const Layer layer = InRows(whole);
   auto run = [&](const auto& core) { RunForward(layer, core, outputs, workers); };
   if (layer.kind != Kind::kConvolution) return WithPooling(layer, run);
-  WithConvolution(layer, Ceil(layer.in.images, workers.parts), workers, [&](auto convolution) {
+  WithConvolution(layer, Ceil(layer.in.images, workers.threads), workers, [&](auto convolution) {
     convolution.LoadKernel(false, workers);
     run(convolution);
   });
@@ -123,7 +144,7 @@ void Backward(const Layer& whole, const OutputGradients& given, const InputGradi
   if (!wanted.ReachInput() && !wanted.dkernel) return;
   auto run = [&](const auto& core) { RunBackward(layer, core, given, wanted, workers); };
   if (layer.kind != Kind::kConvolution) return WithPooling(layer, run);
-  WithConvolution(layer, Ceil(layer.in.images, workers.parts), workers, [&](auto convolution) {
+  WithConvolution(layer, Ceil(layer.in.images, workers.threads), workers, [&](auto convolution) {
     convolution.wants_kernel_gradient = wanted.dkernel;
     if (wanted.ReachInput()) convolution.LoadKernel(true, workers);
     run(convolution);
@@ -135,7 +156,7 @@ void KernelGradients(const Layer& layer, const float* dz, float* dkernels, const
   const OutputGradient gradient(layer.out, {nullptr, nullptr, dz});
   WithConvolution(layer, 1, workers, [&](auto convolution) {
     convolution.wants_kernel_gradient = true;
-    workers.run([&](int part) {
+    workers.run(workers.threads, [&](int part) {
       const Canvas input(convolution.layout, Use::kInput, 0);
       EachGroup(workers.Share(part, layer.in.images), 1, [&](Range image, Range) {
         Prefetch none;

@@ -22,11 +22,12 @@ struct Range {
   int64_t Size() const { return end - begin; }
 };
 
-// Work is cut into a fixed number of parts, so sums never depend on thread timing.
+// run(parts, work) calls work(part) for each part, on whichever thread is free. Each part keeps sums of its own, so
+// that they never depend on the threads' timing.
 struct Workers {
-  int parts;
-  std::function<void(const std::function<void(int)>&)> run;
-  Range Share(int part, int64_t total) const { return {total * part / parts, total * (part + 1) / parts}; }
+  int threads;
+  std::function<void(int, const std::function<void(int)>&)> run;
+  Range Share(int part, int64_t total) const { return {total * part / threads, total * (part + 1) / threads}; }
 };
 
 // A pool that has more channels out than in gets zeros, half of them on each side.

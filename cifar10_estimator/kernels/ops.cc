@@ -1,6 +1,7 @@
 // Registers layer.h's functions as TensorFlow ops. An input that may be absent is a list.
 #include <sys/mman.h>
 
+#include "crew.h"
 #include "layer.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -61,16 +62,14 @@ class Call {
   }
 
   Workers WorkersFor(int64_t images) const {
-    const auto* threads = context_->device()->tensorflow_cpu_worker_threads();
-    const int parts = std::clamp<int64_t>(images, 1, threads->num_threads);
-    auto run = [=](const std::function<void(int)>& work) {
+    const auto* pool = context_->device()->tensorflow_cpu_worker_threads();
+    const int threads = std::clamp<int64_t>(images, 1, pool->num_threads);
+    auto run = [=](int parts, const std::function<void(int)>& work) {
       if (parts == 1) return work(0);
-      using Pool = tf::thread::ThreadPool;
-      threads->workers->ParallelFor(
-          parts, Pool::SchedulingParams(Pool::SchedulingStrategy::kFixedBlockSize, std::nullopt, 1),
-          [&](int64_t begin, int64_t end) { while (begin < end) work(begin++); });
+      static Crew& crew = *new Crew;
+      crew.Run(parts, threads, work);
     };
-    return {parts, run};
+    return {threads, run};
   }
 
  private:

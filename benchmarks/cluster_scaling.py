@@ -11,8 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-import cifar10_estimator as ce
-from benchmarks.turns import Turns, next_report
+from benchmarks.turns import next_report
 from cifar10_estimator.cluster.launcher import free_addresses
 
 BATCH = 128
@@ -26,14 +25,6 @@ CONTENDERS = {  # the roles in the cluster, and more flags
 }
 
 
-class TakeTurns(ce.Callback):
-    def on_start(self, run: ce.Run) -> None:
-        self._turns = Turns()
-
-    def after_steps(self, run: ce.Run, report: ce.StepReport) -> None:
-        self._turns()
-
-
 @contextlib.contextmanager
 def two_workers(roles: list[str], flags: list[str]) -> Iterator[list[subprocess.Popen[str]]]:
     """Each has a core of its own. A parameter server shares both."""
@@ -43,8 +34,8 @@ def two_workers(roles: list[str], flags: list[str]) -> Iterator[list[subprocess.
     with contextlib.ExitStack() as stack:
         scratch, tasks = stack.enter_context(tempfile.TemporaryDirectory()), []
         for cores, config in zip(["0", "1", "0,1"], configs):
-            command = ["taskset", "-c", cores, sys.executable, "main.py", *FLAGS, *flags]
-            command += [f"--job-dir={scratch}/{0 if roles else cores}", f"--callbacks={__spec__.name}:TakeTurns"]
+            command = ["taskset", "-c", cores, sys.executable, "-m", "benchmarks.ours_task", *FLAGS, *flags]
+            command.append(f"--job-dir={scratch}/{0 if roles else cores}")
             environment = {**os.environ, "TF_CONFIG": json.dumps(config)}
             tasks.append(stack.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes)))
             stack.callback(tasks[-1].kill)

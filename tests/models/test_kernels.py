@@ -71,6 +71,11 @@ def test_convolutions_of_drawn_shapes_match_numpy(normal):
         )
 
 
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2)])
+def test_a_batch_large_enough_for_uneven_parts_matches_numpy(normal, size, stride):
+    check_convolution(normal, (259, 16, 16, 8), 8, size, stride, 1)
+
+
 @pytest.mark.parametrize(("size", "stride"), [(4, 2), (3, 2), (5, 2), (3, 1), (5, 1), (4, 4), (2, 3), (1, 1)])
 @pytest.mark.parametrize(("shape", "filters"), [((3, 7, 5, 32), 1), ((5, 8, 8, 19), 19), ((1, 1, 1, 4), 40)])
 def test_transposed_convolution_and_its_gradients_match_numpy(normal, shape, filters, size, stride):
@@ -175,6 +180,20 @@ def test_layers_that_take_over_each_others_work_match_tensorflow_in_float64(norm
     assert_close(first, expected, 3e-5)
     assert_close(with_gradients(OWN_NETWORK, inputs, dy), expected, 3e-5)
     assert_close(in_graph(inputs), first, 0)
+
+
+def test_a_large_batch_gives_the_same_bits_whichever_thread_takes_a_part(normal):
+    def network(conv, norm, x, kernel, scale, offset):  # no ReLU: among so many values, rounding would flip some
+        return conv(norm(conv(x, kernel), scale, offset, relu=False), kernel)
+
+    inputs, dy = [normal(259, 16, 16, 8), normal(3, 3, 8, 8), normal(8), normal(8)], normal(259, 16, 16, 8)
+    own = functools.partial(network, functools.partial(ops.conv, stride=1, padding=1), own_norm)
+    plain = functools.partial(network, functools.partial(tf.nn.conv2d, strides=1, padding="SAME"), formula_norm)
+    in_graph = tf.function(lambda inputs: with_gradients(own, inputs, dy), autograph=False)
+    first = in_graph(inputs)
+    assert_close(first, with_gradients(plain, [value.astype(np.float64) for value in inputs], dy), 3e-5)
+    for _ in range(20):
+        assert_close(in_graph(inputs), first, 0)
 
 
 @pytest.mark.parametrize("size", [1, 3])

@@ -1,6 +1,6 @@
 """Records what a release does, for tests/formats/test_released.py to hold later releases to.
 
-    python -m tests.formats.record CHECKOUT_OF_THE_RELEASE tests/formats/v1
+    python -m tests.formats.record CHECKOUT_OF_THE_RELEASE tests/formats/ITS_COMMIT
 
 It uses only the release's command line and public names. Record each release once, into a new folder.
 """
@@ -11,6 +11,7 @@ import io
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,10 @@ JOBS = {
     "mixed": ["train", "--precision=mixed", "--optimizer=sgd", "--learning-rate=0.005"],
     "gan": ["gan", "--model=tests/formats/networks.py:PinnedGan", "--learning-rate=0.005"],
     "ray": ["ray", "--ps=2", "--sync", "--clip-gradient-norm=1", "--moving-average-decay=0.3", PRUNING],
+    # The first release had none of these.
+    "folder": ["train", "--data-dir={data}/folder", "--preprocessing=photo", "--image-size=32", "--mixup=0.2"],
+    "unsplit": ["train", "--data-dir={data}/unsplit", "--worker-transforms=tests/formats/additions.py:Smoothed"],
+    "keras": ["train", "--model=saved.keras"],
 }
 COMMANDS = ["train", "evaluate", "predict", "export", "convert", "benchmark", "gan", "launch", "ray", "gpu-check"]
 COMMANDS += ["gradients score", "gradients benchmark"]
@@ -44,11 +49,12 @@ PHOTO_PREPROCESSING = ("vgg", "inception")
 
 def words_of(job, data_dir, job_dir):
     command, *flags = JOBS[job]
-    return [command, *COMMON, *flags, f"--data-dir={data_dir}/raw", f"--job-dir={job_dir}"]
+    flags = [flag.format(data=data_dir) for flag in ("--data-dir={data}/raw", *flags)]
+    return [command, *COMMON, *flags, f"--job-dir={job_dir}"]
 
 
 def write_data(folder):
-    """The same 24 images as raw records and as PNG ones."""
+    """The same 24 images as raw records and as PNG ones, and others in a folder and in records with no subsets."""
     import tensorflow as tf
     from PIL import Image
 
@@ -65,6 +71,12 @@ def write_data(folder):
                     feature = {name: {"bytes_list": {"value": [content]}}}
                     feature["label"] = {"int64_list": {"value": [number % 10]}}
                     writer.write(tf.train.Example(features={"feature": feature}).SerializeToString())
+    (folder / "unsplit").mkdir()
+    shutil.copy(folder / "raw/train.tfrecords", folder / "unsplit")
+    for number in range(100):  # as BMP files, whose bytes no version of a compressor can change
+        (parent := folder / "folder" / "abcdefghij"[number % 10]).mkdir(parents=True, exist_ok=True)
+        pixels = rng.randint(0, 256, (5, 6, 3)).repeat(8, 0).repeat(8, 1)
+        Image.fromarray(pixels.astype(np.uint8)).save(parent / f"{number:02}.bmp")
 
 
 def batch_digests(data_dir):
@@ -134,10 +146,14 @@ def record(release, target):
         write_data(home / "data")
         surface["batches"] = batch_digests(home / "data")
         surface["flags"] = {name: flags_in(_run(release, [*name.split(), "--help"], home)) for name in COMMANDS}
+        runpy.run_path(str(home / "tests/formats/additions.py"))["keras_model"]().save(home / "saved.keras")
+        _run(release, ["convert", "--dataset=folder", "--source=data/folder", "--image-size=8", "--data-dir=out"], home)
+        shutil.copytree(home / "out", target / "converted", ignore=shutil.ignore_patterns(".*"))
+        (target / "converted/manifest.json").write_text((home / "out/manifest.json").read_text().replace(f"{home}/", ""))
         for job in JOBS:
             _run(release, words_of(job, "data", job), home)
             (target / job).mkdir()
-            for path in (home / job).glob("model.ckpt-*"):
+            for path in [*(home / job).glob("model.ckpt-*"), *(home / job).glob("*.keras")]:
                 shutil.copy(path, target / job)
             (target / job / "config.json").write_text((home / job / "config.json").read_text().replace(f"{home}/", ""))
             result = json.loads((home / job / "result.json").read_text())

@@ -12,8 +12,9 @@ from cifar10_estimator.compat import tf
 from tests.formats import record
 from tests.helpers import MAIN, ROOT, command, result_of
 
-V1 = ROOT / "tests/formats/v1"
-SURFACE = json.loads((V1 / "surface.json").read_text())
+V1, SECOND = RELEASES = ROOT / "tests/formats/v1", ROOT / "tests/formats/c4704b1"
+SURFACES = [json.loads((release / "surface.json").read_text()) for release in RELEASES]
+RECORDED = [release / job for release in RELEASES for job in record.JOBS if (release / job).is_dir()]
 
 
 @pytest.fixture(scope="module")
@@ -38,37 +39,45 @@ def run(job, data, job_dir):
         pytest.skip("needs the ray extra")
 
 
-def assert_same_tags(job, job_dir):
-    released = json.loads((V1 / job / "expected.json").read_text())["tags"]
-    assert record.summary_tags(job_dir) == released | {".": sorted(released["."] + ["accuracy"] * (job != "gan"))}
+def assert_same_tags(recorded, job_dir):
+    released = json.loads((recorded / "expected.json").read_text())["tags"]
+    added = ["accuracy"] * (recorded.parent == V1 and recorded.name != "gan")
+    assert record.summary_tags(job_dir) == released | {".": sorted(released["."] + added)}
 
 
-def assert_reached(job, job_dir, step):
-    actual, expected = checkpoint(job_dir, step), checkpoint(V1 / job, step)
+def assert_reached(recorded, job_dir, step):
+    actual, expected = checkpoint(job_dir, step), checkpoint(recorded, step)
     assert {n: (v.shape, v.dtype) for n, v in actual.items()} == {n: (v.shape, v.dtype) for n, v in expected.items()}
     for name, value in expected.items():
         # Batch statistics of float16 activations carry float16's rounding.
-        tolerance = 1e-3 if job == "mixed" and "/moving_" in name else 1e-5
+        tolerance = 1e-3 if recorded.name == "mixed" and "/moving_" in name else 1e-5
         np.testing.assert_allclose(actual[name], value, rtol=0, atol=tolerance, err_msg=name)
 
 
-@pytest.mark.parametrize("job", [pytest.param(job, marks=[pytest.mark.slow] * (job == "ray")) for job in record.JOBS])
-def test_a_released_job_resumes_to_the_released_weights(job, data, tmp_path, monkeypatch, capfd):
+@pytest.mark.parametrize(
+    "recorded",
+    [pytest.param(each, marks=[pytest.mark.slow] * (each.name == "ray")) for each in RECORDED],
+    ids=lambda each: f"{each.parent.name}-{each.name}",
+)
+def test_a_released_job_resumes_to_the_released_weights(recorded, data, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(ROOT)
-    job_dir = shutil.copytree(V1 / job, tmp_path / job, ignore=shutil.ignore_patterns(f"*-{record.LAST_STEP}.*"))
+    job = recorded.name
+    job_dir = shutil.copytree(recorded, tmp_path / job, ignore=shutil.ignore_patterns(f"*-{record.LAST_STEP}.*"))
     run(job, data, job_dir)
     assert f"Resuming from step {record.SAVED_STEP}." in capfd.readouterr().err
-    assert_reached(job, job_dir, record.LAST_STEP)
+    assert_reached(recorded, job_dir, record.LAST_STEP)
     saved, last = (checkpoint(job_dir, step) for step in (record.SAVED_STEP, record.LAST_STEP))
     assert min(np.abs(last[name] - saved[name]).max() for name in last if name.endswith("/kernel")) > 3e-5
 
-    expected, result = json.loads((V1 / job / "expected.json").read_text()), result_of(job_dir)
-    assert_same_tags(job, job_dir)
+    expected, result = json.loads((recorded / "expected.json").read_text()), result_of(job_dir)
+    assert_same_tags(recorded, job_dir)
     assert set(expected["result"]) - {"gradient_noise_scale", "suggested_batch_size"} <= set(result)
     assert result.get("loss", 0) == pytest.approx(expected["loss"] or 0, rel=1e-3 if job == "mixed" else 1e-5)
-    before, now = (json.loads((folder / "config.json").read_text()) for folder in (V1 / job, job_dir))
-    moved = {"job_dir": str(job_dir), "data_dir": str(data / "raw")}
-    del now["history"], now["data"]["fingerprints"]
+    before, now = (json.loads((folder / "config.json").read_text()) for folder in (recorded, job_dir))
+    moved = {"job_dir": str(job_dir), "data_dir": str(data / before["config"]["data_dir"].removeprefix("data/"))}
+    now["history"] = {name: now["history"][name] for name in before.get("history", ())}
+    if recorded.parent == V1:
+        del now["history"], now["data"]["fingerprints"]
     if "airplane" in before["data"]["class_names"]:  # these records are not CIFAR-10, and no longer get its names
         before["data"]["class_names"] = list("0123456789")
     assert now == before | {"config": now["config"] | before["config"] | moved}
@@ -78,16 +87,16 @@ def test_a_released_job_resumes_to_the_released_weights(job, data, tmp_path, mon
 def test_a_new_run_gives_the_released_weights(job, data, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     run(job, data, tmp_path)
-    assert_reached(job, tmp_path, record.LAST_STEP)
+    assert_reached(V1 / job, tmp_path, record.LAST_STEP)
 
 
 def test_a_seed_and_a_step_give_the_released_batch(data):
-    assert record.batch_digests(data) == SURFACE["batches"]
+    assert [record.batch_digests(data)] * len(SURFACES) == [surface["batches"] for surface in SURFACES]
 
 
 def test_public_functions_keep_their_parameters():
     now = record.public_signatures()
-    for name, released in SURFACE["signatures"].items():
+    for name, released in (item for surface in SURFACES for item in surface["signatures"].items()):
         # A Config takes keywords only, so their order is free.
         kept = sorted(now[name], key=[*released, *now[name]].index) if name == "Config" else now[name]
         assert kept[: len(released)] == released, name
@@ -98,4 +107,5 @@ def test_public_functions_keep_their_parameters():
 def test_commands_keep_their_flags(name, capsys):
     with pytest.raises(SystemExit):
         command(*name.split(), "--help")
-    assert SURFACE["flags"][name] and set(SURFACE["flags"][name]) <= set(record.flags_in(capsys.readouterr().out))
+    now = set(record.flags_in(capsys.readouterr().out))
+    assert all(surface["flags"][name] and set(surface["flags"][name]) <= now for surface in SURFACES)

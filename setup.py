@@ -64,13 +64,14 @@ setup(
     ],
     extras_require={
         "gpu": [f"tensorflow[and-cuda]{TENSORFLOW}"],
-        "gcs": ["gcsfs>=2026.9"],
+        "gcs": ["gcsfs>=2026.12"],  # earlier ones never time out
         "s3": ["s3fs>=2026.9"],
-        "onnx": ["tf2onnx>=1.17"],
+        "onnx": ["tf2onnx>=1.17", "onnxruntime>=1.17"],
         "parquet": ["pyarrow>=15"],
         "pretrained": ["huggingface_hub>=0.30", "safetensors>=0.4"],
         "profile": ["xprof"],
         "ray": ["ray>=2.40"],
+        "serve": ["flask>=3", "waitress>=3.0.1"],
         "tf1": [f"tf-keras{TENSORFLOW}", "tf-slim>=1.1"],
         "dev": [
             "pytest>=8",
@@ -80,7 +81,6 @@ setup(
             "mypy",
             "setuptools>=70.1",  # .ci/run builds the wheel in this environment
             "ai-edge-litert",
-            "onnxruntime",
             "moto[server]>=5",
             "gcp-storage-emulator",
             PTXAS,

@@ -42,7 +42,8 @@ def explained(error: OSError) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    lines = str(getattr(error, "message", error)).strip().splitlines()
+    """Of its cause, where Keras has put that in bold below the name of each layer that it came through."""
+    lines = str(getattr(error, "message", error)).rpartition("\x1b[1m")[2].partition("\x1b[0m")[0].strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 

@@ -1,31 +1,32 @@
-"""Serves an export on this machine: python examples/serve.py EXPORT PORT. Post a JPEG or PNG file to it."""
+"""Serves an export on this machine: python examples/serve.py EXPORT PORT. Post a JPEG or PNG file to it.
+
+It needs TensorFlow, Flask and Waitress, which `pip install '.[serve]'` installs.
+"""
 
 import json
 import sys
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import flask
 import tensorflow as tf
+import waitress
 
 model = tf.saved_model.load(sys.argv[1])
 names = json.loads(Path(sys.argv[1], "assets.extra/class_names.json").read_text())
+app = flask.Flask(__name__)
 
 
-class Classify(BaseHTTPRequestHandler):
-    def do_POST(self):
-        file = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        try:
-            found = model.signatures["serving_bytes"](image_bytes=tf.constant([file]))
-        except tf.errors.OpError:
-            self.send_error(400, "Post a JPEG or PNG file")
-            return
-        best = int(found["classes"][0])
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(
-            json.dumps({"label": names[best], "probability": float(found["probabilities"][0, best])}).encode()
-        )
+@app.post("/")
+@app.post("/<path:_>")
+def classify(_=None):
+    try:
+        found = model.signatures["serving_bytes"](image_bytes=tf.constant([flask.request.get_data()]))
+    except tf.errors.OpError:
+        return {"error": "Post a whole JPEG or PNG file of at most 64 million pixels."}, 400
+    best = int(found["classes"][0])
+    return {"label": names[best], "probability": float(found["probabilities"][0, best])}
 
 
-HTTPServer(("127.0.0.1", int(sys.argv[2])), Classify).serve_forever()
+# Waitress reads each request whole before a thread takes it, so a slow or idle client holds up no other.
+limits = {"connection_limit": 500, "channel_timeout": 30, "max_request_body_size": 2**26}
+waitress.serve(app, host="127.0.0.1", port=int(sys.argv[2]), threads=4, asyncore_use_poll=True, **limits)

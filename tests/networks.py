@@ -86,3 +86,35 @@ class SmoothPlain(Network):
         x = tf.tanh(net.conv("conv1", x, 8, 5, stride=2, bias=True))
         x = tf.tanh(net.conv("conv2", net.average_pool(x), 8, bias=True))
         return net.dense("logits", net.flatten(net.conv("conv3", x, 4, 2, stride=2)), self.num_classes) / 8
+
+
+class Pooled(Network):
+    """Padded max pools, of numbers that are negative and of some that are not."""
+
+    def logits(self, net, x):
+        x = net.max_pool(net.norm("norm1", net.conv("conv1", x, 8, 7, 2), relu=True), 3, 2, padding=1)
+        x = net.max_pool(net.conv("conv2", x, 8) - 2, 3, 2, padding=1)
+        return net.dense("logits", net.global_pool(net.conv("conv3", x, 8)), self.num_classes)
+
+
+class Strided(Network):
+    def logits(self, net, x):
+        x = tf.tanh(net.conv("conv2", tf.tanh(net.conv("conv1", x, 5, 1, 2)), 7, 1, 2))
+        return net.dense("logits", net.flatten(net.conv("conv3", x, 4, 1, 2)), self.num_classes)
+
+
+class Failing(Linear):
+    """The tower that gets three examples fails in its sixth step."""
+
+    calls = 0
+
+    def count(self):
+        self.calls += 1
+        if self.calls > 5:
+            raise ValueError("the first tower fails")
+
+    def logits(self, net, x):
+        with tf.control_dependencies(
+            [tf.numpy_function(self.count, [], [])] if net.training and x.shape[0] == 3 else []
+        ):
+            return super().logits(net, tf.identity(x))

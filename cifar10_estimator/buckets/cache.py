@@ -42,7 +42,8 @@ def _download(store: Store, missing: dict[str, Stored], target: Path) -> None:
     def download(name: str) -> None:
         with replacing(target / name) as scratch:
             store.download(name, scratch)
-            if scratch.stat().st_size != missing[name].size:
+            # An object that is stored compressed may arrive unpacked, so another size alone proves nothing.
+            if scratch.stat().st_size != missing[name].size and store.list(name).get(name) != missing[name]:
                 raise UserError(f"{store.url_of(name)} changed while it was downloaded; run the command again.")
         arrived.append(missing[name].size)
         if status.due():

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from cifar10_estimator.errors import Interrupted, UserError, did_you_mean, explained
+from cifar10_estimator.training.signals import stop
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ def _dispatch(words: list[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    stop.may_end_process = argv is None
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:

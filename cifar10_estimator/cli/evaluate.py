@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 
 _USAGE = """usage: cifar10-estimator evaluate --job-dir=JOB [flags]
 
-Prints a checkpoint's accuracy, loss, figures by class and worst mistakes as JSON, and pictures those mistakes."""
+Prints a checkpoint's accuracy, loss, figures by class and worst mistakes as JSON, and pictures those mistakes.
+--data-dir may name other labelled images. All of them are scored, or only their test set if they have one."""
 _OPTIONS = [
     subset_option("eval"),
     option("mistakes", str, "", "The PNG file for the worst mistakes; JOB/mistakes-SUBSET.png if unset."),
@@ -39,10 +40,13 @@ def run(words: list[str]) -> None:
     from cifar10_estimator.jobs import storage
     from cifar10_estimator.tools import evaluation
 
-    examples, names = trained.subset(subset), trained.data.class_names
+    unseen = trained.to_score(subset)
+    unseen.announce()
+    examples, names = unseen.examples, trained.data.class_names
     outcomes = evaluation.outcomes_of((each["logits"] for each in trained.predictions(examples)), examples.labels)
     summary = evaluation.summary(outcomes, examples, names)
     _show_classes(summary["classes"])
+    logger.info(f"The accuracy is {summary['accuracy']:.2%}, on {len(examples):,} images of {trained.config.data_dir}.")
     sheet = Path(given).expanduser() if given else trained.folder / f"mistakes-{subset}.png"
     elsewhere = "--mistakes=FILE pictures the worst mistakes elsewhere."
     try:
@@ -58,4 +62,4 @@ def run(words: list[str]) -> None:
             storage.upload(trained.folder)
     except BucketError as error:  # the right to read is enough for the figures
         logger.warning(f"{error} {elsewhere}")
-    print(json.dumps({"subset": subset, "global_step": trained.step, **summary}))
+    print(json.dumps({"subset": subset, "global_step": trained.step, **summary, **unseen.to_json()}))

@@ -108,12 +108,13 @@ def run(words: list[str]) -> None:
 
     # All that a report needs is checked first.
     models = _contenders(trained, options["baseline"]) if options["report"] or options["baseline"] else {}
-    examples = trained.subset(subset_of(parsed)) if models else None
+    unseen = trained.to_score(subset_of(parsed), models.get("dense")) if models else None
     exported = trained.export(kind, quantize, output)
     storage.upload(trained.folder)
     logger.info(f"Exported step {trained.step:,} to {exported}.")
-    if examples is None:
+    if unseen is None:
         return
+    unseen.announce()
     from cifar10_estimator.export.report import compare
     from cifar10_estimator.export.zeros import count_zeros
 
@@ -122,10 +123,11 @@ def run(words: list[str]) -> None:
         for name, each in models.items():
             path = exported if each is trained else each.export(kind, quantize, Path(scratch, name))
             exports[name] = path, count_zeros(each.model, each.exported_weights(), each.config.pruning_hparams, path)
-        compared = compare(exports, examples)
+        compared = compare(exports, unseen.examples)
     figures, layers = compared.figures, compared.layers[_title(trained)]
     _print_report(figures, layers)
     report = {"format": kind, "quantize": options["quantize"], "subset": subset_of(parsed), **figures, "layers": layers}
+    report |= {"examples": len(unseen.examples), **unseen.to_json()}
     if not trained.is_original:
         write_json(trained.folder / "report.json", report)
         storage.upload(trained.folder)

@@ -55,7 +55,7 @@ def _train(config: Config, cluster: Cluster, devices: Devices, target: str, join
     shared = {flag_name(n): str(value) for n, value in dataclasses.asdict(config).items() if n not in per_worker}
     shared |= {
         "--precision": devices.backend.dtype.name,
-        "The number of training examples": str(len(dataset.subsets[config.train_subset])),
+        "The number of training examples": str(len(dataset.given["train"])),
     }
     own = {"batch_size": config.train_batch_size, "seed": config.seed, "shared": shared}
     own |= {"step": alone.history.step, "history": alone.history.to_json()} if is_chief else {}

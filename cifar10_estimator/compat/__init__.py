@@ -125,6 +125,15 @@ class OneProcessConfig(RunConfig):
         return self._target
 
 
+def cpu_session(plain: bool = False) -> Any:
+    """On the default graph. A `plain` one skips the optimisers, which cost more than they gain on a few runs."""
+    config = v1.ConfigProto(device_count={"GPU": 0})
+    if plain:
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+    return v1.Session(config=config)
+
+
 def set_default_device(estimator: Estimator, placement: Any) -> None:
     """A device, or a function from an op to one, for training ops that name none.
 
@@ -158,11 +167,6 @@ def passes_gradient(op: Any) -> bool:
         return importlib.import_module("tensorflow.python.framework.ops").get_gradient_function(op) is not None
     except LookupError:  # a function's call, whose gradient is made when it is needed
         return True
-
-
-def nccl_sum(tensors: list[Tensor]) -> list[Tensor]:
-    """The sum on each tensor's own GPU. All results must be run together."""
-    return importlib.import_module("tensorflow.python.ops.nccl_ops").all_sum(tensors)
 
 
 def saving_listeners(hook: Any) -> list[Any]:

@@ -42,6 +42,10 @@ def own_weights(layer: Any) -> list[Any]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
+def augments_images(layer: Any) -> bool:
+    return any(kind.__name__ == "BaseImagePreprocessingLayer" for kind in type(layer).__mro__)
+
+
 def seed_states(layers: list[Any]) -> list[Any]:
     """The last is that of the random ops that name no generator."""
     with tf.device("/device:CPU:0"):

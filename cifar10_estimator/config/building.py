@@ -1,8 +1,13 @@
 """The one way to a checked Config: defaults by model and by recipe, then what the user gave."""
 
+import contextlib
+import json
 import os
+from pathlib import Path
 from typing import Any
 
+from cifar10_estimator.buckets import is_bucket
+from cifar10_estimator.buckets.store import Store
 from cifar10_estimator.config.choices import Schedule, VariableStrategy
 from cifar10_estimator.config.fields import Trait
 from cifar10_estimator.config.hparams import read_hparams
@@ -11,6 +16,7 @@ from cifar10_estimator.config.parsing import parse_settings
 from cifar10_estimator.config.recipes import RECIPES
 from cifar10_estimator.config.schema import FIELDS, Config, settings_with
 from cifar10_estimator.errors import UserError, did_you_mean
+from cifar10_estimator.files import read_text
 
 
 def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
@@ -74,6 +80,18 @@ def _check(config: Config) -> None:
     config.profile_range  # noqa: B018 (raises if malformed)
 
 
+def _began_at_usual_rate(job_dir: str) -> bool:
+    """Earlier releases gave a saved Keras model no rate of its own, and their jobs go on as they began."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # it is named when the job is opened
+        text = (
+            Store(job_dir).read("config.json")
+            if is_bucket(job_dir)
+            else read_text(Path(job_dir, "config.json").expanduser())
+        )
+        return json.loads(text or "")["config"]["learning_rate"] == Config.learning_rate
+    return False
+
+
 def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
     """Later layers win: built-in defaults, the model's, the recipe's, `hparams`, then the settings."""
     settings = dict(settings)
@@ -88,6 +106,8 @@ def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
     if hparams.get("decay_steps") and "lr_schedule" not in hparams:
         recipe["lr_schedule"] = Schedule.EXPONENTIAL  # old hparams strings name its steps, never the schedule
     defaults = dict(record.defaults)
+    if model.endswith(KERAS_FILE) and "learning_rate" not in given and _began_at_usual_rate(given.get("job_dir", "")):
+        del defaults["learning_rate"]
     if record.batch_per_tower:
         defaults["train_batch_size"] = record.batch_per_tower * max(1, given.get("num_gpus", Config.num_gpus))
     merged = parse_settings(_merge(defaults, recipe, given, {"model": model}))

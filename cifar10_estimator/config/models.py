@@ -158,5 +158,6 @@ def model_record(name: str, gan: bool = False) -> ModelRecord:
     """A built-in model's record, or a plain one for any other."""
     if name.startswith(KERAS_APPLICATION):
         return ModelRecord(name, _APPLICATION_DEFAULTS, image_shape=(224, 224, 3), examples=64)
-    is_gan = gan and not name.endswith(KERAS_FILE)
-    return MODELS.get(name) or ModelRecord(name, GAN_DEFAULTS if is_gan else {}, is_gan=is_gan)
+    if name.endswith(KERAS_FILE):
+        return ModelRecord(name, {"learning_rate": 1e-3})
+    return MODELS.get(name) or ModelRecord(name, GAN_DEFAULTS if gan else {}, is_gan=gan)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from cifar10_estimator.config.choices import AUTO, Subset
 from cifar10_estimator.config.models import ModelRecord, model_record
 from cifar10_estimator.config.schema import DataSettings
 from cifar10_estimator.config.tables import AUGMENTATIONS, look_up
-from cifar10_estimator.data import augment, record_folder, splits
+from cifar10_estimator.data import augment, record_folder
 from cifar10_estimator.data.augment import Augmentation
+from cifar10_estimator.data.copies import Listing, warn_of_copies
 from cifar10_estimator.data.examples import Examples, from_arrays, joined
 from cifar10_estimator.data.features import MOST_CLASSES, FeatureNames
 from cifar10_estimator.data.image_folder import ImageFolder, holds_images
@@ -23,6 +25,7 @@ from cifar10_estimator.data.record_files import RecordFiles
 from cifar10_estimator.data.records import REMAKE
 from cifar10_estimator.data.sources import convert
 from cifar10_estimator.data.sources.source import AS_THEY_ARE, LARGEST_KEPT_SIDE
+from cifar10_estimator.data.splits import HELD_OUT, Division, Draw, divide, name_lacking_classes
 from cifar10_estimator.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -43,18 +46,77 @@ class DataSpec:
 class DataSet:
     spec: DataSpec
     augmentation: Augmentation
-    subsets: dict[str, Examples]  # on disk; `load` brings a small one into memory
+    given: dict[str, Examples]  # the subsets that the user made
     cache_bytes: int = 0
-    stratified: bool = True  # as in `splits.hold_out`
-    is_image_folder: bool = False
-    _loaded: dict[str, Examples] = field(default_factory=dict)
+    folder: Path | None = None  # if it is one of image files
+    unreadable: Sequence[str] = ()  # the ids of those in `given` that no subset gets
+    # These are set by `drawn`.
+    draw: Draw = Draw.BY_CONTENT
+    division: Division | None = None  # of the given training examples
+    subsets: dict[str, Examples] = field(default_factory=dict)  # on disk; `load` brings a small one into memory
+    _loaded: dict[str, Examples] = field(default_factory=dict, init=False)
+
+    def in_memory(self, examples: Examples) -> Examples:
+        """If they are few enough."""
+        is_small = len(examples) * math.prod(self.spec.shape) <= self.cache_bytes
+        return examples.cached(self.spec.shape) if is_small else examples
 
     def load(self, subset: str) -> Examples:
         if subset not in self._loaded:
-            examples = self.subsets[subset]
-            is_small = len(examples) * math.prod(self.spec.shape) <= self.cache_bytes
-            self._loaded[subset] = examples.cached(self.spec.shape) if is_small else examples
+            self._loaded[subset] = self.in_memory(self.subsets[subset])
         return self._loaded[subset]
+
+    @property
+    def to_hold_out(self) -> list[str]:
+        """Records without a test set are tested on their validation set."""
+        return [name for name in HELD_OUT if name not in self.given and (self.folder or name == Subset.VALIDATION)]
+
+    def readable(self, examples: Examples) -> Examples:
+        return examples.select(np.flatnonzero(~np.isin(examples.ids, self.unreadable))) if self.unreadable else examples
+
+    def drawn(self, draw: Draw) -> "DataSet":
+        """With every subset. It reads no image."""
+        if Subset.TRAIN not in self.given:
+            raise UserError(f"{self.folder} has no training images; choose another --subset.")
+        subsets, pool, division = dict(self.given), self.given[Subset.TRAIN], None
+        if wanted := self.to_hold_out:
+            division = divide(pool.labels, pool.digests, wanted, draw)
+            subsets |= {name: pool.select(np.flatnonzero(division.subsets == name)) for name in ("train", *wanted)}
+        subsets = {name: self.readable(examples) for name, examples in subsets.items()}
+        for name in (name for name, examples in subsets.items() if not len(examples)):
+            raise UserError(f"No {name} image could be read; replace the files named above.")
+        subsets.setdefault("eval", subsets["validation"])
+        subsets[Subset.TRAIN_AND_VALIDATION] = joined(subsets["train"], subsets["validation"])
+        return replace(self, draw=draw, division=division, subsets=subsets)
+
+    def relabelled(self, names: tuple[str, ...]) -> "DataSet":
+        """Undrawn, with labels that count in `names`, and without the examples of any other class."""
+        numbers = class_numbers(self.spec.class_names, names)
+        if numbers.tolist() == list(range(len(names))):
+            return replace(self, spec=replace(self.spec, class_names=names))
+        renumbered = {name: replace(own, labels=numbers[own.labels]) for name, own in self.given.items()}
+        given = {name: own.select(np.flatnonzero(own.labels >= 0)) for name, own in renumbered.items()}
+        return replace(self, spec=replace(self.spec, class_names=names), given=given, subsets={})
+
+    def listing(self, subsets: Mapping[str, Examples]) -> Listing | None:
+        """None for random images."""
+        own = {name: subsets[name] for name in SUBSETS if name in subsets}
+        if own.get("eval") is own.get("validation"):
+            own.pop("eval", None)
+        columns = {
+            name: (each.all_ids, each.labels, each.digests) for name, each in own.items() if each.digests is not None
+        }
+        return Listing.of(columns, self.spec.class_names) if columns else None
+
+
+def class_numbers(own: Sequence[str], others: Sequence[str]) -> np.ndarray:
+    """Where each class is among `others`, or -1. Classes that are only numbered agree with as many named ones."""
+    is_numbered, are_others = (all(name.isdecimal() for name in names) for names in (own, others))
+    agree = len(own) == len(others) and is_numbered != are_others and not set(own) & set(others)
+    if agree or tuple(own) == tuple(others):  # ImageNet has two classes of one name
+        return np.arange(len(own), dtype=np.int32)
+    numbers = {name: number for number, name in enumerate(others)}
+    return np.array([numbers.get(name, -1) for name in own], np.int32)
 
 
 def _resizes(augmentation: Augmentation | None) -> bool:
@@ -106,16 +168,20 @@ Opened = tuple[DataSpec, Augmentation | None, dict[str, Examples]]  # None if ne
 _CENTRAL_FRACTION = 224 / 256
 
 
-def _open_images(settings: DataSettings, chosen: Augmentation | None) -> Opened:
+def _open_images(
+    folder: ImageFolder, settings: DataSettings, chosen: Augmentation | None, like: DataSpec | None
+) -> Opened:
     if settings.labels_offset:
         raise UserError(f"--labels-offset is for records, and {settings.data_dir} holds image files; set it to 0.")
-    folder = ImageFolder(Path(settings.data_dir))
-    shape, chosen = _resized_layout(settings, folder.stored_shapes, chosen, are_whole_files=True)
-    fraction = _CENTRAL_FRACTION if _resizes(chosen) else 1.0
+    if like:
+        shape, fraction = like.shape, like.crop_fraction
+    else:
+        shape, chosen = _resized_layout(settings, folder.stored_shapes, chosen, are_whole_files=True)
+        fraction = _CENTRAL_FRACTION if _resizes(chosen) else 1.0
     return DataSpec(shape, folder.class_names, fraction), chosen, folder.subsets(shape, fraction)
 
 
-def _open_records(settings: DataSettings, chosen: Augmentation | None) -> Opened:
+def _open_records(settings: DataSettings, chosen: Augmentation | None, like: DataSpec | None) -> Opened:
     root, manifest, files = _find_files(settings)
     train, raw, usual = files["train"], {}, manifest.shape if manifest else given_shape(settings)
     for subset in sorted(files, key="train".__ne__):  # the others are taken to be like the training records
@@ -127,6 +193,9 @@ def _open_records(settings: DataSettings, chosen: Augmentation | None) -> Opened
     is_resized = train.encoded or len(stored) > 1 or has_other_size or chosen is augment.photo
     are_whole = bool(manifest and manifest.shape == AS_THEY_ARE)
     shape, chosen = _resized_layout(settings, stored, chosen, are_whole) if is_resized else (stored.pop(), chosen)
+    fraction = _CENTRAL_FRACTION if is_resized and _resizes(chosen) else 1.0
+    if like and (is_resized or like.crop_fraction < 1):
+        shape, fraction = like.shape, like.crop_fraction
     first_raw = next(iter(raw), None)
     planar = bool(manifest or not first_raw or files[first_raw].is_planar(raw[first_raw], settings.byte_order))
 
@@ -143,7 +212,6 @@ def _open_records(settings: DataSettings, chosen: Augmentation | None) -> Opened
             f"{root} has {len(names):,} classes, and from 2 to {MOST_CLASSES:,} are needed; check its labels, "
             "--label-feature and --labels-offset."
         )
-    fraction = _CENTRAL_FRACTION if is_resized and _resizes(chosen) else 1.0
     subsets = {
         subset: found.examples(found.checked_labels(offset, names), shape, fraction, raw.get(subset), planar)
         for subset, found in files.items()
@@ -170,14 +238,13 @@ def _synthetic(model: ModelRecord, side: int | None) -> DataSet:
         subset: from_arrays(rng.integers(0, 256, (size, *shape), np.uint8), rng.integers(0, classes, size))
         for subset, size in zip(SUBSETS, (count, count // 8, count // 8))
     }
-    subsets[Subset.TRAIN_AND_VALIDATION] = joined(subsets["train"], subsets["validation"])
     return DataSet(DataSpec(shape, tuple(map(str, range(classes)))), augment.unchanged, subsets)
 
 
-def open_dataset(settings: DataSettings, model: str = "", stratified: bool = True) -> DataSet:
-    """Checks every record now, so that a fault shows before training and not hours into it.
+def read_dataset(settings: DataSettings, model: str = "", like: DataSpec | None = None) -> DataSet:
+    """Checks every record now, so that a fault shows before training and not hours into it. It draws no subset.
 
-    Synthetic images get the shape that `model` was made for. `stratified` is as in `splits.hold_out`.
+    Synthetic images get the shape that `model` was made for. Give `like` where the images are for a trained model.
     """
     if settings.synthetic:
         return _synthetic(model_record(model), settings.image_size)
@@ -185,32 +252,40 @@ def open_dataset(settings: DataSettings, model: str = "", stratified: bool = Tru
         settings = replace(settings, data_dir=str(local_copy(settings.data_dir, settings.bucket_cache_gb)))
     name, data_dir = settings.preprocessing, Path(settings.data_dir)
     chosen = None if name == AUTO else look_up(AUGMENTATIONS, name, "--preprocessing")
-    is_images = not (read_manifest(data_dir) or record_folder.find_root(data_dir)) and holds_images(data_dir)
-    spec, augmentation, subsets = (_open_images if is_images else _open_records)(settings, chosen)
-    if "validation" not in subsets:
-        kept, held = splits.hold_out(subsets["train"].labels, stratified)
-        logger.info(f"There are no validation records, so {len(held):,} training examples are held out.")
-        subsets |= {"train": subsets["train"].select(kept), "validation": subsets["train"].select(held)}
-    if "eval" not in subsets:
-        logger.info("There are no test records, so the final result is measured on the validation records.")
-        subsets["eval"] = subsets["validation"]
-    subsets[Subset.TRAIN_AND_VALIDATION] = joined(subsets["train"], subsets["validation"])
-    if augmentation is None or (_resizes(augmentation) and not subsets["train"].cut_out):
+    has_records = read_manifest(data_dir) or record_folder.find_root(data_dir)
+    folder = ImageFolder(data_dir, not like) if not has_records and holds_images(data_dir, 1 if like else 3) else None
+    spec, augmentation, given = (
+        _open_images(folder, settings, chosen, like) if folder else _open_records(settings, chosen, like)
+    )
+    if augmentation is None or (_resizes(augmentation) and not (folder or given["train"].cut_out)):
         # Grey sets are mostly digits and letters, which a mirror would change.
         augmentation = augment.crop_flip if spec.shape[2] == 3 else augment.crop
-    return DataSet(spec, augmentation, subsets, settings.cache_mb * 2**20, stratified, is_images)
+    dataset = DataSet(spec, augmentation, given, settings.cache_mb * 2**20)
+    return replace(dataset, folder=data_dir, unreadable=folder.unreadable) if folder else dataset
+
+
+def open_dataset(settings: DataSettings, model: str = "", draw: Draw = Draw.BY_CONTENT) -> DataSet:
+    return read_dataset(settings, model).drawn(draw)
 
 
 def describe(dataset: DataSet, settings: DataSettings) -> None:
     """Logs what was read."""
     names, subsets = dataset.spec.class_names, dataset.subsets
-    labels = {
-        name: subsets[name].labels for name in SUBSETS if name != "eval" or subsets[name] is not subsets["validation"]
-    }
+    has_test = subsets["eval"] is not subsets["validation"]
+    if dataset.to_hold_out and not dataset.folder:
+        logger.info(
+            f"There are no validation records, so {len(subsets['validation']):,} training examples are held out."
+        )
+    if not has_test:
+        logger.info("There are no test records, so the final result is measured on the validation records.")
+    labels = {name: subsets[name].labels for name in SUBSETS if name != "eval" or has_test}
     counts = ", ".join(f"{len(own):,} {name}" for name, own in labels.items())
     logger.info(
         f"{'Random data' if settings.synthetic else settings.data_dir}: {counts} images of "
         f"{'×'.join(map(str, dataset.spec.shape))}, in {len(names):,} classes: {listed(names)}."
     )
-    if not settings.synthetic:
-        splits.name_lacking_classes(labels, names)
+    if dataset.division:
+        dataset.division.announce(dataset.given["train"].all_ids)
+    if listing := dataset.listing({name: dataset.readable(own) for name, own in dataset.given.items()}):
+        name_lacking_classes(labels, names)
+        warn_of_copies(listing)

@@ -10,21 +10,35 @@ import numpy as np
 from cifar10_estimator.data import images, threads
 from cifar10_estimator.data.manifest import Shape
 
+Read = Callable[[np.ndarray], np.ndarray]  # positions → uint8 [n, rows, columns, channels]
+CutOut = Callable[[np.ndarray, Sequence[images.ChooseBox]], np.ndarray]  # the same, from a chosen part of each image
+
 
 @dataclass(frozen=True)
 class Examples:
     labels: np.ndarray
     ids: np.ndarray  # empty text stands for the example's position
-    read: Callable[[np.ndarray], np.ndarray]  # positions → uint8 [n, rows, columns, channels]
-    # Only for images that are resized: the same, from a chosen part of each image.
-    cut_out: Callable[[np.ndarray, Sequence[images.ChooseBox]], np.ndarray] | None = None
+    read: Read
+    cut_out: CutOut | None = None  # only for images that are resized
     checksums: np.ndarray | None = None  # of each stored image
+    digests: np.ndarray | None = None  # by which an image is known wherever it turns up
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def id_of(self, position: int) -> str:
         return str(self.ids[position] or position)
+
+    @property
+    def all_ids(self) -> np.ndarray:
+        return np.where(self.ids == "", np.arange(len(self)).astype(f"U{len(str(len(self)))}"), self.ids)
+
+    def among(self, digests: np.ndarray) -> np.ndarray:
+        return np.zeros(len(self), bool) if self.digests is None else np.isin(self.digests, digests)
+
+    def spread(self, most: int) -> np.ndarray:
+        """Up to that many positions, from the first to the last."""
+        return np.unique(np.linspace(0, len(self) - 1, most).astype(int))
 
     def fingerprint(self) -> str:
         """The same for the same examples in the same order, however their files are named, packed or sharded."""
@@ -35,10 +49,10 @@ class Examples:
         cut_out = self.cut_out
         return Examples(
             self.labels[positions],
-            np.array([self.id_of(position) for position in positions]),
+            self.all_ids[positions],
             lambda wanted: self.read(positions[wanted]),
             None if cut_out is None else lambda wanted, boxes: cut_out(positions[wanted], boxes),
-            None if self.checksums is None else self.checksums[positions],
+            *(None if each is None else each[positions] for each in (self.checksums, self.digests)),
         )
 
     def cached(self, shape: Shape) -> "Examples":
@@ -49,13 +63,8 @@ class Examples:
 
 
 def of_any_size(
-    labels: np.ndarray,
-    ids: np.ndarray,
-    checksums: np.ndarray | None,
-    fill: Callable[[int, images.ChooseBox, np.ndarray], None],
-    shape: Shape,
-    crop_fraction: float,
-) -> Examples:
+    fill: Callable[[int, images.ChooseBox, np.ndarray], None], shape: Shape, crop_fraction: float
+) -> tuple[Read, CutOut]:
     """`fill` resamples a part of the image at a position into an array."""
 
     def cut_out(positions: np.ndarray, boxes: Sequence[images.ChooseBox]) -> np.ndarray:
@@ -66,7 +75,7 @@ def of_any_size(
     def read(positions: np.ndarray) -> np.ndarray:
         return cut_out(positions, [functools.partial(images.central_box, shape, crop_fraction)] * len(positions))
 
-    return Examples(labels, ids, read, cut_out, checksums)
+    return read, cut_out
 
 
 def from_arrays(pixels: np.ndarray, labels: np.ndarray) -> Examples:
@@ -92,4 +101,5 @@ def joined(first: Examples, second: Examples) -> Examples:
         return from_both(positions, take)
 
     labels, ids = np.concatenate([first.labels, second.labels]), np.concatenate([first.ids, second.ids])
-    return Examples(labels, ids, read, cut_out if first.cut_out and second.cut_out else None)
+    digests = None if first.digests is None or second.digests is None else np.r_[first.digests, second.digests]
+    return Examples(labels, ids, read, cut_out if first.cut_out and second.cut_out else None, None, digests)

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from cifar10_estimator.compat import tensor_proto, tf
+from cifar10_estimator.data.copies import digest_of
 from cifar10_estimator.errors import listed
 
 MOST_CLASSES = 100_000
 MOST_NAME_LENGTH = 1000
 NO_LABEL = -1
+SOURCE_DIGEST = "source_digest"  # eight bytes: that of the file which a conversion made the image from
 
 # The first two of each are taken whatever else a record has. Among the rest, it must have just one.
 _IMAGES = ("image", "image/encoded", "image_raw", "img_raw", "raw_image", "img", "image_bytes", "image_data", "encoded")
@@ -45,6 +47,7 @@ class Fields(NamedTuple):
     label_name: str  # where the label is text
     one_hot_length: int
     id: str
+    digest: int
 
 
 class Misfit(Exception):
@@ -124,8 +127,10 @@ def parse(record: bytes, names: FeatureNames) -> Fields:
     label = _choose(features, names.label, _LABELS, "--label-feature")
     own_id = _first(features, _IDS)
     own_id = own_id.decode(errors="backslashreplace") if isinstance(own_id, bytes) else own_id
+    stored, source = _image(features, image), _first(features, [SOURCE_DIGEST])
     return Fields(
-        *_image(features, image),
+        *stored,
         *_label(label or "", _values(features[label]) if label else ()),
         "" if own_id is None else str(own_id)[:MOST_NAME_LENGTH],
+        int.from_bytes(source) if isinstance(source, bytes) and len(source) == 8 else digest_of(stored[0]),
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from cifar10_estimator import console
 from cifar10_estimator.data import images, threads
+from cifar10_estimator.data.copies import digest_of
 from cifar10_estimator.data.examples import Examples, of_any_size
 from cifar10_estimator.data.manifest import Shape
 from cifar10_estimator.data.sources import convert, folder
@@ -19,61 +20,68 @@ from cifar10_estimator.errors import UserError
 logger = logging.getLogger(__name__)
 
 
-def holds_images(data_dir: Path) -> bool:
+def holds_images(data_dir: Path, least: int = 3) -> bool:
     """Mostly, so that a picture beside raw CIFAR files does not count."""
     kinds = [images.is_image(path) for path in images.files_under(data_dir)]
-    return sum(kinds) > 2 and (sum(kinds) > len(kinds) / 2 or not convert.raw_dataset_in(data_dir))
+    return sum(kinds) >= least and (sum(kinds) > len(kinds) / 2 or not convert.raw_dataset_in(data_dir))
 
 
 class _Checked(NamedTuple):
-    position: int  # in the source's subset
     checksum: int
-    shape: Shape
+    digest: int
+    shape: Shape | None  # if it can be read
 
 
-def _readable(root: Path, subset: str, raw: RawSubset, positions: np.ndarray) -> list[_Checked]:
-    found: list[_Checked | None] = [None] * len(positions)
-    ids, status = raw.ids or (), console.StatusLine(quiet_at_first=True)
+def _check(root: Path, subset: str, ids: Sequence[str]) -> list[_Checked]:
+    found, status = [_Checked(0, 0, None)] * len(ids), console.StatusLine(quiet_at_first=True)
 
     def check(number: int) -> None:
-        path = root / ids[positions[number]]
         try:
-            content = path.read_bytes()
+            content = (path := root / ids[number]).read_bytes()
+            found[number] = _Checked(zlib.crc32(content), digest_of(content), None)
             images.cut_out(content, lambda width, height: (0, 0, width, height), np.empty((8, 8, 3), np.uint8))
-            found[number] = _Checked(positions[number], zlib.crc32(content), images.peek(content))
+            found[number] = found[number]._replace(shape=images.peek(content))
         except (images.UnreadableImage, OSError) as error:
             logger.warning(f"cannot read {path}, so it is passed over: {error}")
-        status.show(f"Checking the {subset} images: {number:,} of {len(positions):,}")
+        status.show(f"Checking the {subset} images: {number:,} of {len(ids):,}")
 
-    threads.for_each(len(positions), check)
-    if not any(found):
+    threads.for_each(len(ids), check)
+    if not any(each.shape for each in found):
         raise UserError(f"No {subset} image could be read; replace the files named above.")
-    return [each for each in found if each]
+    return found
 
 
 class ImageFolder:
-    """It has the subsets that `convert` would make of the folder."""
+    """Its subsets include the images that cannot be read, as these take part in the draw that `convert` makes."""
 
-    def __init__(self, root: Path) -> None:
-        source, self._root = folder.read_folder(root, ReadOptions(keeps_size=True)), root
+    def __init__(self, root: Path, is_for_training: bool = True) -> None:
+        source, self._root = folder.read_folder(root, ReadOptions(keeps_size=True), is_for_training), root
         self.class_names = source.class_names
-        self._subsets = {
-            subset: (raw, _readable(root, subset, raw, positions))
-            for subset, (raw, positions) in convert.partition(source, stratified=True).items()
-        }
-        self.stored_shapes = {each.shape for each in self._subsets["train"][1]}
+        self._subsets = {name: (raw, _check(root, name, raw.ids or ())) for name, raw in source.subsets.items()}
+        self.unreadable = [
+            name for raw, own in self._subsets.values() for name, each in zip(raw.ids or (), own) if not each.shape
+        ]
+
+    @property
+    def stored_shapes(self) -> set[Shape]:
+        return {each.shape for each in self._subsets["train"][1] if each.shape}
 
     def _examples(self, raw: RawSubset, checked: Sequence[_Checked], shape: Shape, crop_fraction: float) -> Examples:
-        positions, sizes = [each.position for each in checked], np.zeros((len(checked), 2), np.int32)
-        ids, checksums = np.array(raw.ids)[positions], np.array([each.checksum for each in checked], np.uint32)
+        ids, sizes = np.array(raw.ids), np.zeros((len(checked), 2), np.int32)
+        checksums = np.array([each.checksum for each in checked], np.uint32)
+        digests = np.array([each.digest for each in checked], np.uint64)
 
         def fill(position: int, choose_box: images.ChooseBox, out: np.ndarray) -> None:
-            content = (path := self._root / ids[position]).read_bytes()
+            path = self._root / ids[position]
+            try:
+                content = path.read_bytes()
+            except FileNotFoundError:
+                raise UserError(f"{path} was moved or deleted during the run; put it back.") from None
             if zlib.crc32(content) != checksums[position]:
                 raise UserError(f"{path} was changed during the run; put it back, or start another job.")
             images.cut_out(content, choose_box, out, sizes[position])
 
-        return of_any_size(raw.labels[positions].astype(np.int32), ids, checksums, fill, shape, crop_fraction)
+        return Examples(raw.labels.astype(np.int32), ids, *of_any_size(fill, shape, crop_fraction), checksums, digests)
 
     def subsets(self, shape: Shape, crop_fraction: float) -> dict[str, Examples]:
         return {name: self._examples(*own, shape, crop_fraction) for name, own in self._subsets.items()}

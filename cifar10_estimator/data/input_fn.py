@@ -21,20 +21,26 @@ _LARGE_IMAGE_BYTES = 64 * 64 * 3
 _faults: list[UserError | OSError] = []
 
 
+def raise_input_fault() -> None:
+    if _faults:
+        raise _faults[0] from None
+
+
 @contextlib.contextmanager
 def plain_input_errors() -> Iterator[None]:
     """Raises a fault in the data as itself."""
     try:
         yield
     except tf.errors.OpError:
-        if _faults:
-            raise _faults[0] from None
+        raise_input_fault()
         raise
     finally:
         _faults.clear()
 
 
-def _pipeline(numbers: tf.data.Dataset, make: Callable[[int], Batch], specs: dict[str, Any]) -> tf.data.Dataset:
+def _pipeline(
+    numbers: tf.data.Dataset, make: Callable[[int], Batch], specs: dict[str, Any], ends_at_fault: bool = False
+) -> tf.data.Dataset:
     """Gives (features, labels), as Estimator takes them."""
 
     def guarded(number: int) -> list[np.ndarray]:
@@ -42,30 +48,37 @@ def _pipeline(numbers: tf.data.Dataset, make: Callable[[int], Batch], specs: dic
             batch = make(number)
         except (UserError, OSError) as error:
             _faults.append(error)
-            raise
-        return [batch[name] for name in specs]
+            if not ends_at_fault:
+                raise
+            return [np.array(False), *(np.zeros(spec.shape, spec.dtype.as_numpy_dtype) for spec in specs.values())]
+        return [np.array(True), *(batch[name] for name in specs)]
 
-    def load(number: Tensor) -> tuple[Batch, Tensor]:
-        arrays = tf.numpy_function(guarded, [number], [spec.dtype for spec in specs.values()])
+    def load(number: Tensor) -> tuple[Batch, Tensor] | tuple[Batch, Tensor, Tensor]:
+        is_whole, *arrays = tf.numpy_function(guarded, [number], [tf.bool, *(spec.dtype for spec in specs.values())])
         features = {name: tf.ensure_shape(array, specs[name].shape) for name, array in zip(specs, arrays)}
         labels = features.pop(LABEL)
-        return features, labels
+        return (features, labels, tf.ensure_shape(is_whole, [])) if ends_at_fault else (features, labels)
 
     # Decoding and resizing release the interpreter lock, so large images gain from threads.
     threads = min(os.cpu_count() or 1, 16) if math.prod(specs[IMAGE].shape[1:]) > _LARGE_IMAGE_BYTES else None
     options = tf.data.Options()
     # There is nothing to tune, and closing a session waits up to a minute for the tuner's sleeping thread.
     options.autotune.enabled = False
-    return numbers.map(tf.autograph.experimental.do_not_convert(load), num_parallel_calls=threads).with_options(options)
+    plain = tf.autograph.experimental.do_not_convert
+    batches = numbers.map(plain(load), num_parallel_calls=threads)
+    if ends_at_fault:
+        batches = batches.take_while(plain(lambda *parts: parts[2])).map(plain(lambda *parts: parts[:2]))
+    return batches.with_options(options)
 
 
 def batch_specs(batches: Batches) -> dict[str, Any]:
     return {name: tf.TensorSpec(array.shape, array.dtype) for name, array in batches.template.items()}
 
 
-def training_input(batches: Batches, first_step: Tensor) -> tf.data.Dataset:
+def training_input(batches: Batches, first_step: Tensor, ends_at_fault: bool = False) -> tf.data.Dataset:
+    """An error would close the session before the run is saved. After an end, call `raise_input_fault`."""
     steps = tf.data.Dataset.range(first_step, tf.int64.max)
-    return _pipeline(steps, batches, batch_specs(batches)).prefetch(_PREFETCH)
+    return _pipeline(steps, batches, batch_specs(batches), ends_at_fault).prefetch(_PREFETCH)
 
 
 def evaluation_input(examples: Examples, batch_size: int, shape: Shape) -> tf.data.Dataset:

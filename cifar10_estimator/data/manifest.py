@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from cifar10_estimator.data.splits import Draw
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import read_json, write_json
 
@@ -24,10 +25,12 @@ class Manifest:
     files: dict[str, list[str]]
     unreadable: list[str]
     source: str | None = None  # an absolute path; empty for a download. The first release recorded none
-    stratified: bool = True  # whether examples were held out class by class
+    draw: Draw = Draw.BY_CONTENT
 
     def write(self, data_dir: Path) -> None:
-        write_json(data_dir / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
+        fields = asdict(self)
+        draw = fields.pop("draw").to_json()
+        write_json(data_dir / FILE_NAME, {"format_version": FORMAT_VERSION, **fields, **draw})
 
 
 def read_manifest(data_dir: Path) -> Manifest | None:
@@ -45,7 +48,7 @@ def read_manifest(data_dir: Path) -> Manifest | None:
             files={subset: list(map(str, stored["files"][subset])) for subset in SUBSETS},
             unreadable=stored.get("unreadable", []),
             source=stored.get("source"),
-            stratified=stored.get("stratified", False),
+            draw=Draw.from_json(stored),
         )
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"{path} is incomplete ({error}); {fix}.") from None

@@ -203,6 +203,6 @@ class RecordFiles:
                 return values.reshape(-1, *shape).copy()
             return np.stack(list(values.reshape(-1, channels, rows, columns).swapaxes(0, 1)), axis=-1)
 
-        if raw is not None and (raw == shape).all():
-            return Examples(labels, self.index.ids, read_raw, None, self.index.checksums)
-        return of_any_size(labels, self.index.ids, self.index.checksums, fill, shape, crop_fraction)
+        is_as_stored = raw is not None and (raw == shape).all()
+        read, cut_out = (read_raw, None) if is_as_stored else of_any_size(fill, shape, crop_fraction)
+        return Examples(labels, self.index.ids, read, cut_out, self.index.checksums, self.index.digests)

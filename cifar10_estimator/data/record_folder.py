@@ -11,7 +11,7 @@ from cifar10_estimator.data.features import MOST_CLASSES, NO_LABEL, Encoding
 from cifar10_estimator.data.images import is_hidden
 from cifar10_estimator.data.manifest import CIFAR10_CLASSES, CIFAR10_SHAPE, Shape
 from cifar10_estimator.data.record_files import RecordFiles
-from cifar10_estimator.data.splits import SUBSET_OF, check_shards, split_word_in, subset_named
+from cifar10_estimator.data.splits import check_shards, split_word_in, subset_named, subsets_of_words
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.files import read_text
 
@@ -65,9 +65,7 @@ def find_root(data_dir: Path) -> Path | None:
 
 def files_by_subset(root: Path) -> dict[str, list[Path]]:
     words = _named_files(root)
-    subset_of = dict(SUBSET_OF)
-    if {"eval", "test"} <= set(words.values()) and "validation" not in {SUBSET_OF.get(w or "") for w in words.values()}:
-        subset_of["eval"] = "validation"
+    subset_of = subsets_of_words(words.values())
     found: dict[str, list[Path]] = defaultdict(list)
     for path, word in words.items():
         if word or not any(words.values()):  # files that are not split at all are for training

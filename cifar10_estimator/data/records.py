@@ -41,18 +41,21 @@ class Index(NamedTuple):
     label_names: np.ndarray
     one_hot_lengths: np.ndarray
     ids: np.ndarray
+    digests: np.ndarray
 
 
-_KINDS = (np.int64, np.int64, np.uint32, np.int8, np.int64, np.int64, np.str_, np.int32, np.str_)
+_KINDS = (np.int64, np.int64, np.uint32, np.int8, np.int64, np.int64, np.str_, np.int32, np.str_, np.uint64)
 
 
-def serialize(image: np.ndarray | bytes, label: int, example_id: str | None = None) -> bytes:
+def serialize(image: np.ndarray | bytes, label: int, example_id: str | None = None, digest: int | None = None) -> bytes:
     example = tf.train.Example()
     feature = example.features.feature
     feature["image"].bytes_list.value.append(image if isinstance(image, bytes) else image.transpose(2, 0, 1).tobytes())
     feature["label"].int64_list.value.append(label)
     if example_id is not None:
         feature["id"].bytes_list.value.append(example_id.encode(errors="backslashreplace"))
+    if digest is not None:
+        feature[features.SOURCE_DIGEST].bytes_list.value.append(digest.to_bytes(8))
     return example.SerializeToString(deterministic=True)
 
 

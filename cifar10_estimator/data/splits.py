@@ -3,8 +3,10 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,25 @@ SUBSET_OF = {
 }
 _FILLERS = {"set", "data", "dataset", "split", "seg", "images", "image", "imgs", "img"}
 _MOST_HELD = 10_000
+HELD_OUT = "eval", "validation"  # in the order of their drawing
+_LEAST_KEPT = 2  # of a class's images, for training
+
+
+class Draw(Enum):
+    """How examples are held out. Jobs and records keep the draw that they began with."""
+
+    SPREAD = auto()  # by position, in the first release
+    STRATIFIED = auto()  # by position, class by class
+    BY_CONTENT = auto()
+
+    def to_json(self) -> dict[str, bool]:
+        return {"stratified": self is not Draw.SPREAD, "by_content": self is Draw.BY_CONTENT}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Draw":
+        return (
+            cls.BY_CONTENT if stored.get("by_content") else cls.STRATIFIED if stored.get("stratified") else cls.SPREAD
+        )
 
 
 def words_of(name: str) -> list[str]:
@@ -34,6 +55,13 @@ def subset_named(name: str) -> str | None:
     """The subset that a whole name stands for: `Training_set` and `val2017` do, but `freight_train` does not."""
     words = [word for word in words_of(name) if word not in _FILLERS]
     return SUBSET_OF.get(words[0].removesuffix("set")) if len(words) == 1 else None
+
+
+def subsets_of_words(words: Iterable[str | None]) -> dict[str, str]:
+    """SUBSET_OF for a data set that uses these words. Beside a test set, `eval` may be its validation."""
+    used = {word for word in words if word}
+    is_validation = {"eval", "test"} <= used and "validation" not in map(SUBSET_OF.get, used)
+    return SUBSET_OF | ({"eval": "validation"} if is_validation else {})
 
 
 def check_shards(subset: str, paths: list[Path]) -> None:
@@ -71,11 +99,62 @@ def _stratified(labels: np.ndarray) -> np.ndarray:
 
 
 def hold_out(labels: np.ndarray, stratified: bool = True) -> tuple[np.ndarray, np.ndarray]:
-    """Positions to keep, and a tenth to hold out. Jobs and records of the first release were not `stratified`."""
+    """Positions to keep, and a tenth to hold out, drawn by position."""
     held = np.arange(0) if len(labels) < 2 else _stratified(labels) if stratified else _spread(len(labels))
     if not len(held):
         raise UserError("There are too few examples to hold any out for validation and testing; add more.")
     return np.setdiff1d(np.arange(len(labels)), held), held
+
+
+class Division(NamedTuple):
+    subsets: np.ndarray  # each example's
+    moved: np.ndarray  # the positions of those that are not where their content alone would put them
+
+    def announce(self, ids: Sequence[str] | np.ndarray) -> None:
+        if len(self.moved):
+            moves = listed([f"{ids[position]} to {self.subsets[position]}" for position in self.moved])
+            logger.info(
+                f"Some classes are too rare for the draw to reach every subset, so {len(self.moved):,} "
+                f"image{'s were' if len(self.moved) > 1 else ' was'} moved, and may move again as they grow: {moves}."
+            )
+
+
+def _spare_rare_classes(subsets: np.ndarray, wanted: Sequence[str]) -> np.ndarray:
+    """One class's distinct images, in their digests' order. Each move takes another end of that order."""
+    subsets = subsets.copy()
+    held = np.flatnonzero(subsets != "train")[::-1]
+    subsets[held[: max(0, _LEAST_KEPT - len(subsets) + len(held))]] = "train"
+    for subset in wanted:
+        kept = np.flatnonzero(subsets == "train")
+        if subset not in subsets and len(kept) > _LEAST_KEPT:
+            subsets[kept[-HELD_OUT.index(subset)]] = subset
+    return subsets
+
+
+def _by_content(labels: np.ndarray, digests: np.ndarray, wanted: Sequence[str]) -> Division:
+    """The lowest tenth of all possible digests is the test's, and the next the validation's."""
+    distinct, copies = np.unique(digests, return_inverse=True)
+    drawn, classes = np.full(len(distinct), "train", "U10"), np.full(len(distinct), labels.max())
+    np.minimum.at(classes, copies, labels)
+    for subset in wanted:
+        drawn[distinct // np.uint64(2**64 // 10) == HELD_OUT.index(subset)] = subset
+    subsets, order = drawn.copy(), np.argsort(classes, kind="stable")
+    for own in np.split(order, np.flatnonzero(np.diff(classes[order])) + 1):
+        subsets[own] = _spare_rare_classes(drawn[own], wanted)
+    return Division(subsets[copies], np.flatnonzero((subsets != drawn)[copies]))
+
+
+def divide(labels: np.ndarray, digests: np.ndarray | None, wanted: Sequence[str], draw: Draw) -> Division:
+    """Holds out a tenth of the examples for each `wanted` subset."""
+    if draw is Draw.BY_CONTENT and digests is not None:
+        division = _by_content(labels, digests, wanted)
+        if np.isin(wanted, division.subsets).all():  # else no class has enough distinct images to spare one
+            return division
+    subsets, kept = np.full(len(labels), "train", "U10"), np.arange(len(labels))
+    for subset in wanted:
+        others, held = hold_out(labels[kept], draw is not Draw.SPREAD)
+        subsets[kept[held]], kept = subset, kept[others]
+    return Division(subsets, np.arange(0))
 
 
 def name_lacking_classes(labels: Mapping[str, np.ndarray], names: Sequence[str]) -> None:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.data.images import PIXEL_LIMIT
 from cifar10_estimator.data.manifest import Shape
 
 _ORIENTATION_TAG = 0x0112
 _ABSENT = -1
+_MOST_EXIF_TEXT = 2**17  # bytes; compressed ones may grow a thousand times
 _EXIF_AS_TEXT = b"Raw profile type exif\0"
 
 
@@ -62,6 +64,7 @@ def _exif_as_text(encoded: Tensor, file: _File, place: Tensor) -> Tensor:
     skipped = len(_EXIF_AS_TEXT) + tf.cast(is_compressed, tf.int64)
     stored = tf.strings.substr(encoded, place + skipped, file.number(place - 8, 4) - skipped)
     text = tf.cond(is_compressed, lambda: tf.io.decode_compressed(stored, "ZLIB"), lambda: stored)
+    text = tf.strings.substr(text, 0, 2 * _MOST_EXIF_TEXT)
     digits = tf.io.decode_raw(tf.strings.regex_replace(text, r"\A(.*\n){3}|\s", ""), tf.uint8)
     digits = tf.cast(digits[: tf.size(digits) // 2 * 2], tf.int32)
     return tf.cast(tf.reduce_sum(tf.reshape(digits % 16 + digits // 64 * 9, [-1, 2]) * [16, 1], 1), tf.uint8)
@@ -69,7 +72,7 @@ def _exif_as_text(encoded: Tensor, file: _File, place: Tensor) -> Tensor:
 
 def _png_exif(encoded: Tensor, file: _File) -> Tensor:
     own, as_text = file.png_chunk(b"eXIf"), file.png_chunk(b"tEXt" + _EXIF_AS_TEXT, b"zTXt" + _EXIF_AS_TEXT)
-    is_text = (own <= _ABSENT) & (as_text > _ABSENT)
+    is_text = (own <= _ABSENT) & (as_text > _ABSENT) & (file.number(as_text - 8, 4) <= _MOST_EXIF_TEXT)
     return tf.cond(is_text, lambda: _exif_as_text(encoded, file, as_text), lambda: _from(file, own))
 
 
@@ -97,22 +100,33 @@ def _upright(image: Tensor, orientation: Tensor) -> Tensor:
     return tf.reverse(image, tf.boolean_mask([0, 1], flips))
 
 
+def _within_limit(encoded: Tensor, sides: Tensor) -> Tensor:
+    """The file, once its header is known to ask for no more memory than `predict` would give it."""
+    message = f"The image is larger than the limit of {PIXEL_LIMIT:,} pixels."
+    with tf.control_dependencies([tf.Assert(tf.reduce_prod(tf.cast(sides, tf.float64)) <= PIXEL_LIMIT, [message])]):
+        return tf.identity(encoded)
+
+
 def _png(encoded: Tensor, file: _File) -> tuple[Tensor, Tensor]:
-    colours = tf.cast(tf.io.decode_png(encoded, 3), tf.float32)
+    # TensorFlow's PNG decoder takes other formats too, whose sizes are not where a PNG file has them.
+    is_png = file.has(0, b"\x89PNG\r\n\x1a\n") & file.has(12, b"IHDR")
+    with tf.control_dependencies([tf.Assert(is_png, ["The image is not a PNG or JPEG file."])]):
+        encoded = _within_limit(encoded, file.number([16, 20], 4))
 
     def over_white() -> Tensor:
-        opacity = tf.cast(tf.io.decode_png(encoded, 4)[..., 3:], tf.float32) / 255
-        return tf.round(colours * opacity + 255 * (1 - opacity))
+        pixels = tf.io.decode_png(encoded, 4)
+        darkness, opacity = (tf.cast(part, tf.uint16) for part in (255 - pixels[..., :3], pixels[..., 3:]))
+        return 255 - tf.cast((darkness * opacity + 127) // 255, tf.uint8)
 
     # The alpha that TensorFlow makes up for a file without any is right only at 8 bits.
     bits, colour_type = file.number(24, 1), file.number(25, 1)
     has_alpha = (colour_type >= 4) | ((file.png_chunk(b"tRNS") > _ABSENT) & (bits < 16))
-    return tf.cond(has_alpha, over_white, lambda: colours), _png_exif(encoded, file)
+    return tf.cond(has_alpha, over_white, lambda: tf.io.decode_png(encoded, 3)), _png_exif(encoded, file)
 
 
 def _jpeg(encoded: Tensor, file: _File) -> tuple[Tensor, Tensor]:
-    pixels = tf.io.decode_jpeg(encoded, 3, dct_method="INTEGER_ACCURATE")
-    return tf.cast(pixels, tf.float32), _from(file, file.jpeg_exif())
+    encoded = _within_limit(encoded, tf.io.extract_jpeg_shape(encoded, tf.int64)[:2])
+    return tf.io.decode_jpeg(encoded, 3, dct_method="INTEGER_ACCURATE"), _from(file, file.jpeg_exif())
 
 
 def _traced(function: Callable[[Tensor], Tensor], shape: list[int | None]) -> Callable[[Tensor], Tensor]:
@@ -135,7 +149,6 @@ def _colours() -> Callable[[Tensor], Tensor]:
 
 def _centre(image: Tensor, shape: Shape, crop_fraction: float) -> Tensor:
     rows, columns, channels = shape
-    image = tf.round(tf.reduce_sum(image * [0.299, 0.587, 0.114], 2, keepdims=True)) if channels == 1 else image
     size, target = tf.cast(tf.shape(image)[:2], tf.float32), tf.constant([rows, columns], tf.float32)
     scale = tf.reduce_max(target / size) / crop_fraction
     resized = tf.raw_ops.ScaleAndTranslate(
@@ -145,6 +158,7 @@ def _centre(image: Tensor, shape: Shape, crop_fraction: float) -> Tensor:
         translation=(target - size * scale) / 2,
         kernel_type="triangle",
     )
+    resized = tf.reduce_sum(resized * [0.299, 0.587, 0.114], 3, keepdims=True) if channels == 1 else resized
     return tf.ensure_shape(tf.saturate_cast(tf.round(resized[0]), tf.uint8), shape)
 
 

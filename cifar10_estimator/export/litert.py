@@ -8,8 +8,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from cifar10_estimator.compat import Tensor, quietly, tf
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError, first_line
@@ -36,10 +34,10 @@ def _release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _refusal(model: Model, what: str, error: Exception) -> UserError:
+def _refusal(model: Model, error: Exception) -> UserError:
     lines = [line for line in str(error).splitlines() if line.startswith("TF Select ops")]
     reason = f"it lacks {lines[0].partition(': ')[2]}" if lines else first_line(error)
-    return UserError(f"{model.name} cannot be {what} by LiteRT ({reason}); use --format=saved_model.")
+    return UserError(f"{model.name} cannot be converted by LiteRT ({reason}); use --format=saved_model.")
 
 
 class _DenseByConvolution(Layers):
@@ -58,7 +56,7 @@ def _converted(model: Model, weights: Values, calibration: Examples | None) -> b
         converter = tf.lite.TFLiteConverter.from_concrete_functions([serve.get_concrete_function()], tf.Module())
         converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY]
         if calibration:
-            positions = np.unique(np.linspace(0, len(calibration) - 1, _CALIBRATION_EXAMPLES).astype(int))
+            positions = calibration.spread(_CALIBRATION_EXAMPLES)
             converter.optimizations.append(tf.lite.Optimize.DEFAULT)
             converter.representative_dataset = lambda: ([calibration.read(one)] for one in positions[:, None])
         try:
@@ -66,7 +64,7 @@ def _converted(model: Model, weights: Values, calibration: Examples | None) -> b
         except UserError:  # from reading the examples
             raise
         except Exception as error:  # the converter's own error type is private
-            raise _refusal(model, "converted", error) from None
+            raise _refusal(model, error) from None
 
 
 def convert(model: Model, weights: Values, calibration: Examples | None = None) -> bytes:
@@ -79,10 +77,6 @@ def convert(model: Model, weights: Values, calibration: Examples | None = None) 
         # In int8, XNNPACK fails on these and takes the same convolution.
         content = _converted(ClassifierModel(model.architecture, _DenseByConvolution), weights, calibration)
         _release_memory()
-    try:
-        runner(content)(image=np.zeros((1, *model.shape), np.uint8))
-    except (RuntimeError, ValueError) as error:
-        raise _refusal(model, "run", error) from None
     return content
 
 

@@ -86,6 +86,21 @@ def stored_kernels(content: bytes) -> Iterator[np.ndarray]:
             yield whole.transpose(_TO_OUR_LAYOUT[file.code(op).builtinCode])
 
 
+def output_names(content: bytes) -> list[str]:
+    """What its signature calls them, in the graph's order."""
+    file = _File(content)
+    names = {each.tensorIndex: each.name.decode() for each in file.model.signatureDefs[0].outputs}
+    return [names[index] for index in file.graph.outputs]
+
+
+def with_metadata(content: bytes, name: str, metadata: bytes) -> bytes:
+    file, buffer, entry = _File(content), _schema.BufferT(), _schema.MetadataT()
+    buffer.data, entry.name, entry.buffer = np.frombuffer(metadata, np.uint8), name, len(file.model.buffers)
+    file.model.buffers.append(buffer)
+    file.model.metadata = [*(file.model.metadata or ()), entry]
+    return file.pack()
+
+
 def fills_in_dense_layers(content: bytes) -> bool:
     """Whether a dense layer is stored sparse, but multiplied with its zeros put back."""
     file = _File(content)

@@ -1,8 +1,7 @@
 """ONNX models, through tf2onnx."""
 
-import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from cifar10_estimator.compat import quietly
@@ -24,7 +23,8 @@ def _spell_out_erfc(onnx: Any, graph: Any) -> None:
             graph.node.insert(place, make("Constant", [], [f"{y}/one"], value_float=1.0))
 
 
-def convert(model: Model, weights: Values, class_names: Sequence[str]) -> bytes:
+def convert(model: Model, weights: Values, metadata: Mapping[str, str]) -> bytes:
+    _runtime()  # before the long part
     with quietly():
         tf2onnx, onnx = (import_extra(name, "onnx", "--format=onnx") for name in ("tf2onnx", "onnx"))
         logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
@@ -43,5 +43,18 @@ def convert(model: Model, weights: Values, class_names: Sequence[str]) -> bytes:
         raise UserError(
             f"{model.name} cannot be converted to ONNX, which lacks {listed(unknown)}; use --format=saved_model."
         )
-    converted.metadata_props.add(key="class_names", value=json.dumps(class_names))
+    for key in metadata:
+        converted.metadata_props.add(key=key, value=metadata[key])
     return converted.SerializeToString()
+
+
+def _runtime() -> Any:
+    with quietly():
+        return import_extra("onnxruntime", "onnx", "--format=onnx")
+
+
+def runner(content: bytes) -> Callable[..., Values]:
+    """A function from `image=` to the outputs."""
+    with quietly():
+        session = _runtime().InferenceSession(content, providers=["CPUExecutionProvider"])
+    return lambda **inputs: dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs)))

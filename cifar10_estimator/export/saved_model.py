@@ -1,23 +1,24 @@
 """SavedModels that load on any CPU in plain TensorFlow."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cifar10_estimator.compat import Tensor, plain_file_errors, tf, v1
+from cifar10_estimator.compat import Tensor, cpu_session, plain_file_errors, tf, v1
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.dataset import DataSpec
 from cifar10_estimator.data.images import is_hidden
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.export import decoding
-from cifar10_estimator.files import plain_path, write_json
+from cifar10_estimator.export.description import CLASS_NAMES, as_files, description_of
+from cifar10_estimator.files import plain_path, replacing
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, ENCODED_IMAGE, Context, Model, Signature, Values
 from cifar10_estimator.pruning.channels import shrink
 from cifar10_estimator.towers.inference import with_filled_batch
 
-_CLASS_NAMES = "assets.extra/class_names.json"
+_ASSETS = "assets.extra"
 
 
 def exported_weights(model: Model, stored: Values) -> Values:
@@ -36,7 +37,13 @@ def with_constant_weights(model: Model, weights: Values) -> Any:
     @tf.function(input_signature=[tf.TensorSpec((None, *model.shape), tf.uint8, IMAGE)], autograph=False)
     def serve(image: Tensor) -> dict[str, Tensor]:
         constants = {name: tf.constant(value) for name, value in weights.items()}
-        outputs = model.apply(constants, {IMAGE: image}, Context()).outputs
+        # Keras wraps a grouped convolution in a compiled function, which converters cannot see into.
+        was_eager = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            outputs = model.apply(constants, {IMAGE: image}, Context()).outputs
+        finally:
+            tf.config.run_functions_eagerly(was_eager)
         return {name: outputs[name] for name in signature.outputs}
 
     return serve
@@ -61,7 +68,7 @@ def _write(model: Model, data: DataSpec, weights: Mapping[str, Tensor], folder: 
         variables = {name: v1.Variable(feed, name=name) for name, feed in feeds.items()}
         values = {name: variable.read_value() for name, variable in variables.items()}
         signatures = {name: _signature_def(model, data, values, each) for name, each in model.signatures.items()}
-        with v1.Session(config=v1.ConfigProto(device_count={"GPU": 0})) as session:
+        with cpu_session() as session:
             session.run([v.initializer for v in variables.values()], {feeds[name]: weights[name] for name in feeds})
             builder = v1.saved_model.Builder(str(plain_path(folder)))
             builder.add_meta_graph_and_variables(
@@ -71,15 +78,36 @@ def _write(model: Model, data: DataSpec, weights: Mapping[str, Tensor], folder: 
                 strip_default_attrs=True,
             )
             builder.save()
-    write_json(folder / _CLASS_NAMES, data.class_names)
+    for name, text in as_files(description_of(data)).items():
+        with replacing(folder / _ASSETS / name) as scratch:
+            scratch.write_text(text)
+
+
+def runner(folder: Path) -> Callable[..., Values]:
+    """The default signature, for one call. It is loaded into a session, as TensorFlow Serving does."""
+
+    def run(**inputs: Any) -> Values:
+        with tf.Graph().as_default(), cpu_session() as session:
+            loaded = v1.saved_model.load(session, [tf.saved_model.SERVING], str(plain_path(folder)))
+            signature = loaded.signature_def[DEFAULT_SIGNATURE]
+            feeds = {signature.inputs[name].name: value for name, value in inputs.items()}
+            return session.run({name: output.name for name, output in signature.outputs.items()}, feeds)
+
+    return run
 
 
 def is_our_export(folder: Path) -> bool:
-    return (folder / _CLASS_NAMES).is_file() and not folder.is_symlink()
+    return (folder / _ASSETS / f"{CLASS_NAMES}.json").is_file() and not folder.is_symlink()
 
 
-def export_saved_model(model: Model, data: DataSpec, weights: Mapping[str, Tensor], target: Path) -> Path:
-    """`target` is new, an empty folder, or an earlier export of ours, which is replaced."""
+def export_saved_model(
+    model: Model,
+    data: DataSpec,
+    weights: Mapping[str, Tensor],
+    target: Path,
+    check: Callable[[Path], None] | None = None,
+) -> Path:
+    """`target` is new, an empty folder, or an earlier export of ours, which is replaced once `check` has passed."""
     folder = target.resolve()
     # An empty folder is filled and not replaced: it may be a mount point, or where the user's shell stands.
     fills = folder.is_dir() and all(is_hidden(path.name) for path in folder.iterdir())
@@ -91,6 +119,8 @@ def export_saved_model(model: Model, data: DataSpec, weights: Mapping[str, Tenso
     try:
         with plain_file_errors(target):
             _write(model, data, weights, staging)
+        if check:
+            check(staging)
         if fills:
             for path in sorted(staging.iterdir(), key=Path.is_file):  # loaders look for saved_model.pb, so it is last
                 path.rename(folder / path.name)

@@ -8,9 +8,12 @@ import numpy as np
 
 from cifar10_estimator.export.litert_file import stored_kernels
 from cifar10_estimator.jobs import checkpoints
-from cifar10_estimator.models.contract import Model, Role, Values
+from cifar10_estimator.models.contract import Model, Values
 from cifar10_estimator.pruning.pruner import Pruner
 from cifar10_estimator.pruning.settings import Structure, parse_pruning
+
+# By name, as a frozen statistic has the role of any frozen weight.
+_STATISTICS = "/moving_mean", "/moving_variance", "/ma_mu"
 
 
 class Zeros(NamedTuple):
@@ -37,11 +40,11 @@ def _named(found: list[np.ndarray], kernels: Values) -> Values:
 
 def count_zeros(model: Model, exported: Values, pruning_hparams: str, export: Path) -> Zeros:
     specs = model.weights
-    weights = {name: value for name, value in exported.items() if specs[name].trainable}
+    weights = {name: value for name, value in exported.items() if not name.endswith(_STATISTICS)}
     if export.is_dir():
         stored = checkpoints.read(export / "variables" / "variables")
     else:
-        kernels = {name: value for name, value in weights.items() if specs[name].role is Role.KERNEL}
+        kernels = {name: value for name, value in weights.items() if value.ndim > 1}
         stored = _named(list(stored_kernels(export.read_bytes())), kernels)
     nonzero = {name: int(np.count_nonzero(stored.get(name, value))) for name, value in weights.items()}
     settings = parse_pruning(pruning_hparams)

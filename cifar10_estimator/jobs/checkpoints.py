@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from cifar10_estimator.buckets.mirror import fill
-from cifar10_estimator.compat import plain_file_errors, tf, v1
+from cifar10_estimator.compat import cpu_session, plain_file_errors, tf, v1
 from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.files import flush_to_disk, plain_path, replacing
 from cifar10_estimator.models.contract import Values
@@ -34,6 +34,12 @@ def saved_steps(folder: Path) -> list[int]:
     """The index file is moved into place last, so only finished checkpoints are listed."""
     matches = (re.fullmatch(rf"{_STEM}-(\d+)\.index", path.name) for path in folder.glob(f"{_STEM}-*"))
     return sorted(int(match[1]) for match in matches if match)
+
+
+def what_is_kept(folder: Path) -> str:
+    """For the message of a run that fails."""
+    steps = saved_steps(folder)
+    return f"the checkpoint of step {steps[-1]} is kept" if steps else "nothing was saved"
 
 
 def _files(checkpoint: Path) -> list[Path]:
@@ -92,7 +98,7 @@ def write_tensors(checkpoint: Path, values: Mapping[str, np.ndarray]) -> None:
         feeds = {v1.placeholder(np.asarray(value).dtype): value for value in values.values()}
         target, slices = str(plain_path(checkpoint.parent) / checkpoint.name), [""] * len(values)
         save = tf.raw_ops.SaveV2(prefix=target, tensor_names=list(values), shape_and_slices=slices, tensors=list(feeds))
-        with v1.Session(config=v1.ConfigProto(device_count={"GPU": 0})) as session:
+        with cpu_session() as session:
             session.run(save, feeds)
 
 

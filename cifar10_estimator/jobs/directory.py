@@ -15,6 +15,7 @@ from cifar10_estimator import files
 from cifar10_estimator.config.parsing import parse_settings
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.dataset import DataSpec
+from cifar10_estimator.data.splits import Draw
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.files import read_json
 from cifar10_estimator.jobs import checkpoints, storage
@@ -23,12 +24,13 @@ from cifar10_estimator.jobs.history import History, Stretch
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 MODEL_FILE = "initial-model.keras"
+EXAMPLES_FILE, SAMPLE_FILE = "examples-used.csv", "export-check.png"
 _LOCK = ".lock"
 OUTCOMES = ("best", "export", "result.json", "training.json", "report.json", "samples.png")
 _WRITTEN = re.compile(
     "|".join(
         [
-            *map(re.escape, (*OUTCOMES, MODEL_FILE)),
+            *map(re.escape, (*OUTCOMES, MODEL_FILE, EXAMPLES_FILE, SAMPLE_FILE)),
             r"mistakes-\w+\.png|checkpoint|damaged|\.saving|.*\.(index|ckpt)|model\.ckpt-.*",
         ]
     )
@@ -133,7 +135,7 @@ def read_history(job_dir: Path) -> History:
         # The first release kept none.
         sizes = stored.get("run", {}).get("batch_sizes") or [stored["config"]["train_batch_size"]]
         per_step = sum(sizes) / (1 if stored.get("run", {}).get("synchronous", True) else len(sizes))
-        return History(steps[-1], (Stretch(0, 0, per_step),), frozenset(), stratified=False)
+        return History(steps[-1], (Stretch(0, 0, per_step),), frozenset(), Draw.SPREAD)
 
 
 def with_seed(config: Config) -> Config:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from cifar10_estimator.data.splits import Draw
+
 
 class Stretch(NamedTuple):
     """Steps that were taken at one batch size."""
@@ -17,7 +19,7 @@ class History:
     step: int = 0  # of the checkpoint that the run goes on from
     stretches: tuple[Stretch, ...] = ()
     loaded_statistics: frozenset[str] | None = None  # those that a warm start gave; None before the first step
-    stratified: bool = True  # whether examples that are held out for validation are chosen class by class
+    draw: Draw = Draw.BY_CONTENT
 
     def stretches_with(self, examples_per_step: float) -> tuple[Stretch, ...]:
         """The last is the one that a run at this batch size is in."""
@@ -37,9 +39,9 @@ class History:
 
     def to_json(self) -> dict[str, Any]:
         loaded = sorted(self.loaded_statistics or ())
-        return {"stretches": self.stretches, "loaded_statistics": loaded, "stratified": self.stratified}
+        return {"stretches": self.stretches, "loaded_statistics": loaded, **self.draw.to_json()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], step: int) -> Self:
         stretches = tuple(Stretch(*each) for each in stored["stretches"])
-        return cls(step, stretches, frozenset(stored["loaded_statistics"]), stored["stratified"])
+        return cls(step, stretches, frozenset(stored["loaded_statistics"]), Draw.from_json(stored))

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -16,12 +17,12 @@ _TO_OUR_AXES = {2: (1, 0), 4: (2, 3, 1, 0)}  # PyTorch puts a kernel's outputs f
 
 
 def _download(given: str) -> Path:
-    parts = re.fullmatch(rf"{HUB}([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?", given)
+    parts = re.fullmatch(rf"{HUB}([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?(?:/(.*))?", given)
     if not parts:
         raise UserError(f"--warm-start-from={given} names no model; write it like {HUB}timm/resnet18.a1_in1k.")
     hub = import_extra("huggingface_hub", "pretrained", f"--warm-start-from={HUB}")
     try:
-        return Path(hub.hf_hub_download(parts[1], parts[3] or _USUAL_FILE, revision=parts[2]))
+        return Path(hub.hf_hub_download(parts[1], parts[3] or _USUAL_FILE, revision=parts[2] and unquote(parts[2])))
     except Exception as error:  # the hub's own kinds, and those of its HTTP client
         raise UserError(
             f"Could not get {given} ({first_line(error)}); check its name and the connection, or download its "

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.data.dataset import DataSet
+from cifar10_estimator.data.unseen import Seen
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import write_json
-from cifar10_estimator.jobs import checkpoints, storage
+from cifar10_estimator.jobs import checkpoints, examples_file, lineage, storage
 from cifar10_estimator.jobs.directory import (
     CONFIG_FILE,
+    EXAMPLES_FILE,
     FORMAT_VERSION,
     MODEL_FILE,
     OUTCOMES,
@@ -29,13 +31,12 @@ from cifar10_estimator.jobs.directory import (
 )
 from cifar10_estimator.jobs.extensions import EXTENSIONS
 from cifar10_estimator.jobs.history import History
+from cifar10_estimator.jobs.sample import write_sample
 from cifar10_estimator.models.contract import Model, Values
 from cifar10_estimator.optim.contract import StepExtension
 from cifar10_estimator.towers.variables import GLOBAL_STEP
 
 logger = logging.getLogger(__name__)
-
-_FIXED_SUBSETS = ("train", "validation")  # a job may be given other test examples
 
 
 class Job(NamedTuple):
@@ -47,6 +48,7 @@ class Job(NamedTuple):
     extensions: Sequence[StepExtension]
     run: dict[str, Any]  # what the settings alone do not say, such as the other workers' batch sizes
     history: History
+    seen: Callable[[], Seen]  # asked for only once the run is known to fit the directory
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -57,20 +59,22 @@ def _settings(config: Config) -> dict[str, Any]:
 
 def _data_record(dataset: DataSet) -> dict[str, Any]:
     counts = {subset: len(examples) for subset, examples in dataset.subsets.items()}
-    fingerprints = {subset: dataset.subsets[subset].fingerprint() for subset in _FIXED_SUBSETS}
+    fingerprints = {subset: dataset.subsets[subset].fingerprint() for subset in lineage.FIXED_SUBSETS}
     return dataclasses.asdict(dataset.spec) | {"counts": counts, "fingerprints": fingerprints}
 
 
-def _check_same_examples(job: Job, before: dict[str, Any]) -> None:
-    now, job_dir = _data_record(job.dataset), job.config.job_dir
-    for subset in _FIXED_SUBSETS:
-        counts, prints = ([before.get(key, now[key])[subset], now[key][subset]] for key in ("counts", "fingerprints"))
-        if counts[0] != counts[1] or prints[0] != prints[1]:
-            how = f"{counts[1]:,}, not {counts[0]:,}" if counts[0] != counts[1] else "as many, but others"
-            raise UserError(
-                f"{job.config.data_dir} does not hold the {subset} examples that {job_dir} was trained with (it has "
-                f"{how}); correct --data-dir, or choose a new --job-dir and add --warm-start-from={job_dir}."
-            )
+def _check_same_examples(job: Job, job_dir: Path) -> None:
+    if not (subset := lineage.differing_subset(job_dir, job.dataset)):
+        return
+    before, now = lineage.examples_of(job_dir, job.dataset), job.dataset.listing(job.dataset.subsets)
+    how = examples_file.changes(before[0], now) if before and now else ""
+    with stored_record(job_dir) as record:
+        count, old = len(job.dataset.subsets[subset]), record["data"]["counts"][subset]
+    how = how or (f"it has {count:,}, not {old:,}" if count != old else "it has as many, but others")
+    raise UserError(
+        f"{job.config.data_dir} does not hold the {subset} examples that {job.config.job_dir} was trained with "
+        f"({how}); correct --data-dir, or choose a new --job-dir and add --warm-start-from={job.config.job_dir}."
+    )
 
 
 def _check_resumable(job: Job, stored: Values) -> list[str]:
@@ -94,13 +98,22 @@ def _check_resumable(job: Job, stored: Values) -> list[str]:
             f"{job_dir} holds another model: {'; '.join(differences or misfits[:1])}. "
             "Repeat its settings, or choose another --job-dir."
         )
-    with stored_record(job_dir) as record:
-        _check_same_examples(job, record["data"])
+    _check_same_examples(job, job_dir)
     return changed
 
 
 def _as_flags(config: Config, names: Sequence[str]) -> str:
     return ", ".join(f"{flag_name(name)}={getattr(config, name)}" for name in names)
+
+
+def _record(job: Job, job_dir: Path, record: dict[str, Any]) -> None:
+    seen = job.seen()  # it may read what is about to be replaced
+    write_json(job_dir / CONFIG_FILE, record | ({"untraced": seen.untraced} if seen.untraced else {}))
+    if listing := job.dataset.listing(job.dataset.subsets):
+        examples_file.write(job_dir / EXAMPLES_FILE, listing, seen.trained)
+    else:
+        (job_dir / EXAMPLES_FILE).unlink(missing_ok=True)
+    write_sample(job_dir, job.dataset.subsets["validation"])
 
 
 def _report_again(job: Job, step: int, changed: Sequence[str], limit: str) -> None:
@@ -117,7 +130,7 @@ def _report_again(job: Job, step: int, changed: Sequence[str], limit: str) -> No
     with stored_record(job_dir) as record:
         record["config"]["data_dir"] = _settings(job.config)["data_dir"]  # the same examples may have moved
         record["run"] = record.get("run", job.run) | {"total_steps": job.run["total_steps"]}
-        write_json(job_dir / CONFIG_FILE, record)
+    _record(job, job_dir, record)
 
 
 def _set_outcomes_aside(job_dir: Path) -> None:
@@ -156,7 +169,7 @@ def prepare(job: Job, ends_at_total_steps: bool = True, has_stalled: Callable[[i
         for warning in extension.warnings(stored):
             logger.warning(warning)
     record = {"format_version": FORMAT_VERSION, "config": _settings(job.config), "data": _data_record(job.dataset)}
-    write_json(job_dir / CONFIG_FILE, record | {"run": job.run, "history": job.history.to_json()})
+    _record(job, job_dir, record | {"run": job.run, "history": job.history.to_json()})
     if not stored:
         job.model.keep_source(job_dir / MODEL_FILE)
     return step

@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 
 _CHECKPOINT_FILE = r"\.(index|meta|data-\d+-of-\d+)$"
 # These are downloaded only when they are read.
-_LARGE = rf"{_CHECKPOINT_FILE}|tfevents|^graph\.pbtxt$|^mistakes-|^(export|plugins|damaged|earlier-run-\d+)/"
+_LARGE = (
+    rf"{_CHECKPOINT_FILE}|tfevents|^(graph\.pbtxt$|mistakes-|examples-used|export-check)"
+    r"|^(export|plugins|damaged|earlier-run-\d+)/"
+)
 
 _mirrors: dict[str, Mirror] = {}
 _uploaders: dict[Path, Uploader] = {}

@@ -4,12 +4,17 @@ import functools
 import logging
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from cifar10_estimator.config.schema import WarmStartSettings
+from cifar10_estimator.data.dataset import class_numbers
 from cifar10_estimator.errors import UserError, listed
-from cifar10_estimator.jobs import checkpoints, foreign, pretrained, storage
+from cifar10_estimator.jobs import checkpoints, foreign, lineage, pretrained, storage
+from cifar10_estimator.jobs.directory import read_job
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import Model, Role, Values, head_of
 
@@ -48,7 +53,8 @@ class _Match(NamedTuple):
     loaded: Values
     absent: list[str]
     left_out: list[str]
-    fresh_head: str  # what the user is told of it
+    head_note: str  # what the user is told of it
+    new_classes: dict[str, np.ndarray]  # by weight of the head: which of its classes start fresh
     was_masked: bool
 
 
@@ -64,12 +70,23 @@ def _check_same_network(model: Model, settings: WarmStartSettings, stored: Value
         )
 
 
-def _match(model: Model, settings: WarmStartSettings) -> _Match:
+def _head_note(names: Sequence[str], old_names: Sequence[str], numbers: np.ndarray) -> str:
+    new, dropped = np.array(names)[numbers < 0].tolist(), np.delete(old_names, numbers[numbers >= 0]).tolist()
+    if len(new) == len(names):
+        return "The head knows none of these classes, so it starts fresh."
+    changes = "".join(f"; {what}: {_listed(own)}" for what, own in (("new", new), ("dropped", dropped)) if own)
+    return f"The head keeps {len(names) - len(new):,} classes, by name{changes}." if changes else ""
+
+
+def _match(model: Model, settings: WarmStartSettings, names: Sequence[str]) -> _Match:
     file, specs, theirs = pretrained.find(settings.warm_start_from), model.weights, model.foreign_names()
     source = settings.warm_start_from if file else str(_prefix(settings.warm_start_from))
     stored, was_masked = (pretrained.read(file), False) if file else _read(source, model)
     ours = {} if file else inference_weights(model, stored)
-    loaded, absent, left_out, fresh_head, head = {}, [], [], "", head_of(model)
+    loaded, absent, left_out, head_note, new_classes, head = {}, [], [], "", {}, head_of(model)
+    parent = lineage.parent_of(settings.warm_start_from)
+    old_names = read_job(parent)[1].class_names if parent else ()
+    numbers = class_numbers(names, old_names)
     for name, spec in specs.items():
         spellings = (name, theirs.get(name, name))
         included = any(re.search(settings.warm_start_include, spelling) for spelling in spellings)
@@ -79,10 +96,16 @@ def _match(model: Model, settings: WarmStartSettings) -> _Match:
             left_out.append(name)
         elif value is None:
             absent.append(name)
+        elif name in head and (value.shape, spec.shape[-1:]) == ((*spec.shape[:-1], len(old_names)), (len(names),)):
+            head_note = _head_note(names, old_names, numbers)
+            if numbers.max() >= 0:
+                loaded[name], new_classes[name] = value[..., numbers], numbers < 0
+        elif name in head and parent and spec.shape[-1:] == (1,) and numbers.tolist() != [0, 1]:
+            head_note = "The head's one logit is of other classes, so it starts fresh."
         elif (fitted := foreign.fitted(value, spec.shape, "" if name in ours else spellings[1])) is not None:
             loaded[name] = fitted
         elif name in head and value.ndim and value.size // value.shape[-1] == math.prod(spec.shape[:-1]):
-            fresh_head = (
+            head_note = (
                 f"The head has {value.shape[-1]:,} classes there and {spec.shape[-1]:,} here, so it starts fresh."
             )
         elif file:
@@ -98,24 +121,25 @@ def _match(model: Model, settings: WarmStartSettings) -> _Match:
         )
     if file:
         _check_same_network(model, settings, stored, absent)
-    return _Match(source, loaded, absent, left_out, fresh_head, was_masked)
+    return _Match(source, loaded, absent, left_out, head_note, new_classes, was_masked)
 
 
-def loaded_statistics(model: Model, settings: WarmStartSettings) -> frozenset[str]:
+def loaded_statistics(model: Model, settings: WarmStartSettings, class_names: Sequence[str]) -> frozenset[str]:
     """The moving statistics that `warm_start`, or --resume-from, will give."""
     statistics = frozenset(name for name, spec in model.weights.items() if spec.is_statistic)
     if settings.resume_from:
         return statistics
-    return statistics.intersection(_match(model, settings).loaded if settings.warm_start_from else ())
+    return statistics.intersection(_match(model, settings, class_names).loaded if settings.warm_start_from else ())
 
 
-def warm_start(model: Model, settings: WarmStartSettings) -> Values:
-    source, loaded, absent, left_out, fresh_head, was_masked = _match(model, settings)
+def warm_start(model: Model, settings: WarmStartSettings, class_names: Sequence[str], fresh: Values) -> Values:
+    """`fresh` are the weights that the model would otherwise start with."""
+    source, loaded, absent, left_out, head_note, new_classes, was_masked = _match(model, settings, class_names)
     logger.info(
         f"Warm start from {source}: loaded {len(loaded)} of {len(model.weights)} variables: {_listed(list(loaded))}."
     )
-    if fresh_head:
-        logger.info(fresh_head)
+    if head_note:
+        logger.info(head_note)
     if was_masked:
         logger.info("Its masked weights start at zero, and may grow; --resume-from would keep the masks.")
     for reason, names in (("Left out by pattern", left_out), ("Not in the checkpoint", absent)):
@@ -123,4 +147,4 @@ def warm_start(model: Model, settings: WarmStartSettings) -> Values:
             logger.info(f"{reason}: {_listed(names)}.")
     if settings.warm_start_exclude and not left_out:
         logger.warning(f"--warm-start-exclude={settings.warm_start_exclude} matches no variable.")
-    return loaded
+    return loaded | {name: np.where(is_new, fresh[name], loaded[name]) for name, is_new in new_classes.items()}

@@ -1,6 +1,6 @@
 """The spatial ops on one kind of device: layout, precision and choice of kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,11 @@ def to_last(x: Tensor) -> Tensor:
 
 def to_first(x: Tensor) -> Tensor:
     return tf.transpose(x, [0, 3, 1, 2])
+
+
+def is_faulty_in_onednn(kernel_shape: Sequence[int], stride: int) -> bool:
+    """With AVX2, it gets such a kernel's gradient wrong. Take every `stride`th pixel first, and convolve those."""
+    return stride > 1 and tuple(kernel_shape[:2]) == (1, 1) and kernel_shape[2] % 8 != 0
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,10 @@ class Backend:
             return values[..., None, None]
         return values[:, *[None] * (x.shape.rank - 2), :] if x.shape.rank > values.shape.rank == 2 else values
 
-    def pad(self, x: Tensor, pixels: int = 0, channels: tuple[int, int] = (0, 0), value: Tensor = 0) -> Tensor:
+    def pad(self, x: Tensor, pixels: int = 0, channels: tuple[int, int] = (0, 0)) -> Tensor:
         spatial = [(pixels, pixels)] * 2
         sides = [(0, 0), channels, *spatial] if self._first(x) else [(0, 0), *spatial, channels]
-        return tf.pad(x, sides, constant_values=value)
+        return tf.pad(x, sides)
 
     def pad_channels(self, x: Tensor, channels: int) -> Tensor:
         extra = channels - self.channels(x)
@@ -74,6 +79,8 @@ class Backend:
     def convolve(self, x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
         if self._has_kernel_for(x, kernel.shape[0], padding):
             return kernels.conv(x, kernel, stride, padding)
+        if not padding and is_faulty_in_onednn(kernel.shape, stride):
+            x, stride = self.from_last(self.as_last(x)[:, ::stride, ::stride]), 1
         keeps_size = stride == 1 and 2 * padding + 1 == kernel.shape[0]
         # A separate pad: a convolution with explicit padding falls off oneDNN.
         x = x if keeps_size or not padding else self.pad(x, padding)
@@ -103,11 +110,19 @@ class Backend:
 
         return self.in_layout(convolve, x)
 
+    def _pad_below_maximum(self, x: Tensor, pixels: int) -> Tensor:
+        """Minus infinity would ruin an int8 export's ranges, and tf2onnx breaks a pad whose value is computed."""
+        if tf.is_symbolic_tensor(x) and x.op.type == "Relu":
+            return self.pad(x, pixels)
+        for axis in self.spatial_axes(x):
+            first, last = (x[(slice(None),) * axis + (end,)] for end in (slice(1), slice(-1, None)))
+            x = tf.concat([*[first] * pixels, x, *[last] * pixels], axis)
+        return x
+
     def max_pool(self, x: Tensor, size: int, stride: int, padding: int | None) -> Tensor:
         if self._has_kernel_for(x, size, size if padding is None else padding) and (padding or 0) < size:
             return kernels.pool("max_pool", x, size, stride, padding)
-        if padding:  # not with minus infinity, which would ruin an int8 export's ranges
-            x = self.pad(x, padding, value=tf.reduce_min(tf.stop_gradient(x)))
+        x = self._pad_below_maximum(x, padding) if padding else x
         mode = "SAME" if padding is None else "VALID"
         return self.in_layout(lambda x, layout: tf.nn.max_pool2d(x, size, stride, mode, layout), x)
 

@@ -160,6 +160,10 @@ class Model(Protocol):
     def channels_first_fault(self) -> str:
         """Why it must have its channels last; empty if it need not."""
 
+    def training_fault(self, backend: Backend, compiled: bool) -> str:
+        """Why it cannot train in that precision, or be `compiled` by XLA; empty if it can."""
+        return ""
+
     @property
     def warnings(self) -> list[str]:
         """What the user should hear of it as a run starts."""

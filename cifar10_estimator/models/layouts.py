@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cifar10_estimator.compat import tf, v1
+from cifar10_estimator.compat import cpu_session, tf, v1
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.errors import first_line, where_raised
 from cifar10_estimator.models.backend import Backend
@@ -30,10 +30,7 @@ def channels_first_fault(model: Model) -> str:
         batch = {IMAGE: tf.constant(rng.integers(0, 256, (2, *model.shape), np.uint8))}
         try:
             logits = [model.apply(weights, batch, Context(Backend(first))).outputs[LOGITS] for first in (False, True)]
-            config = v1.ConfigProto(device_count={"GPU": 0})
-            config.graph_options.rewrite_options.disable_meta_optimizer = True
-            config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
-            with v1.Session(config=config) as session:
+            with cpu_session(plain=True) as session:
                 last, first = session.run(logits, {weights[n]: _random(s, rng) for n, s in model.weights.items()})
         except Exception as error:  # the network is the user's own code
             return f"it fails{where_raised(error)} ({type(error).__name__}: {first_line(error)})"

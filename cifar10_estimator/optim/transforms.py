@@ -1,5 +1,6 @@
 """What happens to gradients on their way to the optimiser."""
 
+import itertools
 from collections import ChainMap
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,11 @@ class OnWorker(GradientTransform):
 
     def names_on(self, worker: int) -> list[str]:
         return [self._name_on(worker, name) for name in self.names]
+
+    def workers_beyond(self, stored: Values) -> list[int]:
+        """Those whose state a checkpoint holds, and that this run lacks."""
+        later = itertools.count(self.workers) if self.names else ()
+        return list(itertools.takewhile(lambda worker: self._name_on(worker, self.names[0]) in stored, later))
 
     def init(self, weights: Values) -> Values:
         first = self.transform.init(weights)

@@ -1,8 +1,10 @@
 """A job's trained model, opened from its directory alone."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
+import operator
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,17 +16,19 @@ from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.config.choices import ExportFormat, Subset, Views
 from cifar10_estimator.config.fields import Trait
 from cifar10_estimator.config.schema import Config, settings_with
-from cifar10_estimator.data.dataset import DataSet, open_dataset
-from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.dataset import DataSet, class_numbers, read_dataset
+from cifar10_estimator.data.examples import Examples, joined
+from cifar10_estimator.data.images import files_under
 from cifar10_estimator.data.input_fn import evaluation_input, plain_input_errors
-from cifar10_estimator.errors import UserError
-from cifar10_estimator.export import litert, onnx
-from cifar10_estimator.export.saved_model import export_saved_model, exported_weights
-from cifar10_estimator.files import replacing
-from cifar10_estimator.jobs import foreign, original, storage
+from cifar10_estimator.data.unseen import Seen, Unseen, unseen_subsets, without_seen
+from cifar10_estimator.errors import UserError, listed
+from cifar10_estimator.export.checked import Exporter
+from cifar10_estimator.export.saved_model import exported_weights
+from cifar10_estimator.jobs import foreign, lineage, original, storage
 from cifar10_estimator.jobs.best import LATEST, choose_checkpoint
-from cifar10_estimator.jobs.directory import MODEL_FILE, data_differences, read_history, read_job, stored_record
+from cifar10_estimator.jobs.directory import MODEL_FILE, read_history, read_job
 from cifar10_estimator.jobs.extensions import inference_weights
+from cifar10_estimator.jobs.sample import read_sample, sample_of
 from cifar10_estimator.models.contract import Values, mask_name
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.towers.devices import choose_devices, count_gpus, fitted_to
@@ -47,14 +51,15 @@ class TrainedModel:
         self._towers_were_asked_for = "num_gpus" in settings
         if not self._towers_were_asked_for and (found := count_gpus(config.num_gpus)):
             settings["num_gpus"] = min(config.num_gpus, found)
-        if "data_dir" in settings:
+        self._data_was_given = "data_dir" in settings
+        if self._data_was_given:
             settings["synthetic"] = False
         # How the job happened to run says nothing of the machine that opens it.
         defaults = {name: getattr(Config, name) for name in settings_with(Trait.OF_MACHINE)}
         self.config = dataclasses.replace(config, **defaults | settings)
         if self.is_original:
             self.data = original.data_spec(
-                self.stored, self._dataset.spec.class_names if "data_dir" in settings else None
+                self.stored, self._as_read.spec.class_names if self._data_was_given else None
             )
         devices = choose_devices(self.config, warn=self._towers_were_asked_for)
         self.model = create_model(self.config, self.data.shape, len(self.data.class_names), kept=job_dir / MODEL_FILE)
@@ -71,34 +76,61 @@ class TrainedModel:
         self.classifier = Classifier(self.model, len(self.data.class_names), self.devices)
 
     @functools.cached_property
-    def _dataset(self) -> DataSet:
+    def _as_read(self) -> DataSet:
         config = self.config
         if not (config.synthetic or is_bucket(config.data_dir) or Path(config.data_dir).is_dir()):
             raise UserError(f"The records in {config.data_dir} are gone; give --data-dir.")
-        # Other images might choose another size than the job's did.
-        side = self.data.shape[0] if not self.is_original and self.data.crop_fraction < 1 else config.image_size
-        return open_dataset(
-            dataclasses.replace(config, image_size=side), config.model, read_history(self.folder).stratified
-        )
+        return read_dataset(config, config.model, None if self.is_original else self.data)
+
+    @functools.cached_property
+    def _dataset(self) -> DataSet:
+        """With the model's classes, and no subset drawn."""
+        dataset, names = self._as_read, self.data.class_names
+        names = names[:-1] if self.is_original and names[-1] == original.UNUSED_CLASS else names
+        own = np.array(dataset.spec.class_names)
+        present = np.isin(np.arange(len(own)), np.concatenate([each.labels for each in dataset.given.values()]))
+        if unknown := own[present & (class_numbers(own.tolist(), names) < 0)].tolist():
+            raise UserError(
+                f"The model was trained on other data: it knows the classes {listed(names)}, and not "
+                f"{listed(unknown)}; correct --data-dir."
+            )
+        if dataset.spec.shape != self.data.shape:
+            raise UserError(
+                f"The model was trained on other data: its images are {self.data.shape}, not {dataset.spec.shape}; "
+                "correct --data-dir."
+            )
+        return dataset.relabelled(names)
+
+    @functools.cached_property
+    def _drawn(self) -> DataSet:
+        return self._dataset.drawn(read_history(self.folder).draw)
 
     def subset(self, name: str) -> Examples:
+        return self._drawn.subsets[name]
+
+    def to_score(self, subset: str, beside: "TrainedModel | None" = None) -> Unseen:
+        """A subset without the images that went into the model, or into another that it is compared with.
+
+        Other data than the job's is all for testing, unless it has a test set of its own.
+        """
+        if subset == Subset.TRAIN:
+            return Unseen(self.subset(subset), 0, "", "")
         dataset = self._dataset
-        used = self.data.class_names[
-            : -1 if self.is_original and self.data.class_names[-1] == original.UNUSED_CLASS else None
-        ]
-        for difference in data_differences(dataclasses.replace(self.data, class_names=used), dataset.spec):
-            raise UserError(f"The model was trained on other data: {difference}; correct --data-dir.")
-        if self.is_original:
-            return dataset.subsets[name]
-        with stored_record(self.folder) as record:
-            trained_on = record["data"].get("fingerprints", {}).get(Subset.TRAIN)
-        is_same_folder = self.config.data_dir == record["config"]["data_dir"]
-        if is_same_folder and trained_on not in (None, dataset.subsets[Subset.TRAIN].fingerprint()):
-            logger.warning(
-                f"{self.config.data_dir} has changed since the job was trained, so examples that it trained on may now "
-                "be held out."
+        jobs = [each.folder for each in (self, beside) if each and not each.is_original]
+        seen = functools.reduce(operator.or_, (lineage.seen_by(job, dataset) for job in jobs), Seen())
+        is_other_data = self._data_was_given and (self.is_original or not lineage.as_divided_by(self.folder, dataset))
+        if subset == Subset.VALIDATION or not is_other_data:
+            return unseen_subsets(self._drawn, seen)[subset]
+        given = dataset.given
+        own_test = given.get(Subset.EVAL) or (None if dataset.folder else given.get(Subset.VALIDATION))
+        examples = dataset.readable(own_test or functools.reduce(joined, given.values()))
+        unseen = without_seen(examples, seen, "test images" if own_test else "images")
+        if not len(unseen.examples):
+            raise UserError(
+                f"The job trained or validated on all {len(examples):,} images to be scored in {self.config.data_dir}; "
+                "give --data-dir new ones, or see their predictions with `predict`."
             )
-        return dataset.subsets[name]
+        return unseen
 
     def predictions(self, examples: Examples) -> Iterator[dict[str, np.ndarray]]:
         """A batch at a time: classes, probabilities and logits."""
@@ -117,28 +149,30 @@ class TrainedModel:
     def exported_weights(self) -> Values:
         return exported_weights(self.model, self.stored)
 
+    def _sample(self) -> np.ndarray:
+        """A job of an earlier release kept none, and its data may be gone."""
+        sample, data_dir = read_sample(self.folder, self.data.shape), Path(self.config.data_dir)
+        if sample is None and next(files_under(data_dir), None):
+            with contextlib.suppress(UserError):
+                return sample_of(self.subset(Subset.VALIDATION))
+        if sample is None:
+            logger.info("The job's images are not at hand, so the export is checked on random ones.")
+            return np.random.default_rng(0).integers(0, 256, (4, *self.data.shape), np.uint8)
+        return sample
+
     def export(self, kind: ExportFormat, quantize: bool, target: Path | None = None) -> Path:
         if self.is_original and not target:
             raise UserError(f"{self.folder} is a TensorFlow 1 job, which is never written to; give --output.")
-        folder = self.folder / "export" / kind
-        if kind is ExportFormat.SAVED_MODEL:
-            return export_saved_model(self.model, self.data, self.exported_weights(), target or folder / str(self.step))
-        if self.model.is_gan:
+        if kind is not ExportFormat.SAVED_MODEL and self.model.is_gan:
             raise UserError(f"Only classifiers export with --format={kind}; drop it.")
-        target = target or folder / f"model-{self.step}{'-int8' if quantize else ''}.{kind}"
         if kind is ExportFormat.KERAS:
             if not hasattr(self.model, "save"):
                 raise UserError(f"--format=keras gives back a Keras model, and {self.model.name} is none; drop it.")
             if self.config.test_time_augmentation != Views.NONE:
                 raise UserError("--format=keras gives back the model alone; add --test-time-augmentation=none.")
-            self.model.save(target, self.exported_weights())
-            return target
-        if kind is ExportFormat.ONNX:
-            content = onnx.convert(self.model, self.exported_weights(), self.data.class_names)
-        else:
-            content = litert.convert(
-                self.model, self.exported_weights(), self.subset(Subset.TRAIN) if quantize else None
-            )
-        with replacing(target) as scratch:
-            scratch.write_bytes(content)
-        return target
+        is_folder = kind is ExportFormat.SAVED_MODEL
+        name = str(self.step) if is_folder else f"model-{self.step}{'-int8' if quantize else ''}.{kind}"
+        target, exporter = target or self.folder / "export" / kind / name, Exporter(self.model, self.data)
+        if quantize:
+            return exporter.int8(self.stored, target, self.subset(Subset.TRAIN), self.subset(Subset.VALIDATION))
+        return exporter.export(kind, self.stored, target, self._sample())

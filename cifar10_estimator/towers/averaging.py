@@ -1,11 +1,14 @@
 """Splitting a batch over towers, and averaging what comes back."""
 
+import itertools
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from cifar10_estimator.compat import Tensor, nccl_sum, tf
+from cifar10_estimator.compat import Tensor, tf
 
 _T = TypeVar("_T")
+_instance_keys = itertools.count(1)
 
 
 def split_sizes(total: Any, parts: int) -> list[Any]:
@@ -48,12 +51,29 @@ def average_gradients(tower_gradients: Sequence[Sequence[Tensor]], sizes: Sequen
     return averaged
 
 
+def nccl_sum(parts: Sequence[Tensor]) -> list[Tensor]:
+    """The sum on each part's own GPU. All results must be run together.
+
+    It is a collective, as an error on one tower cancels that. NcclAllReduce would wait for the tower for ever.
+    """
+    group = zlib.crc32(" ".join(part.device for part in parts).encode()) >> 1  # in a cluster, each worker has its own
+    keys, sums = {"group_size": len(parts), "group_key": group, "instance_key": next(_instance_keys)}, []
+    for part in parts:
+        with tf.device(part.device), tf.control_dependencies([part]):  # which brings the keys into a loop
+            sums.append(
+                tf.raw_ops.CollectiveReduceV2(
+                    input=part, ordering_token=[], merge_op="Add", final_op="Id", communication_hint="nccl", **keys
+                )
+            )
+    return sums
+
+
 def sum_onto(parts: Sequence[Tensor], destinations: Sequence[str], nccl: bool) -> list[Tensor]:
     """The sum of one tensor from each tower, on each destination. Under `nccl`, the towers' GPUs make it."""
     if nccl and len(parts) == len(destinations) > 1:
-        return nccl_sum(list(parts))
+        return nccl_sum(parts)
     if nccl and len(parts) > 1:
-        sums = nccl_sum(list(parts))
+        sums = nccl_sum(parts)
         nearest = next((each for each in sums if each.device == destinations[0]), sums[0])
         with tf.device(nearest.device), tf.control_dependencies(sums):
             total = tf.identity(nearest)

@@ -154,15 +154,33 @@ def choose_devices(
     )
 
 
-def fitted_to(model: Model, devices: Devices) -> Devices:
-    """With the channels last, if the model needs that."""
-    if not (devices.backend.channels_first and model.channels_first_fault):
-        return devices
+def _with_channels_last(model: Model, devices: Devices) -> Devices:
     if devices.settings.data_format == DataFormat.CHANNELS_FIRST:
         raise UserError(
             f"--data-format=channels_first does not suit --model={model.name}: {model.channels_first_fault}; drop it."
         )
     return replace(devices, backend=replace(devices.backend, channels_first=False))
+
+
+def fitted_to(model: Model, devices: Devices) -> Devices:
+    """With the channels last, in float32 or without XLA, where the model needs that and no flag says otherwise."""
+    settings = devices.settings
+    if devices.backend.channels_first and model.channels_first_fault:
+        devices = _with_channels_last(model, devices)
+    if devices.backend.dtype != tf.float32 and (fault := model.training_fault(devices.backend, compiled=False)):
+        said = f"--model={model.name} fails in {devices.backend.dtype.name}: {fault}"
+        fix = 'give that layer dtype="float32"'
+        if settings.precision != AUTO:
+            raise UserError(f"{said}; {fix}, or use --precision=float32.")
+        logger.warning(f"{said}. So it runs in float32, which is slower; to avoid that, {fix}.")
+        devices = replace(devices, backend=replace(devices.backend, dtype=tf.float32))
+    if devices.xla and (fault := model.training_fault(devices.backend, compiled=True)):
+        said = f"XLA cannot compile --model={model.name}: {fault}"
+        if settings.xla:
+            raise UserError(f"{said}; drop --xla.")
+        logger.warning(f"{said}. So it runs without XLA, which is slower.")
+        devices = replace(devices, xla=False)
+    return devices
 
 
 def _threads(devices: Devices) -> tuple[int, int]:

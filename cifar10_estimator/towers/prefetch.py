@@ -16,6 +16,7 @@ class DevicePrefetch:
         name = f"prefetch_{len(self.puts)}"
         with tf.device(device):
             self.puts.append(tf.raw_ops.Stage(values=[upcoming], shared_name=name))
-            (current,) = tf.raw_ops.Unstage(dtypes=[upcoming.dtype], shared_name=name)
+            with tf.control_dependencies([upcoming]):  # so that no part of a step runs once the input has ended
+                (current,) = tf.raw_ops.Unstage(dtypes=[upcoming.dtype], shared_name=name)
         current.set_shape(upcoming.shape)
         return current

@@ -23,8 +23,10 @@ def train_eagerly(plan: Plan, validate: Callable[[int], Metrics | None], callbac
     with contextlib.closing(make_loop(plan, int(variables.step), variables.read, validate, callbacks)) as loop:
         loop.start()
         while loop.goes_on:
+            with loop.saving_on_faults():
+                batch = plan.batches(loop.step)
             detailed = loop.before_steps()
-            result = step(tf.nest.map_structure(tf.constant, plan.batches(loop.step)))
+            result = step(tf.nest.map_structure(tf.constant, batch))
             details = {tag: value.numpy() for tag, value in result.details.items()} if detailed else None
             loop.after_steps(int(result.step), [{tag: float(v) for tag, v in result.scalars.items()}], details)
         loop.finish()

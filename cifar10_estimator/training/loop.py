@@ -3,13 +3,13 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cifar10_estimator.errors import Interrupted, UserError
+from cifar10_estimator.errors import Interrupted, UserError, explained
 from cifar10_estimator.jobs import checkpoints, directory
 from cifar10_estimator.jobs.storage import check_claim
 from cifar10_estimator.models.contract import Values
@@ -80,8 +80,7 @@ class Loop(Run):
         self.is_stopped = True
 
     def _diverged(self, what: str, step: int) -> UserError:
-        steps = checkpoints.saved_steps(self._storage.job_dir)
-        kept = f"the checkpoint of step {steps[-1]} is kept" if steps else "nothing was saved"
+        kept = checkpoints.what_is_kept(self._storage.job_dir)
         return UserError(f"{what} NaN or infinite at step {step}; {kept}. Lower --learning-rate.")
 
     def save(self) -> None:
@@ -133,7 +132,7 @@ class Loop(Run):
     def after_steps(self, step: int, history: Sequence[Mapping[str, float]], details: Mapping[str, Any] | None) -> None:
         now = time.perf_counter()
         report = StepReport(step - self._step, now - self._clock, history, details)
-        self._step, self._clock = step, now
+        self._step, self._clock, stop.call_secs = step, now, report.seconds
         check_claim(self._storage.job_dir)
         for number, scalars in enumerate(history, step - len(history) + 1):
             if not math.isfinite(scalars["loss"]):
@@ -143,6 +142,18 @@ class Loop(Run):
                 callback.after_steps(self, report)
         if stop.requested:
             self.save()
+
+    @contextlib.contextmanager
+    def saving_on_faults(self) -> Iterator[None]:
+        """Around getting a step's input, where a fault leaves the state as the last step made it."""
+        try:
+            yield
+        except (UserError, OSError) as fault:
+            if not self._storage.is_chief or self._step == self.first_step:
+                raise
+            self.save()
+            cause = explained(fault) if isinstance(fault, OSError) else fault
+            raise UserError(f"{cause} Step {self._step} is saved, and the same command resumes.") from None
 
     def flush(self) -> None:
         for callback in self._callbacks:

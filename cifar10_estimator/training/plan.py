@@ -11,14 +11,16 @@ import numpy as np
 
 from cifar10_estimator.compat import Tensor
 from cifar10_estimator.config import references
-from cifar10_estimator.config.choices import Execution
+from cifar10_estimator.config.choices import Execution, Subset
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.schema import FIELDS, Config, settings_with
 from cifar10_estimator.data.batches import Batches, InputShard
 from cifar10_estimator.data.dataset import DataSet, open_dataset
+from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.unseen import Seen, Unseen, unseen_subsets
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import original, storage
-from cifar10_estimator.jobs.directory import MODEL_FILE, read_history
+from cifar10_estimator.jobs import lineage, original, storage
+from cifar10_estimator.jobs.directory import CONFIG_FILE, MODEL_FILE, read_history
 from cifar10_estimator.jobs.extensions import create_extensions
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.jobs.resuming import Job
@@ -111,6 +113,27 @@ class Plan:
         return Classifier(self.model, len(self.dataset.spec.class_names), self.devices.local())
 
     @cached_property
+    def seen(self) -> Seen:
+        """Only those who validate ask for it, as other workers may have no job directory."""
+        config, dataset = self.config, self.dataset
+        if (own := dataset.subsets[config.train_subset].digests) is None:
+            return Seen()
+        is_resumed = self.history.step and (self.job_dir / CONFIG_FILE).is_file()
+        earlier = (
+            lineage.seen_by(self.job_dir, dataset) if is_resumed else lineage.inherited(config.warm_start_from, dataset)
+        )
+        return earlier | Seen(own)
+
+    @cached_property
+    def unseen(self) -> dict[str, Unseen]:
+        """What is validated and tested on."""
+        return unseen_subsets(self.dataset, self.seen)
+
+    @cached_property
+    def validation(self) -> Examples:
+        return self.dataset.in_memory(self.unseen[Subset.VALIDATION].examples)
+
+    @cached_property
     def batches(self) -> Batches:
         config = self.config
         return Batches(
@@ -155,7 +178,7 @@ class Plan:
         sizes, synchronous = self.strategy.batch_sizes, self.strategy.synchronous
         run = {"total_steps": self.total_steps, "batch_sizes": sizes, "synchronous": synchronous}
         history = replace(self.history, stretches=self.history.stretches_with(self.examples_per_step))
-        return Job(self.config, self.dataset, self.model, self.update.extensions, run, history)
+        return Job(self.config, self.dataset, self.model, self.update.extensions, run, history, lambda: self.seen)
 
     def training_images(self) -> Iterator[np.ndarray]:
         """The training set in batches that each span it; of a very large one, a sample."""
@@ -196,14 +219,17 @@ def make_plan(
     dataset: DataSet | None = None,
     history: History | None = None,
 ) -> Plan:
-    """Give `history` where the job directory may be another machine's. `dataset` is used if it has the job's split."""
+    """Give `history` where the job directory may be another machine's."""
     references.refuse_while_importing(config.model)
     config, job_dir = original.with_settings_of_source(config), storage.folder_of(config.job_dir)
     history = history or (read_history(job_dir) if config.job_dir else History())
-    if not dataset or dataset.stratified != history.stratified:
-        dataset = open_dataset(config, config.model, history.stratified)
+    dataset, is_new = dataset or open_dataset(config, config.model, history.draw), history.loaded_statistics is None
+    parent = lineage.parent_of(config.warm_start_from) if is_new else None
+    if parent and (same := lineage.as_divided_by(parent, dataset)):  # so that its held-out images stay held out
+        history = replace(history, draw=same.draw)
+    dataset = dataset if dataset.draw is history.draw else dataset.drawn(history.draw)
     if (
-        dataset.is_image_folder
+        dataset.folder
         and config.job_dir
         and Path(config.job_dir).resolve().is_relative_to(Path(config.data_dir).resolve())
     ):
@@ -215,8 +241,8 @@ def make_plan(
     loss = Loss.create(config, dataset.subsets[config.train_subset].labels, names)
     model = create_model(config, shape, len(names), loss, kept if history.step else None)
     _check_fit(config, model)
-    if is_new := history.loaded_statistics is None:
-        history = replace(history, loaded_statistics=loaded_statistics(model, config))
+    if is_new:
+        history = replace(history, loaded_statistics=loaded_statistics(model, config, names))
     plan = Plan(
         config, dataset, model, fitted_to(model, devices), strategy or Strategy([config.train_batch_size]), history
     )

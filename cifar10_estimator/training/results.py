@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from cifar10_estimator.compat import Exporter
+from cifar10_estimator.config.choices import ExportFormat
 from cifar10_estimator.console import shown
-from cifar10_estimator.export.saved_model import export_saved_model, exported_weights, is_our_export
+from cifar10_estimator.export import checked
+from cifar10_estimator.export.saved_model import is_our_export
 from cifar10_estimator.files import plain_path, read_json, replacing, write_json
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.best import BEST, LATEST, beats_best, choose_checkpoint, read_best, record_best
 from cifar10_estimator.jobs.extensions import inference_weights
+from cifar10_estimator.jobs.sample import read_sample, sample_of
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.reporting.metrics_file import MetricsFile
 from cifar10_estimator.reporting.samples import Sampler
@@ -39,17 +42,21 @@ class Results(Exporter):
         self._plan, self._job_dir = plan, plan.job_dir
         self._metrics_file = metrics_file or MetricsFile(plan.job_dir)
         self._validation: Metrics = {}
+        self._exporter = checked.Exporter(plan.model, plan.dataset.spec)
 
     def _export(self, kind: str, stored: Values) -> Path:
         plan = self._plan
         target = self._job_dir / "export" / kind / str(int(stored["global_step"]))
-        return export_saved_model(plan.model, plan.dataset.spec, exported_weights(plan.model, stored), target)
+        sample = read_sample(self._job_dir, plan.dataset.spec.shape)
+        sample = sample_of(plan.dataset.subsets["validation"]) if sample is None else sample
+        return self._exporter.export(ExportFormat.SAVED_MODEL, stored, target, sample)
 
     def _show(self, name: str, metrics: Metrics) -> None:
-        step = int(metrics["global_step"])
+        step, caveat = int(metrics["global_step"]), self._plan.unseen["eval" if name == "test" else "validation"].caveat
+        doubt = " (too high, if they were trained on)" if caveat else ""
         logger.info(
             f"step {step:,}  {name} accuracy {metrics['accuracy']:.2%}  loss {metrics['loss']:.4f}  "
-            f"on {metrics['examples']:,} examples"
+            f"on {metrics['examples']:,} examples{doubt}"
         )
         self._metrics_file.add_evaluation(step, name, metrics["loss"], metrics["accuracy"])
         summaries = Summaries(self._job_dir / f"eval_{name}", shared=True)
@@ -104,7 +111,9 @@ class Results(Exporter):
             "accuracy": float(test["accuracy"]),
             "loss": float(test["loss"]),
             "eval_examples": int(test["examples"]),
+            **self._plan.unseen["eval"].to_json(),
             "validation_accuracy": float(self._validation["accuracy"]),
+            **self._plan.unseen["validation"].to_json("validation_"),
             "best_step": best["global_step"],
             "best_validation_accuracy": best["validation_accuracy"],
             "best_export_dir": shown(self._job_dir.resolve() / "export" / BEST / str(best["global_step"])),

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import logging
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from cifar10_estimator.compat import EvalSpec, TrainSpec, plain_file_errors, tf, train_and_evaluate
 from cifar10_estimator.config.building import wrong_kind
@@ -35,15 +37,26 @@ from cifar10_estimator.training.state import starting_values
 logger = logging.getLogger(__name__)
 
 
+def _failure(error: Any, job_dir: Path) -> UserError:
+    """TensorFlow puts the cause after a traceback, and before the nodes that it passed through."""
+    cause = re.split(r"\n\s*\[\[", error.message)[0].strip().rpartition("\n")[2]
+    cause = re.sub(r"^\s*\(0\) \w+: +|\{\{.*?\}\} *", "", cause).strip().rstrip(".")
+    gpu = re.search(r"GPU[:_](\d+)", f"{getattr(error.node_def, 'device', '')} {cause}")
+    where, kept = f" on GPU {gpu[1]}" if gpu else "", checkpoints.what_is_kept(job_dir)
+    if isinstance(error, tf.errors.ResourceExhaustedError):
+        return UserError(f"Out of memory{where}, and {kept}; raise --accumulate-steps or lower the batch sizes.")
+    return UserError(f"TensorFlow failed{where} ({cause[:500]}), and {kept}; mend that, and run the command again.")
+
+
 @contextlib.contextmanager
 def guarded(job_dir: Path) -> Iterator[None]:
     """Signals save first, and faults that TensorFlow wraps come out as one line."""
-    with saving_on_signals(), plain_input_errors():
+    with saving_on_signals():
         try:
-            with plain_file_errors(job_dir):
+            with plain_input_errors(), plain_file_errors(job_dir):
                 yield
-        except tf.errors.ResourceExhaustedError:
-            raise UserError("Out of memory; raise --accumulate-steps or lower the batch sizes.") from None
+        except tf.errors.OpError as error:
+            raise _failure(error, job_dir) from error
 
 
 def require_kind(model: Model, gan: bool) -> None:
@@ -70,8 +83,8 @@ def announce(plan: Plan, step: int) -> None:
         logger.info(f"{plan.job_dir} is already at step {step:,}; raise --train-steps or --train-epochs to go on.")
     if (config.steps_per_call or 1) > 1 and plan.needs_single_steps:
         logger.warning(f"--steps-per-call has no effect with {plan.needs_single_steps}: each call takes one step.")
-    if config.train_subset != Subset.TRAIN:
-        logger.warning("the validation images are trained on, so only the test result measures generalisation.")
+    for unseen in plan.unseen.values() if plan.strategy.is_chief and not plan.model.is_gan else ():
+        unseen.announce()
 
 
 def prepare(plan: Plan) -> int:
@@ -85,9 +98,11 @@ def prepare(plan: Plan) -> int:
 
 
 def has_steps_left(plan: Plan, step: int, results: Results) -> bool:
-    """A run may have been stopped between a checkpoint and its validation, which early stopping must not miss."""
-    pace = plan.steps_per_evaluation
-    if plan.config.early_stopping_patience and pace and 0 < step < plan.total_steps and step % pace == 0:
+    """A run may have been stopped between a checkpoint and its validation, which is then made up for."""
+    config, strategy = plan.config, plan.strategy
+    is_timed = config.eval_every_secs or not strategy.synchronous  # asynchronous workers may pass a due step
+    pace = None if is_timed else plan.steps_per_evaluation or config.save_checkpoints_steps
+    if 0 < step < plan.total_steps and strategy.evaluates and step % (pace or 1) == 0:
         results.validate(step)
         return not stops_early(plan, step)
     return step < plan.total_steps
@@ -101,7 +116,7 @@ def take_steps(plan: Plan, results: Results | None, callbacks: Sequence[Callback
     with contextlib.ExitStack() as cleanup:
         feeds_itself = not plan.needs_single_steps
         estimator = training_estimator(plan, model_fn_of(plan, callbacks, cleanup, feeds_itself))
-        input_fn = (lambda: {}) if feeds_itself else training_input_fn(plan)
+        input_fn = (lambda: {}) if feeds_itself else training_input_fn(plan, ends_at_fault=plan.strategy.is_chief)
         if not results or plan.model.is_gan or not (plan.strategy.is_chief and plan.strategy.evaluates):
             estimator.train(input_fn, max_steps=plan.total_steps)
             return

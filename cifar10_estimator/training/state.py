@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from cifar10_estimator.errors import listed
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.jobs.warm_start import warm_start
 from cifar10_estimator.models.contract import Values, initial_weights, trainable_shapes
@@ -71,7 +72,7 @@ def starting_values(plan: Plan, stored: Values | None = None) -> Values:
     elif stored is None:
         stored = initial_weights(plan.model, plan.seed, plan.training_images)
         if plan.config.warm_start_from:
-            stored |= warm_start(plan.model, plan.config)
+            stored |= warm_start(plan.model, plan.config, plan.dataset.spec.class_names, stored)
         stored[GLOBAL_STEP] = np.array(0, np.int64)
     else:
         logger.info(f"Resuming from step {int(stored[GLOBAL_STEP]):,}.")
@@ -81,4 +82,9 @@ def starting_values(plan: Plan, stored: Values | None = None) -> Values:
         n: value for n, value in inference_weights(plan.model, stored).items() if not plan.model.weights[n].trainable
     }
     first = _besides_weights(plan, {name: stored[name] for name in trainable_shapes(plan.model)})
+    if lost := plan.update.on_worker.workers_beyond(stored):
+        logger.warning(
+            f"the job had {len(lost) + len(plan.strategy.batch_sizes)} workers, so what --worker-transforms kept on "
+            f"{listed([f'worker {number}' for number in lost])} is dropped; resume with as many to keep it."
+        )
     return values | {name: stored.get(name, value) for name, value in first.items()}

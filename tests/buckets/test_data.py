@@ -1,4 +1,6 @@
+import gzip
 import http.server
+import itertools
 import json
 import shutil
 import subprocess
@@ -113,3 +115,36 @@ def test_missing_credentials_get_one_line(s3, tmp_path, monkeypatch):
         (line,) = done.stderr.splitlines()
         assert done.returncode == 1 and "no valid credentials" in line and fix in line
     server.shutdown()
+
+
+def test_an_object_that_is_stored_gzipped_arrives_unpacked_and_one_that_changes_is_refused(cache, monkeypatch):
+    """The emulator does not unpack as Google's servers do, so this stands in for both."""
+    text, generations = b"cat\ndog\n" * 99, itertools.repeat("1")
+
+    class Server(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            stored = {
+                "name": "data/labels.txt",
+                "bucket": "b",
+                "size": len(gzip.compress(text)),
+                "contentEncoding": "gzip",
+            }
+            stored["generation"], is_content = next(generations), "alt=media" in self.path
+            self.send_response(
+                200 if is_content or "/o/" not in self.path or "labels" in self.path.split("?")[0] else 404
+            )
+            if is_content:
+                self.send_header("Content-Encoding", "gzip")
+            self.end_headers()
+            self.wfile.write(gzip.compress(text) if is_content else json.dumps(stored | {"items": [stored]}).encode())
+
+    pytest.importorskip("gcsfs")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{server.server_port}")
+        pytest.importorskip("gcsfs.core").GCSFileSystem.clear_instance_cache()
+        assert (copies.local_copy("gs://b/data", 1) / "labels.txt").read_bytes() == text
+        generations = map(str, itertools.count(2))
+        with pytest.raises(copies.UserError, match="changed while it was downloaded"):
+            copies.local_copy("gs://b/data", 1)
+        server.shutdown()

@@ -182,6 +182,29 @@ def test_parquet(named, tmp_path, refused):
     )
 
 
+@pytest.mark.parametrize(
+    ("files", "unused"),
+    [
+        ({"train": "train-0-of-1", "validation": "eval-0-of-1-9fa3", "eval": "test-0-of-1"}, "test_ood-0-of-1"),
+        ({"train": "train", "validation": "val", "eval": "test"}, "eval"),
+        (
+            {"train": "partial-train/0000", "validation": "validation/0000", "eval": "partial-test/0000"},
+            "test_ood/0000",
+        ),
+    ],
+)
+def test_parquet_splits_are_never_merged(files, unused, tmp_path, capsys):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    for subset, name in [*files.items(), ("train", unused)]:
+        numbers, path = range(COUNTS[subset]), tmp_path / f"raw/{name}.parquet"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        columns = {"img": [picture(subset, n) for n in numbers], "label": [NAMES[n % 3] for n in numbers]}
+        parquet.write_table(pyarrow.table(columns), path)
+    dataset = convert(tmp_path, dataset="parquet")
+    assert [shades_and_classes(dataset, subset) for subset in COUNTS] == list(map(expected, COUNTS))
+    assert f"passing over {path}," in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_hold_out_takes_a_tenth_of_each_class_and_never_a_whole_one(seed):
     rng = np.random.default_rng(seed)
@@ -232,7 +255,7 @@ def contents(folder):
 def test_a_conversion_replaces_only_the_records_of_its_own_source(tmp_path, refused):
     def add(folder, numbers, prefix=""):
         for n in numbers:
-            put(tmp_path / folder / NAMES[n % 3] / f"{prefix}{n}.png", picture("train", n))
+            put(tmp_path / folder / NAMES[n % 3] / f"{prefix}{n}.png", picture("eval" if prefix else "train", n))
 
     add("raw", range(12))
     add("other", range(12), "other-")

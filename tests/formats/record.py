@@ -149,7 +149,9 @@ def record(release, target):
         runpy.run_path(str(home / "tests/formats/additions.py"))["keras_model"]().save(home / "saved.keras")
         _run(release, ["convert", "--dataset=folder", "--source=data/folder", "--image-size=8", "--data-dir=out"], home)
         shutil.copytree(home / "out", target / "converted", ignore=shutil.ignore_patterns(".*"))
-        (target / "converted/manifest.json").write_text((home / "out/manifest.json").read_text().replace(f"{home}/", ""))
+        (target / "converted/manifest.json").write_text(
+            (home / "out/manifest.json").read_text().replace(f"{home}/", "")
+        )
         for job in JOBS:
             _run(release, words_of(job, "data", job), home)
             (target / job).mkdir()

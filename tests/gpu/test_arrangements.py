@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.gpu import standin
-from tests.helpers import ROOT, TINY, latest, result_of
+from tests.helpers import ROOT, TINY, assert_same, command, latest, result_of
 
 GIB = 2**30
 
@@ -56,6 +56,30 @@ def test_a_keras_model_and_users_transforms_get_the_gpu_step(on_gpus, tiny):
     )
     assert ran.succeeded().count("all-reduce") == dict.fromkeys(range(4), 4) and "has no effect" not in ran.err
     assert sum(event.size for event in ran.events if event.name == "take memory") == pytest.approx(16 * GIB, rel=0.02)
+
+
+@pytest.mark.parametrize("more", [[], pytest.param(["--sync-batch-norm"], marks=pytest.mark.slow)], ids=str)
+def test_one_gpu_that_runs_out_of_memory_ends_the_run(more, on_gpus, tmp_path):
+    flags = ["--synthetic", "--num-layers=8", f"--job-dir={tmp_path}"]
+    command(*flags, "--train-steps=1")
+    before = latest(tmp_path)
+    ran = on_gpus(*flags, "--train-steps=3", "--num-gpus=2", "--train-batch-size=1024", *more, STANDIN_SHORT=1)
+    assert ran.code == 1 and "Error: Out of memory on GPU 1, and the checkpoint of step 1 is kept;" in ran.err
+    assert_same(latest(tmp_path), before, 0)
+
+
+def test_an_error_on_one_tower_in_a_later_step_ends_the_run_with_its_cause(on_gpus, tiny):
+    flags = ["--model=tests.networks:Failing", "--noxla", "--num-gpus=3", "--train-batch-size=7", "--train-steps=9"]
+    ran = on_gpus(*tiny, *flags, "--save-checkpoints-steps=2", "--eval-every-steps=9")
+    assert ran.code == 1 and "Traceback" not in ran.err
+    assert re.fullmatch(r"Error: .*the first tower fails.*checkpoint of step 4 is kept.*", ran.err.splitlines()[-1])
+
+
+@pytest.mark.parametrize("build", ["augmented", pytest.param("with_rand_augment", marks=pytest.mark.slow)])
+def test_keras_layers_that_xla_lacks_train_with_the_default_flags(build, on_gpus, tiny, tmp_path):
+    ran = on_gpus(*tiny, f"--model=tests.keras_models.builders:{build}", "--num-gpus=2").succeeded()
+    assert "runs without XLA" in ran.err and ran.count("all-reduce") == {0: 4, 1: 4}
+    assert result_of(tmp_path)["global_step"] == 4
 
 
 def test_launch_hands_out_no_gpu_that_does_not_exist(on_gpus, tiny):

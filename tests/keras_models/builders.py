@@ -1,5 +1,8 @@
 """Users' own Keras models, small enough to train in a moment."""
 
+import numpy as np
+
+from cifar10_estimator.compat import tf
 from cifar10_estimator.compat.keras import keras
 
 layers = keras.layers
@@ -75,3 +78,81 @@ class Subclassed(keras.Model):
 
 def subclassed(shape, classes):
     return Subclassed(classes)
+
+
+def grouped(shape, classes):
+    body = [layers.Rescaling(1 / 128, -1), layers.Conv2D(8, 3, 2), layers.Conv2D(8, 3, 2, groups=4, activation="tanh")]
+    return keras.Sequential([keras.Input(shape), *body, layers.Flatten(), layers.Dense(classes)])
+
+
+def strided(shape, classes):
+    body = [layers.Rescaling(1 / 128, -1), layers.Conv2D(5, 1, 2, activation="tanh"), layers.Conv2D(4, 1, 2)]
+    return keras.Sequential([keras.Input(shape), *body, layers.Flatten(), layers.Dense(classes)])
+
+
+def augmented(shape, classes):
+    turning = [layers.RandomRotation(0.1), layers.RandomZoom(0.1), layers.RandomTranslation(0.1, 0.1)]
+    return keras.Sequential([keras.Input(shape), *turning, layers.RandomErasing(), grouped(shape, classes)])
+
+
+def with_rand_augment(shape, classes):
+    return keras.Sequential(
+        [keras.Input(shape), layers.RandAugment(), layers.Conv2D(4, 3), _head((30, 30, 4), layers.Dense(classes))]
+    )
+
+
+def erased(shape, classes):
+    return keras.Sequential([keras.Input(shape), layers.RandomErasing(), _head(shape, layers.Dense(classes))])
+
+
+class Halved(layers.Layer):
+    """It works only in float32."""
+
+    def call(self, x):
+        return tf.constant(0.5) * x
+
+
+def pinned(shape, classes):
+    return _head(shape, Halved(dtype="float32"), layers.Dense(classes))
+
+
+def unpinned(shape, classes):
+    return _head(shape, Halved(), layers.Dense(classes))
+
+
+class OnHost(layers.Layer):
+    """XLA cannot compile it, and it does not say so."""
+
+    def call(self, x):
+        return x + tf.ensure_shape(tf.cast(tf.numpy_function(lambda: np.float32(0), [], tf.float32), x.dtype), [])
+
+
+def on_host(shape, classes):
+    return _head(shape, OnHost(), layers.Dense(classes))
+
+
+def _two_heads(shape, classes, activation, join):
+    pixels = keras.Input(shape)
+    x = _head(shape)(pixels)
+    return keras.Model(pixels, join([layers.Dense(classes, activation)(x) for _ in range(2)]))
+
+
+def ensemble(shape, classes):
+    return _two_heads(shape, classes, "softmax", layers.Average())
+
+
+def binary_ensemble(shape, classes):
+    return _two_heads(shape, 1, "sigmoid", layers.Average())
+
+
+def gated(shape, classes):
+    """Logits, though a softmax is among the last things that it does."""
+    return _two_heads(shape, classes, None, lambda heads: layers.Softmax()(heads[0]) * heads[1])
+
+
+def in_a_dict(shape, classes):
+    return _two_heads(shape, classes, "softmax", lambda heads: {"scores": heads[0]})
+
+
+def two_outputs(shape, classes):
+    return _two_heads(shape, classes, None, list)

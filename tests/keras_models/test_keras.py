@@ -10,6 +10,7 @@ from cifar10_estimator.compat.keras import building, keras
 from cifar10_estimator.models.contract import Context, RandomContext, initial_weights
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.tools.tower_check import replicas_after
+from cifar10_estimator.towers.devices import choose_devices, fitted_to
 from tests import rounding
 from tests.helpers import Steps, assert_same, command, events, infer, latest, result_of, serve
 from tests.keras_models import builders
@@ -86,14 +87,65 @@ def test_a_subclassed_model_has_the_same_names_whatever_was_built_before():
     assert_same(first.after, second.after, 0)
 
 
-@pytest.mark.parametrize(("build", "classes"), [(builders.with_reshaped_softmax, 10), (builders.binary, 2)])
+@pytest.mark.parametrize(
+    ("build", "classes"),
+    [(builders.with_reshaped_softmax, 10), (builders.ensemble, 10), (builders.in_a_dict, 10)]
+    + [(builders.binary, 2), (builders.binary_ensemble, 2)],
+)
 def test_probabilities_are_noticed(build, classes):
     model, weights = model_and_weights(build, classes=classes)
     with building(1):
-        expected = build(SHAPE, classes)(np.float32(IMAGES)).numpy()
+        (expected,) = map(np.array, keras.tree.flatten(build(SHAPE, classes)(np.float32(IMAGES))))
     found = infer(model, weights, IMAGES).outputs["probabilities"].numpy()
     np.testing.assert_allclose(found[:, -expected.shape[1] :], expected, atol=1e-6)
     assert "the model ends in a s" in model.warnings[0]
+
+
+def test_logits_that_a_softmax_only_gates_stay_logits():
+    assert model_and_weights(builders.gated)[0].warnings == []
+
+
+@pytest.mark.parametrize(("build", "precision"), [(builders.pinned, "bfloat16"), (builders.erased, "mixed")])
+def test_a_layer_that_needs_float32_keeps_it_and_the_others_do_not(build, precision):
+    low, exact = (
+        Steps(model=build, precision=each, learning_rate=1e-3).outputs[0].scalars for each in (precision, "float32")
+    )
+    assert 0 < abs(low["loss"] - exact["loss"]) < 0.02
+
+
+def test_a_saved_model_computes_in_the_towers_precision_and_learns_slowly_unless_it_began_fast(tmp_path):
+    builders.smooth(SHAPE, 10).save(path := tmp_path / "saved.keras")
+    low, exact = (Steps(model=path, precision=each).outputs[0].scalars for each in ("bfloat16", "float32"))
+    assert low["loss"] != exact["loss"] and exact["learning_rate"] == pytest.approx(1e-3)
+    (tmp_path / "config.json").write_text(json.dumps({"config": {"learning_rate": 0.1}}))
+    assert ce.make_config(model=path, job_dir=tmp_path).learning_rate == 0.1
+
+
+@pytest.mark.parametrize(
+    ("build", "dtype", "xla", "words"),
+    [
+        (builders.unpinned, tf.float32, True, "fails in float16"),
+        (builders.on_host, tf.float16, False, "PyFunc"),
+        (builders.augmented, tf.float16, False, "RandomRotation"),
+        (builders.smooth, tf.float16, True, ""),
+    ],
+)
+def test_gpus_give_up_only_what_the_model_cannot_have(build, dtype, xla, words, capsys):
+    devices = fitted_to(model_and_weights(build)[0], choose_devices(ce.make_config(), gpus_found=1))
+    said = capsys.readouterr().err
+    assert (devices.backend.dtype, devices.xla) == (dtype, xla) and words in said and bool(said) == bool(words)
+
+
+def test_efficientnets_file_gives_what_kerass_own_download_does(tmp_path, monkeypatch):
+    published = keras.applications.EfficientNetB0(include_top=False, weights=None, input_shape=SHAPE)
+    published.layers[2].set_weights([np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225]), np.array(0)])
+    published.save_weights(path := tmp_path / "published.weights.h5")
+    monkeypatch.setattr("keras.src.utils.file_utils.get_file", lambda *_, **__: str(path))
+    downloaded, given = (
+        infer(*model_and_weights("keras:EfficientNetB0", keras_weights=each), IMAGES).outputs["embeddings"]
+        for each in ("imagenet", path)
+    )
+    assert np.abs(given - downloaded).max() <= 1e-4 * np.abs(downloaded).max() != 0
 
 
 @pytest.mark.parametrize(
@@ -164,6 +216,9 @@ def named(function):
     ("flags", "words"),
     [
         ([named("too_few")], "one logit for each of 10 classes"),
+        ([named("two_outputs")], "gives several outputs"),
+        ([named("unpinned"), "--precision=bfloat16"], "type bfloat16 that does not match type float32"),
+        ([named("augmented"), "--xla"], "its layer RandomRotation does not support that; drop --xla"),
         ([named("nothing")], "returns a NoneType"),
         ([named("constrained")], "dense/kernel has a Keras constraint"),
         ([named("spectral")], "by itself"),
@@ -190,3 +245,20 @@ def test_a_file_that_would_run_code_or_is_damaged_is_refused(refused, tmp_path):
         assert "safe mode" in refused(
             "--synthetic", f"--job-dir={tmp_path / 'job'}", f"--model={tmp_path / name}.keras"
         )
+
+
+@pytest.mark.slow
+def test_convnext_reaches_onnx(tmp_path):
+    flags = [
+        "--model=keras:ConvNeXtTiny",
+        "--keras-weights=none",
+        "--image-size=32",
+        "--batch-size=2",
+        "--freeze=backbone",
+    ]
+    command("--synthetic", *flags, "--train-steps=1", f"--job-dir={tmp_path}")
+    command("export", f"--job-dir={tmp_path}", "--format=onnx", f"--output={tmp_path}/m.onnx")
+    (found,) = (
+        pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "m.onnx").run(["logits"], {"image": IMAGES})
+    )
+    np.testing.assert_allclose(found, ce.predict(tmp_path, IMAGES)["logits"], atol=1e-4)

@@ -1,6 +1,8 @@
 """The layers against NumPy, in both data formats, and the faults of a network that are caught at the start."""
 
 import math
+import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.recorder import Recorder
 from cifar10_estimator.towers.devices import choose_devices
 from cifar10_estimator.training.plan import make_plan
-from tests.helpers import SMOOTH, Steps, assert_same, command, infer
+from tests.helpers import MAIN, ROOT, SMOOTH, Steps, assert_same, command, infer, latest
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((2, 7, 6, 4), np.float32) - 1
@@ -190,3 +192,14 @@ def test_frozen_batch_norm_uses_its_stored_statistics(data_dir):
 @pytest.mark.parametrize(("pattern", "words"), [("nothing", "matches no variable"), (".", "narrow --freeze")])
 def test_a_pattern_that_freezes_nothing_or_all_is_refused(pattern, words, refused, tmp_path):
     assert words in refused("--synthetic", f"--model={SMOOTH}", f"--freeze={pattern}", f"--job-dir={tmp_path}")
+
+
+@pytest.mark.parametrize("model", ["tests.networks:Strided", "tests.keras_models.builders:strided"])
+def test_strided_pointwise_convolutions_get_the_right_gradient_from_onednn_with_avx2(model, tmp_path):
+    """The reference is TensorFlow without oneDNN."""
+    flags = ["--synthetic", f"--model={model}", "--nocpu-kernels", "--seed=1", "--train-steps=1", "--batch-size=4"]
+    for name, value in (("ONEDNN_MAX_CPU_ISA", "AVX2"), ("TF_ENABLE_ONEDNN_OPTS", "0")):
+        subprocess.run(
+            [*MAIN, *flags, f"--job-dir={tmp_path / value}"], cwd=ROOT, env=os.environ | {name: value}, check=True
+        )
+    assert_same(latest(tmp_path / "AVX2"), latest(tmp_path / "0"))

@@ -43,7 +43,9 @@ def test_by_default_each_gpu_has_one_compiled_float16_tower_and_nccl_joins_them(
     assert {(node.attr["data_format"].s, node.attr["T"].type) for node in spatial} == {
         (b"NCHW", tf.float16.as_datatype_enum)
     }
-    assert Counter(op.device for op in graph.get_operations() if op.type == "NcclAllReduce") == dict.fromkeys(GPUS, 1)
+    assert Counter(op.device for op in graph.get_operations() if op.type == "CollectiveReduceV2") == dict.fromkeys(
+        GPUS, 1
+    )
     assert [{v.device for v in replica.values()} for replica in replicas] == [{gpu} for gpu in GPUS]
 
 

@@ -104,6 +104,23 @@ def test_the_recipe_asks_the_hub_for_its_models_weights(monkeypatch, refused, tm
     assert "('timm/resnet34.a1_in1k', 'model.safetensors')" in said and "give that file" in said
 
 
+@pytest.mark.parametrize(
+    ("rest", "file", "revision"),
+    [
+        ("@refs/pr/1", "model.safetensors", "refs/pr/1"),
+        ("@refs%2Fpr%2F1/a/b", "a/b", "refs/pr/1"),
+        ("@v2/b", "b", "v2"),
+    ],
+)
+def test_a_revision_may_be_a_pull_request(rest, file, revision, monkeypatch, refused, tmp_path):
+    def unreachable(*asked, revision):
+        raise OSError(f"no way to {(*asked, revision)}")
+
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "hf_hub_download", unreachable)
+    said = refused("--synthetic", f"--warm-start-from=hf://owner/name{rest}", f"--job-dir={tmp_path}")
+    assert str(("owner/name", file, revision)) in said
+
+
 @pytest.mark.parametrize(("depth", "parameters"), [(18, 11_689_512), (34, 21_797_672), (50, 25_557_032)])
 def test_parameter_counts_are_torchvisions(depth, parameters):
     specs = create_model(ce.make_config(model=f"resnet{depth}"), (224, 224, 3), 1000).weights
@@ -140,15 +157,10 @@ def test_the_recipe_enlarges_small_images_four_times_at_most(data_dir, photos):
     assert shapes == [(128, 128, 3), (224, 224, 3)]
 
 
-def test_a_folder_that_has_changed_is_named_and_holds_no_job(photos, tmp_path, refused, capsys):
+def test_a_folder_of_images_holds_no_job(photos, tmp_path, refused):
     folder = shutil.copytree(photos, tmp_path / "photos")
     flags = [f"--data-dir={folder}", "--model=tests.networks:Linear", "--image-size=8", "--train-steps=1"]
     assert "put --job-dir outside it" in refused(*flags, f"--job-dir={folder / 'job'}")
-    command(*flags, f"--job-dir={tmp_path / 'job'}")
-    for is_changed in (False, True):
-        command("evaluate", f"--job-dir={tmp_path / 'job'}")
-        assert ("has changed since" in capsys.readouterr().err) == is_changed
-        (folder / "red" / "1.png").unlink(missing_ok=True)
 
 
 def test_every_way_to_predict_agrees_and_evaluate_counts_it(job, photos, tmp_path, capsys):

@@ -71,3 +71,11 @@ def test_every_kind_of_file(shape, fraction):
         for name, file in files()
     }
     assert {name: error for name, error in errors.items() if error > 2} == {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"), [("PNG", "limit of 64,000,000"), ("JPEG", "limit of 64,000,000"), ("GIF", "not a PNG")]
+)
+def test_a_small_file_of_too_many_pixels_is_refused(kind, words):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=words):
+        decoding.decoder((16, 24, 3), 1)(tf.constant([saved(Image.new("L", (8001, 8000)), kind)]))

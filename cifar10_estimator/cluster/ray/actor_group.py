@@ -126,7 +126,11 @@ class ActorGroup:
             shard.begin.remote(order, *sent, *(each.pieces[number] for each in pending))
             for number, shard in enumerate(self._shards)
         ]
-        reports, results = ray.get(sent), ray.get(begun)  # a worker's own error says most, so it goes first
+        try:
+            reports = ray.get(sent)  # a worker's own error says most, and leaves every shard as it was
+        except ray.exceptions.RayTaskError as error:
+            raise (error.cause if isinstance(error.cause, UserError) else error) from None
+        results = ray.get(begun)
         totals: list[float] = []
         while not isinstance(results[0], ShardReport):
             totals.append(sum(results))
@@ -185,7 +189,9 @@ class ActorGroup:
         with contextlib.closing(make_loop(self._plan, self._step, self._read, validate, [self._timings])) as loop:
             loop.start()
             while loop.goes_on:
-                scalars, details = self._take_step(loop.before_steps())
+                detailed = loop.before_steps()
+                with loop.saving_on_faults():
+                    scalars, details = self._take_step(detailed)
                 loop.after_steps(self._step, [scalars], details)
             loop.finish()
 

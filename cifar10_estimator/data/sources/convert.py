@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -17,12 +17,13 @@ from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.buckets.mirror import Mirror
 from cifar10_estimator.compat import plain_file_errors, tf
 from cifar10_estimator.config.choices import DataSetKind
-from cifar10_estimator.data import record_folder, records, splits
+from cifar10_estimator.data import copies, record_folder, records, splits
 from cifar10_estimator.data.features import MOST_CLASSES
 from cifar10_estimator.data.images import UnreadableImage, files_under
 from cifar10_estimator.data.manifest import FILE_NAME, SUBSETS, Manifest, read_manifest
 from cifar10_estimator.data.sources import cifar, download, folder, idx, parquet, replacing, shapes
 from cifar10_estimator.data.sources.source import ARCHIVES, RawSubset, ReadOptions, Source
+from cifar10_estimator.data.splits import Draw
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.files import flush_to_disk, locked, plain_path
 
@@ -37,7 +38,8 @@ _USUAL_FILE_BYTES = 2**17
 Part = tuple[RawSubset, np.ndarray]  # the examples at these positions
 
 
-def partition(source: Source, stratified: bool) -> dict[str, Part]:
+def _partition(source: Source, draw: Draw, earlier: copies.Listing | None) -> dict[str, Part]:
+    """An image stays in the subset that it has in the `earlier` records."""
     parts = {subset: (raw, np.arange(len(raw.labels))) for subset, raw in source.subsets.items()}
     for subset, (raw, _) in parts.items():
         for position in np.flatnonzero((raw.labels < 0) | (raw.labels >= len(source.class_names)))[:1]:
@@ -45,12 +47,29 @@ def partition(source: Source, stratified: bool) -> dict[str, Part]:
                 f"Example {position} of the {subset} data has label {raw.labels[position]}, outside the range "
                 f"0 to {len(source.class_names) - 1}; check --dataset, or get the files again."
             )
-    for subset in ("eval", "validation"):
-        if subset not in parts:
-            raw, positions = parts["train"]
-            kept, held = splits.hold_out(raw.labels[positions], stratified)
-            parts["train"], parts[subset] = (raw, positions[kept]), (raw, positions[held])
-    return parts
+    pool, wanted = source.subsets["train"], [subset for subset in splits.HELD_OUT if subset not in parts]
+    division = splits.divide(pool.labels, pool.digests, wanted, Draw.BY_CONTENT if earlier else draw)
+    if earlier and pool.ids and pool.digests is not None:
+        by_id, by_digest = (dict(zip(keys.tolist(), earlier.subsets)) for keys in (earlier.ids, earlier.digests))
+        known = np.array(
+            [by_id.get(name) or by_digest.get(key, "") for name, key in zip(pool.ids, pool.digests.tolist())]
+        )
+        subsets = np.where(np.isin(known, ["train", *wanted]), known, division.subsets)
+        if np.isin(["train", *wanted], subsets).all():
+            division = splits.Division(subsets, division.moved[known[division.moved] == ""])
+    division.announce(pool.ids or ())
+    return parts | {subset: (pool, np.flatnonzero(division.subsets == subset)) for subset in ("train", *wanted)}
+
+
+def _warn_of_copies(source: Source, unreadable: Sequence[str]) -> None:
+    given = {name: source.subsets[name] for name in SUBSETS if name in source.subsets}
+    columns = {
+        name: (raw.ids, raw.labels, raw.digests) for name, raw in given.items() if raw.ids and raw.digests is not None
+    }
+    if columns:
+        listing = copies.Listing.of(columns, source.class_names)
+        is_read = ~np.isin(listing.ids, [each.partition(": ")[0] for each in unreadable])
+        copies.warn_of_copies(copies.Listing(*(column[is_read] for column in listing)))
 
 
 def _with_ids(part: Part) -> Part:
@@ -81,12 +100,12 @@ def places_in_source(manifest: Manifest) -> dict[str, np.ndarray]:
 
 def _write_shard(path: Path, part: Part, each: Callable[..., Iterable[bytes | str]], unreadable: list[str]) -> int:
     """`each` is `map`, or a pool's."""
-    raw, positions = part
+    (raw, positions), digests = part, part[0].digests
 
     def serialized(position: int) -> bytes | str:
-        name = raw.ids[position] if raw.ids else None
+        name, digest = raw.ids[position] if raw.ids else None, None if digests is None else int(digests[position])
         try:
-            return records.serialize(raw.image(position), int(raw.labels[position]), name)
+            return records.serialize(raw.image(position), int(raw.labels[position]), name, digest)
         except UnreadableImage as error:
             return f"{name}: {error}"
 
@@ -107,9 +126,11 @@ def _write_shard(path: Path, part: Part, each: Callable[..., Iterable[bytes | st
     return written
 
 
-def _write_all(manifest: Manifest, source: Source, staging: Path, shard_mb: float) -> None:
+def _write_all(
+    manifest: Manifest, source: Source, staging: Path, shard_mb: float, earlier: copies.Listing | None
+) -> None:
     """Fills in the manifest's files, counts and unreadable images."""
-    parts = partition(source, manifest.stratified)
+    parts = _partition(source, manifest.draw, earlier)
     splits.name_lacking_classes({name: raw.labels[own] for name, (raw, own) in parts.items()}, source.class_names)
     per_shard = max(1, int(shard_mb * 2**20) // (math.prod(source.shape) or _USUAL_FILE_BYTES))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -125,6 +146,7 @@ def _write_all(manifest: Manifest, source: Source, staging: Path, shard_mb: floa
             manifest.counts[subset] = sum(counts.values())
             if not manifest.counts[subset]:
                 raise UserError(f"No {subset} image could be read; replace the files named above.")
+    _warn_of_copies(source, manifest.unreadable)
 
 
 # By --dataset: (source, options) → what the source holds. Drawn shapes need no source.
@@ -177,12 +199,14 @@ def _convert(
         unlisted = [] if previous or is_unconverted(data_dir) else record_folder.records_in(data_dir)
         replacing.check_before(data_dir, previous, unlisted, dataset, origin)
         raw = _read(dataset, source, data_dir, options)
+        # Published arrays never grow, and jobs on them must resume after a new download.
+        draw = Draw.BY_CONTENT if dataset in replacing.OF_IMAGE_FILES else Draw.STRATIFIED
         manifest = Manifest(
-            dataset, raw.shape, raw.class_names, {}, {}, [], origin, not previous or previous.stratified
+            dataset, raw.shape, raw.class_names, {}, {}, [], origin, previous.draw if previous else draw
         )
         staging.mkdir(exist_ok=True)
         try:
-            _write_all(manifest, raw, staging, shard_mb)
+            _write_all(manifest, raw, staging, shard_mb, replacing.drawn_by_position(data_dir, previous))
             manifest.write(staging)
             replacing.check_after(staging, manifest, previous, unlisted)
             _publish(manifest, staging, previous)

@@ -143,13 +143,16 @@ def _labelled(source: Path, files: list[Path], options: ReadOptions) -> Labelled
     return found
 
 
-def read_folder(source: Path, options: ReadOptions) -> Source:
+def read_folder(source: Path, options: ReadOptions, is_for_training: bool = True) -> Source:
+    """A folder that is only scored may have one class, and no training images."""
     if not source.is_dir():
         raise UserError(f"{source} is not a folder; give --source a folder with one folder for each class.")
     files = list(images.files_under(source))
     found = _labelled(source, files, options)
-    names = sorted_classes(name for _, name in found.get("train", ()))
-    if len(names) < 2:
+    names = sorted_classes(
+        name for subset, own in found.items() if subset == "train" or not is_for_training for _, name in own
+    )
+    if len(names) < (2 if is_for_training else 1):
         raise UserError(
             f"{source} has training images of {len(names)} classes; put each class in a folder of its own, or give "
             "--labels a table of images and labels."
@@ -170,6 +173,7 @@ def read_folder(source: Path, options: ReadOptions) -> Source:
             if name not in label_of:
                 raise UserError(f"The class {name} of {path} has no training images; add some or remove it.")
         ids = [str(path.relative_to(source)) for path, _ in examples]
-        return RawSubset(np.array([label_of[name] for _, name in examples]), functools.partial(load, examples), ids)
+        labels = np.array([label_of[name] for _, name in examples])
+        return RawSubset(labels, functools.partial(load, examples), ids, file=lambda at: examples[at][0].read_bytes())
 
     return Source(shape, names, {subset: raw_subset(examples) for subset, examples in found.items()})

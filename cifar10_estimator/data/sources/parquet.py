@@ -5,8 +5,8 @@ import functools
 import importlib
 import json
 import logging
+import re
 import threading
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from cifar10_estimator.data import images
+from cifar10_estimator.data.manifest import SUBSETS
 from cifar10_estimator.data.sources.source import (
     RawSubset,
     ReadOptions,
@@ -22,7 +23,14 @@ from cifar10_estimator.data.sources.source import (
     converted,
     sorted_classes,
 )
-from cifar10_estimator.data.splits import SUBSET_OF, check_shards, split_word_in, subset_named
+from cifar10_estimator.data.splits import (
+    SUBSET_OF,
+    check_shards,
+    split_word_in,
+    subset_named,
+    subsets_of_words,
+    words_of,
+)
 from cifar10_estimator.errors import UserError, first_line, import_extra, listed
 
 logger = logging.getLogger(__name__)
@@ -82,16 +90,36 @@ class _File:
         return [(cell["bytes"] if isinstance(cell, dict) else cell) or b"" for cell in cells]
 
 
+def _split_of(path: Path, source: Path) -> str:
+    """The name that its author gave it, without a shard's number. Empty if that is of no subset."""
+    stem, folder = re.sub(r"\d+-of-\d+.*", "", path.stem), path.parent.name.removeprefix("partial-")  # the Hub's
+    if split_word_in(stem):
+        return "_".join(words_of(stem))
+    is_split = source in path.parent.parents and (subset_named(folder) or SUBSET_OF.keys() & words_of(folder)[:1])
+    return "_".join(words_of(folder)) if is_split else ""
+
+
+def _held_out_split(source: Path, subset: str, names: list[str]) -> str:
+    """Of those that could be this subset, such as test and test_ood, the plainest."""
+    fewest = min(name.count("_") for name in names)
+    plainest = [name for name in names if name.count("_") == fewest]
+    chosen = [name for name in plainest if split_word_in(name) in ("test", "validation")] or plainest
+    if len(chosen) > 1:
+        raise UserError(f"{source} has the splits {listed(chosen)}, and each could be the {subset} subset; keep one.")
+    return chosen[0]
+
+
 def _files_by_subset(source: Path) -> dict[str, list[Path]]:
     paths = [path for path in images.files_under(source) if path.suffix == ".parquet"] if source.is_dir() else [source]
-    words = {path: subset_named(path.parent.name) if source in path.parent.parents else None for path in paths}
-    words = {path: split_word_in(path.stem) or word for path, word in words.items()}
-    found = defaultdict(list)
-    for path, word in words.items():
-        if word or not any(words.values()):
-            found[SUBSET_OF[word or "train"]].append(path)
-        else:
-            logger.warning(f"passing over {path}, whose name gives no subset.")
+    splits = {path: _split_of(path, source) for path in paths}
+    words = {name: split_word_in(name) or subset_named(name) or "" for name in splits.values() if name}
+    subset_of, found = subsets_of_words(words.values()), {} if words else {"train": paths} if paths else {}
+    for subset in SUBSETS:
+        if names := [name for name, word in words.items() if subset_of[word] == subset]:
+            names = names if subset == "train" else [_held_out_split(source, subset, names)]
+            found[subset] = [path for path in paths if splits[path] in names]
+    if unused := sorted(set(paths).difference(*found.values())):
+        logger.warning(f"passing over {listed(unused)}, as only one split is taken for each of the three subsets.")
     if "train" not in found:
         raise UserError(f"{source} has no Parquet files for training; give --source the folder that holds them.")
     if len(folders := sorted({path.parent for path in found["train"]})) > 1:
@@ -134,6 +162,8 @@ def read_parquet(source: Path, options: ReadOptions) -> Source:
         stored = [file.labels[row] for file, row in own]
         labels = [each if is_numbered and isinstance(each, int) else label_of.get(str(each), -1) for each in stored]
         ids = [f"{file.path.relative_to(source if source.is_dir() else source.parent)}:{row}" for file, row in own]
-        return RawSubset(np.array(labels), lambda position: converted(content(*own[position]), shape), ids)
+        return RawSubset(
+            np.array(labels), lambda at: converted(content(*own[at]), shape), ids, file=lambda at: content(*own[at])
+        )
 
     return Source(shape, names, {subset: raw_subset(own) for subset, own in rows.items() if own})

@@ -8,8 +8,10 @@ import numpy as np
 
 from cifar10_estimator.config.choices import DataSetKind
 from cifar10_estimator.data import records
+from cifar10_estimator.data.copies import Listing
 from cifar10_estimator.data.features import FeatureNames
 from cifar10_estimator.data.manifest import Manifest
+from cifar10_estimator.data.splits import Draw
 from cifar10_estimator.errors import UserError
 
 OF_IMAGE_FILES = (DataSetKind.FOLDER, DataSetKind.PARQUET)
@@ -36,6 +38,17 @@ def check_before(
 
 def _index(paths: Sequence[Path]) -> records.Index:
     return records.Index(*map(np.concatenate, zip(*(records.index(path, False, FeatureNames()) for path in paths))))
+
+
+def drawn_by_position(data_dir: Path, previous: Manifest | None) -> Listing | None:
+    """An earlier release's records of image files. Drawn again in that way, one more file would reshuffle them."""
+    if previous and previous.dataset in OF_IMAGE_FILES and previous.draw is not Draw.BY_CONTENT:
+        with suppress(UserError, IndexError):  # they are damaged
+            old = {subset: _index([data_dir / name for name in names]) for subset, names in previous.files.items()}
+            return Listing.of(
+                {name: (own.ids, own.labels, own.digests) for name, own in old.items()}, previous.class_names
+            )
+    return None
 
 
 def _same_examples(old: records.Index, new: records.Index) -> bool:

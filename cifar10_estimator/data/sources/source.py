@@ -1,5 +1,6 @@
 """What every raw-format reader hands to the converter."""
 
+import functools
 import gzip
 import logging
 import tarfile
@@ -12,6 +13,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from cifar10_estimator.data.copies import digest_of
 from cifar10_estimator.data.images import UnreadableImage, as_png_or_jpeg, files_under, is_hidden, load, peek
 from cifar10_estimator.data.manifest import Shape
 from cifar10_estimator.errors import UserError, first_line
@@ -30,10 +32,21 @@ class RawSubset:
     image: Callable[[int], np.ndarray | bytes]  # pixels, or a whole file; may raise UnreadableImage
     ids: Sequence[str] | None = None  # where there are none, an example goes by its place in the source's file
     first_place: int = 0
+    file: Callable[[int], bytes] | None = None  # where each image is a file
 
     @classmethod
     def of_arrays(cls, pixels: np.ndarray, labels: np.ndarray) -> "RawSubset":
         return cls(labels, pixels.__getitem__)
+
+    @functools.cached_property
+    def digests(self) -> np.ndarray | None:
+        if not self.file:
+            return None
+        digests = np.zeros(len(self.labels), np.uint64)
+        for position in range(len(digests)):
+            with suppress(OSError):  # named when it is converted
+                digests[position] = digest_of(self.file(position))
+        return digests
 
 
 @dataclass(frozen=True)

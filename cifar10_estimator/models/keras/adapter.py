@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from warnings import catch_warnings
@@ -10,14 +10,15 @@ from warnings import catch_warnings
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf, v1
-from cifar10_estimator.compat.keras import before_activation
+from cifar10_estimator.compat.keras import before_activation, keras
 from cifar10_estimator.config.fields import flag_name
 from cifar10_estimator.config.models import KERAS_APPLICATION, KERAS_FILE
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.contract import IMAGE, Batch
 from cifar10_estimator.data.manifest import Shape
-from cifar10_estimator.errors import UserError, as_users_fault, first_line
+from cifar10_estimator.errors import UserError, as_users_fault, first_line, where_raised
 from cifar10_estimator.files import replacing
+from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.classification import (
     LOGITS,
     PENALTY,
@@ -37,19 +38,35 @@ from cifar10_estimator.models.contract import (
     WeightSpec,
 )
 from cifar10_estimator.models.declaration import ops_with_gradient
-from cifar10_estimator.models.keras.template import Pass, Template
+from cifar10_estimator.models.keras.template import Pass, Template, only_output
 from cifar10_estimator.models.views import outputs_over_views
 
 _NEED_OUR_LAYERS = ("per_example_clip", "activation_summaries", "batch_norm_epsilon")
-_KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "EnsureShape")
+_RESHAPE_OR_AVERAGE = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape", "Pack", "ConcatV2"}
+_RESHAPE_OR_AVERAGE |= {"Transpose", "AddV2", "AddN", "Mul", "RealDiv", "Mean", "Sum"}
 _SOFTMAX, _SIGMOID = "Softmax", "Sigmoid"
 _TINY = 1e-30
 
 
-def _final_activation(output: Tensor) -> str:
-    while output.op.type in _KEEP_VALUES:
-        output = output.op.inputs[0]
-    return output.op.type if output.op.type in (_SOFTMAX, _SIGMOID) else ""
+def _final_activation(output: Tensor, images: Tensor) -> str:
+    """The one that every way from the images to the output ends in, but for reshaping and averaging."""
+    ends, seen, frontier = set(), set(), [output.op]
+    while frontier:
+        if (op := frontier.pop()) not in seen:
+            seen.add(op)
+            if op.type in _RESHAPE_OR_AVERAGE:
+                frontier += [each.op for each in op.inputs]
+            elif op.type in (_SOFTMAX, _SIGMOID) or images.op in ops_with_gradient(op.outputs):
+                ends.add(op.type)
+    return ends.pop() if ends in ({_SOFTMAX}, {_SIGMOID}) else ""
+
+
+def _are_probabilities(found: Tensor, activation: str) -> bool:
+    """Scaled ones are taken for logits."""
+    output = np.asarray(found, np.float32)
+    return 0 <= output.min() <= output.max() <= 1.001 and (
+        activation == _SIGMOID or np.allclose(output.sum(1), 1, 1e-2)
+    )
 
 
 class KerasModel(Model):
@@ -67,12 +84,13 @@ class KerasModel(Model):
             with tf.Graph().as_default():
                 stand_ins = {name: v1.placeholder(tf.float32, v.shape) for name, v in self._template.variables.items()}
                 context = Context(random=RandomContext(0, tf.constant(0, tf.int64), 0, 2))
-                traced = self._template(stand_ins, v1.placeholder(tf.float32, (2, *shape)), context)
-        self._check(traced)
-        self._activation, self._has_embeddings = (
-            _final_activation(traced.output),
-            embeddings_of(traced.last_dense, traced.output) is not None,
-        )
+                traced = self._template(stand_ins, images := v1.placeholder(tf.float32, (2, *shape)), context)
+            self._check(traced)
+            self._activation = _final_activation(traced.output, images)
+            if self._activation and before_activation(traced.output) is None:
+                output = only_output(model(np.random.default_rng(0).uniform(0, 255, (2, *shape)).astype(np.float32)))
+                self._activation = self._activation if _are_probabilities(output, self._activation) else ""
+        self._has_embeddings = embeddings_of(traced.last_dense, traced.output) is not None
         self._objective = loss.objective(has_penalty=bool(traced.losses))
         reached = ops_with_gradient([traced.output, *filter(tf.is_tensor, traced.losses)])
         trainable = set(map(id, model.trainable_variables))
@@ -141,6 +159,30 @@ class KerasModel(Model):
     def channels_first_fault(self) -> str:
         return "Keras chooses its own layout"
 
+    def training_fault(self, backend: Backend, compiled: bool) -> str:
+        for layer in (layer for layer in self._template.layers if compiled and not layer.supports_jit):
+            return f"its layer {type(layer).__name__} does not support that"
+
+        @tf.function(autograph=False, jit_compile=compiled)
+        def gradients(images: Tensor, step: Tensor, *flat: Tensor) -> list[Tensor]:
+            weights = dict(zip(self._specs, flat))
+            trained = [weights[name] for name, spec in self._specs.items() if spec.trainable]
+            with tf.GradientTape() as tape:
+                tape.watch(trained)
+                context = Context(backend, self._objective, RandomContext(0, step, 0, 2))
+                outputs = self.apply(weights, {IMAGE: images}, context).outputs
+            return tape.gradient(outputs, trained, unconnected_gradients="zero")
+
+        specs = [tf.TensorSpec((2, *self.shape), tf.uint8), tf.TensorSpec([], tf.int64)]
+        specs += [tf.TensorSpec(spec.shape) for spec in self._specs.values()]
+        try:
+            gradients.get_concrete_function(*specs)
+            if compiled:
+                gradients.experimental_get_compiler_ir(*specs)(stage="hlo_serialized", device_name="/device:CPU:0")
+        except Exception as error:  # the model is the user's own code
+            return f"{type(error).__name__}{where_raised(error)} ({first_line(error)})"
+        return ""
+
     def foreign_names(self) -> Mapping[str, str]:
         return {}
 
@@ -184,6 +226,21 @@ class KerasModel(Model):
         finally:
             for name, value in first.items():
                 variables[name].assign(value)
+
+    def runner(self, path: Path) -> Callable[..., Values]:
+        """What `save` wrote, as Keras loads it: a function from `image=` to the logits."""
+        own = {type(each).__name__: type(each) for each in self._template.layers}
+        with tf.device("/device:CPU:0"), catch_warnings(action="ignore"):
+            loaded = keras.saving.load_model(path, own, compile=False, safe_mode=False)
+        for layer in Template(loaded, "").layers:
+            if layer.compute_dtype in ("float16", "bfloat16"):  # the job is evaluated in float32
+                layer.dtype_policy = "float32"
+
+        def run(image: np.ndarray) -> Values:
+            with tf.device("/device:CPU:0"):
+                return {LOGITS: self._logits(only_output(loaded(np.float32(image)))).numpy()}
+
+        return run
 
     def keep_source(self, path: Path) -> None:
         if self.name.startswith(KERAS_APPLICATION) or self.name.endswith(KERAS_FILE):

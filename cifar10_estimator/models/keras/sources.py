@@ -1,6 +1,7 @@
 """The three ways to a Keras model: a name in keras.applications, a .keras file, or the user's function."""
 
 import inspect
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from cifar10_estimator.config.models import KERAS_APPLICATION
 from cifar10_estimator.data.manifest import Shape
 from cifar10_estimator.errors import UserError, as_users_fault, did_you_mean
 
+_IMAGENET_DEVIATIONS = 0.229, 0.224, 0.225
+
 
 def _preprocessed(x: Any, preprocess: Callable[[np.ndarray], np.ndarray]) -> Any:
     """Each application scales its colours, and some reverse them. As layers, that is saved with the model."""
@@ -22,6 +25,14 @@ def _preprocessed(x: Any, preprocess: Callable[[np.ndarray], np.ndarray]) -> Any
     if not matrix[0, 0]:
         x = keras.ops.flip(x, axis=-1)
     return keras.layers.Rescaling(matrix.sum(0).tolist(), black.tolist(), name="preprocessing")(x)
+
+
+def _mend_efficientnet(backbone: Any) -> None:
+    """The published weights hold ImageNet's deviations as variances. Keras allows for that only in its download."""
+    (layer,) = (each for each in backbone.layers if isinstance(each, keras.layers.Normalization))
+    if np.allclose(layer.adapt_variance, _IMAGENET_DEVIATIONS, atol=1e-4):
+        layer.adapt_variance.assign(np.square(layer.adapt_variance))
+        layer.finalize_state()
 
 
 def application(model: str, shape: Shape, classes: int, weights: str) -> Any:
@@ -37,6 +48,8 @@ def application(model: str, shape: Shape, classes: int, weights: str) -> Any:
     fix = "check --image-size and, if its weights cannot be downloaded, give --keras-weights a file or none"
     with as_users_fault(f"--model={model} cannot be built", fix), warnings.catch_warnings(action="ignore"):
         backbone = makers[name](include_top=False, weights=source, input_shape=(*shape[:2], 3))
+    if source not in ("imagenet", None) and re.fullmatch(r"EfficientNetB\d", name):
+        _mend_efficientnet(backbone)
     backbone.name = "backbone"  # not as an argument: some choose their layers and weights by it
     x = pixels = keras.Input(shape, name="pixels")
     x = x if shape[2] == 3 else keras.layers.Concatenate()([x] * 3)

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.compat.keras import inner_layers, keras, own_weights, seed_states
+from cifar10_estimator.compat.keras import augments_images, inner_layers, keras, own_weights, seed_states
+from cifar10_estimator.models.backend import is_faulty_in_onednn
 from cifar10_estimator.models.batch_norm import Moments, Norm, batch_norm
 from cifar10_estimator.models.contract import Context
 
@@ -66,6 +67,23 @@ def _dense(current: Pass, layer: Any, inputs: Tensor, **keywords: Any) -> Tensor
     return outputs
 
 
+def _convolve(layer: Any, inputs: Tensor, kernel: Any) -> Tensor:
+    (down, across), is_last = layer.strides, layer.data_format == "channels_last"
+    pixels = inputs[:, ::down, ::across] if is_last else inputs[..., ::down, ::across]
+    return keras.ops.conv(pixels, kernel, data_format=layer.data_format)
+
+
+def _keeping_their_dtype(layers: list[Any]) -> list[Any]:
+    """Those that were given float32 or float64 as their own, and those that augment, as some fail in 16 bits."""
+    leaves = [each for each in layers if not (inner_layers(each) or isinstance(each, keras.layers.InputLayer))]
+    wide = [each for each in layers if each.compute_dtype in ("float32", "float64")]
+    pinned = [each for each in wide if each.dtype_policy is not keras.config.dtype_policy()]
+    # Loading a file gives every layer a dtype of its own, which tells nothing where they are all alike.
+    if len(wide) == len(layers) and len(set(pinned) & set(leaves)) >= 0.9 * len(leaves):
+        pinned = []
+    return pinned + [each for each in wide if augments_images(each)]
+
+
 def _walk(layer: Any, prefix: str, seen: dict[Any, str]) -> dict[Any, str]:
     """Each layer's path. Keras's own paths change when a model is saved and loaded."""
     if layer not in seen:
@@ -73,6 +91,11 @@ def _walk(layer: Any, prefix: str, seen: dict[Any, str]) -> dict[Any, str]:
         for inner in inner_layers(layer):
             _walk(inner, f"{prefix}{inner.name}/", seen)
     return seen
+
+
+def only_output(outputs: Any) -> Any:
+    """It may stand alone in a dict or a list."""
+    return flat[0] if len(flat := keras.tree.flatten(outputs)) == 1 else outputs
 
 
 def _is(layer: Any, kind: Any) -> bool:
@@ -97,8 +120,14 @@ class Template:
         # A counter or a table of indexes is no weight to train or to save.
         self._constants = [(v, v.numpy()) for v in self.variables.values() if v.dtype != "float32"]
         self.variables = {name: variable for name, variable in self.variables.items() if variable.dtype == "float32"}
-        self._freeze = freeze
+        self._freeze, self._keep_dtype = freeze, set(_keeping_their_dtype(self._layers))
+        convolutions = [layer for layer in self._layers if type(layer) is keras.layers.Conv2D and layer.built]
+        self._subsampling = {each for each in convolutions if is_faulty_in_onednn(each.kernel.shape, max(each.strides))}
         self._arrays = {layer: _eager_tensors(layer) for layer in self._layers}
+
+    @property
+    def layers(self) -> list[Any]:
+        return self._layers
 
     def name_of(self, variable: Any) -> str:
         return self._names[id(variable)]
@@ -120,7 +149,10 @@ class Template:
             for layer in self._layers:
                 call = self._our_call(current, layer)
                 vars(layer).update(self._arrays[layer] | ({"call": call} if call else {}))
-                layer.dtype_policy = _POLICIES[current.context.backend.dtype]
+                if layer not in self._keep_dtype:
+                    layer.dtype_policy = _POLICIES[current.context.backend.dtype]
+                if layer in self._subsampling:
+                    vars(layer)["convolution_op"] = functools.partial(_convolve, layer)
                 if isinstance(layer, keras.layers.Normalization):  # it keeps copies of its weights
                     layer.finalize_state()
             yield
@@ -138,7 +170,7 @@ class Template:
         others = [*zip(self._seeds, tf.unstack(tf.cast(seeds, self._seeds[0].dtype))), *self._constants]
         with keras.StatelessScope([*mapping, *others], collect_losses=True) as scope, self._taken_over(current):
             given = {name: scope.get_current_value(variable) for name, variable in self.variables.items()}
-            current.output = self.model(pixels, training=random is not None)
+            current.output = only_output(self.model(pixels, training=random is not None))
             current.losses = self.model.losses if random else []
             current.assigned = [n for n, v in self.variables.items() if scope.get_current_value(v) is not given[n]]
         return current

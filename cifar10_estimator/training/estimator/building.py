@@ -16,6 +16,7 @@ from cifar10_estimator.compat import (
     tf,
     v1,
 )
+from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.data.contract import LABEL, Batch
 from cifar10_estimator.data.input_fn import evaluation_input, training_input
 from cifar10_estimator.files import plain_path, unaliased
@@ -90,19 +91,23 @@ def inference_estimator(classifier: Classifier, folder: Path, stored: Values) ->
     return estimator
 
 
-def training_input_fn(plan: Plan) -> Callable[[], Any]:
+def training_input_fn(plan: Plan, ends_at_fault: bool = False) -> Callable[[], Any]:
     def input_fn() -> Any:
         # Read when the iterator starts, which is after the checkpoint is restored.
         if plan.strategy.synchronous:
             step = v1.train.get_global_step()
-            return training_input(plan.batches, 0 if step is None else step.read_value())
+            return training_input(plan.batches, 0 if step is None else step.read_value(), ends_at_fault)
         with tf.device(plan.devices.servers[0]):
             counter = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=counter_name(plan.strategy.index))
             first = tf.raw_ops.ReadVariableOp(resource=counter, dtype=tf.int64)
-        return training_input(plan.batches, first)
+        return training_input(plan.batches, first, ends_at_fault)
 
     return input_fn
 
 
 def evaluation_input_fn(plan: Plan, subset: str) -> Callable[[], Any]:
-    return lambda: evaluation_input(plan.dataset.load(subset), plan.config.eval_batch_size, plan.dataset.spec.shape)
+    def input_fn() -> Any:
+        examples = plan.validation if subset == Subset.VALIDATION else plan.unseen[subset].examples
+        return evaluation_input(examples, plan.config.eval_batch_size, plan.dataset.spec.shape)
+
+    return input_fn

@@ -6,7 +6,8 @@ of numerics or of kernel speed. To run any command on four of them:
     python -m tests.gpu.standin python main.py benchmark --synthetic --num-gpus=4
 
 STANDIN_GPUS sets how many there are, STANDIN_CC their compute capability (80), and STANDIN_INIT_ERROR makes the driver
-fail. STANDIN_LOG names a file that gets a line for each event: its name, its GPU and its bytes.
+fail. STANDIN_SHORT names a GPU that has only 300 MB free. STANDIN_LOG names a file that gets a line for each event: its
+name, its GPU and its bytes.
 """
 
 import hashlib

@@ -27,7 +27,11 @@ static Block* block_of(uintptr_t address) {
   return NULL;
 }
 
-CUresult cuMemGetInfo(size_t* unused, size_t* total) GIVE(unused, *total = GPU_BYTES)
+CUresult cuMemGetInfo(size_t* unused, size_t* total) {
+  *total = GPU_BYTES;
+  GIVE(unused, setting("STANDIN_SHORT", -1) == current_gpu() ? 300 << 20 : GPU_BYTES)
+}
+
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned flags) GIVE(memory, allocate(bytes, HOST))
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* mapped, void* host, unsigned flags) GIVE(mapped, (CUdeviceptr)host)
 

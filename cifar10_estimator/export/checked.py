@@ -1,0 +1,135 @@
+"""Writes exports. Each is loaded in its own runtime, and compared with the job, before it takes its name."""
+
+import functools
+import logging
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cifar10_estimator.compat import cpu_session, tf, v1
+from cifar10_estimator.config.choices import ExportFormat
+from cifar10_estimator.data.dataset import DataSpec
+from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.errors import UserError, first_line
+from cifar10_estimator.export import litert, litert_metadata, onnx, saved_model
+from cifar10_estimator.export.description import as_files, description_of, with_zipped
+from cifar10_estimator.files import replacing
+from cifar10_estimator.jobs.extensions import inference_weights
+from cifar10_estimator.models.classification import CLASSES, EMBEDDINGS, LOGITS, PROBABILITIES
+from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, Context, Model, Values
+
+logger = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-3  # of the largest output; runtimes differ by about 1e-5 of it
+_INT8_IMAGES, _INT8_BATCH, _LEAST_INT8_AGREEMENT = 256, 16, 0.9
+
+Load = Callable[[], Callable[..., Mapping[str, np.ndarray]]]  # gives the export as a function of its named input
+
+
+def _is_close(found: np.ndarray, expected: np.ndarray) -> bool:
+    """A generated image may round the other way."""
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    limit = 1 if expected.dtype == np.uint8 else _TOLERANCE * largest + 1e-6
+    return found.shape == expected.shape and np.allclose(np.float64(found), expected, 0, limit, equal_nan=True)
+
+
+class Exporter:
+    def __init__(self, model: Model, data: DataSpec) -> None:
+        self._model, self._data = model, data
+        ((self._input, self._spec),) = model.signatures[DEFAULT_SIGNATURE].inputs.items()
+
+    @functools.cached_property
+    def _job(self) -> Callable[[Values, np.ndarray], Values]:
+        """The model itself, with every channel. It is built once, however often a run exports."""
+        model = self._model
+        with tf.Graph().as_default():
+            weights = {name: v1.placeholder(spec.dtype, spec.shape) for name, spec in model.weights.items()}
+            fed = v1.placeholder(self._spec.dtype, self._spec.shape)
+            outputs, session = model.apply(weights, {self._input: fed}, Context()).outputs, cpu_session(plain=True)
+
+        def run(stored: Values, inputs: np.ndarray) -> Values:
+            feeds = {weights[name]: value for name, value in inference_weights(model, stored).items()}
+            return session.run(outputs, feeds | {fed: inputs})
+
+        return run
+
+    def _refusal(self, kind: ExportFormat, fault: str) -> UserError:
+        fix = (
+            "make the model compute the same on every call"
+            if kind is ExportFormat.SAVED_MODEL
+            else "try another --format"
+        )
+        return UserError(f"The {kind} export of {self._model.name} {fault}, so it was not written; {fix}.")
+
+    def _outputs(self, kind: ExportFormat, load: Load, batches: list[np.ndarray]) -> list[Mapping[str, np.ndarray]]:
+        try:
+            run = load()
+            return [run(**{self._input: batch}) for batch in batches]
+        except UserError:
+            raise
+        except Exception as error:  # each runtime has its own kinds
+            raise self._refusal(kind, f"fails in its runtime ({first_line(error)})") from None
+
+    def _check(self, kind: ExportFormat, load: Load, stored: Values, images: np.ndarray) -> None:
+        """A GAN's generator is checked on noise."""
+        noise = np.random.default_rng(0).standard_normal((len(images), self._spec.shape[-1]), np.float32)
+        inputs = noise if self._model.is_gan else images
+        (found,), expected = self._outputs(kind, load, [inputs]), self._job(stored, inputs)
+        # Rounding may break a tie between classes, and cut channels shorten the embeddings.
+        for name in found.keys() - {CLASSES, EMBEDDINGS, PROBABILITIES}:
+            if not _is_close(found[name], expected[name]):
+                raise self._refusal(kind, f"gives other {name} than the job on {len(images)} images")
+
+    def _litert(self, stored: Values, calibration: Examples | None = None) -> bytes:
+        content = litert.convert(self._model, saved_model.exported_weights(self._model, stored), calibration)
+        return litert_metadata.described(content, Path(self._model.name).name, self._data)
+
+    def _keras(self, stored: Values, images: np.ndarray) -> bytes:
+        model: Any = self._model
+        with tempfile.TemporaryDirectory() as scratch:
+            model.save(path := Path(scratch, "model.keras"), saved_model.exported_weights(model, stored))
+            path.write_bytes(with_zipped(path.read_bytes(), as_files(description_of(self._data))))
+            self._check(ExportFormat.KERAS, functools.partial(model.runner, path), stored, images)
+            return path.read_bytes()
+
+    def export(self, kind: ExportFormat, stored: Values, target: Path, images: np.ndarray) -> Path:
+        """`stored` is a checkpoint, and `images` are a few to check on."""
+        model, weights = self._model, saved_model.exported_weights(self._model, stored)
+        if kind is ExportFormat.SAVED_MODEL:
+
+            def check(folder: Path) -> None:
+                self._check(kind, functools.partial(saved_model.runner, folder), stored, images)
+
+            return saved_model.export_saved_model(model, self._data, weights, target, check)
+        if kind is ExportFormat.KERAS:
+            return _write(target, self._keras(stored, images))
+        is_onnx = kind is ExportFormat.ONNX
+        content = onnx.convert(model, weights, description_of(self._data)) if is_onnx else self._litert(stored)
+        self._check(kind, functools.partial(onnx.runner if is_onnx else litert.runner, content), stored, images)
+        return _write(target, content)
+
+    def int8(self, stored: Values, target: Path, calibration: Examples, others: Examples) -> Path:
+        """It cannot equal the job, so the user is told how often the two agree on `others`."""
+        content, positions = self._litert(stored, calibration), others.spread(_INT8_IMAGES)
+        batches = [others.read(part) for part in np.split(positions, range(_INT8_BATCH, len(positions), _INT8_BATCH))]
+        found = self._outputs(ExportFormat.TFLITE, functools.partial(litert.runner, content), batches)
+        agreeing = sum(
+            int(np.sum(own[LOGITS].argmax(1) == self._job(stored, batch)[LOGITS].argmax(1)))
+            for own, batch in zip(found, batches)
+        )
+        share = agreeing / len(positions)
+        said = f"int8 model agrees with the job on {agreeing} of {len(positions)} validation images ({share:.1%})"
+        if share < _LEAST_INT8_AGREEMENT:
+            logger.warning(f"the {said}; measure its accuracy with --report, or drop --quantize.")
+        else:
+            logger.info(f"The {said}.")
+        return _write(target, content)
+
+
+def _write(target: Path, content: bytes) -> Path:
+    with replacing(target) as scratch:
+        scratch.write_bytes(content)
+    return target

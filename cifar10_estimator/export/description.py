@@ -1,0 +1,44 @@
+"""What every export says of itself, so that a client needs nothing but the file."""
+
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+
+from cifar10_estimator.data.dataset import DataSpec
+
+CLASS_NAMES, PREPROCESSING = "class_names", "preprocessing"
+
+
+def description_of(data: DataSpec) -> dict[str, str]:
+    """By name, each as JSON."""
+    height, width, channels = data.shape
+    preprocessing = {
+        "height": height,
+        "width": width,
+        "mode": "L" if channels == 1 else "RGB",
+        "crop_fraction": data.crop_fraction,
+        "resample": "bilinear",
+        "antialias": True,
+        "steps": [
+            "Turn the image upright by its EXIF orientation, and lay anything transparent over white.",
+            "Convert it to mode: RGB, or L for grey as 0.299 R + 0.587 G + 0.114 B.",
+            "Take the largest central box with the proportions of width and height.",
+            "Shrink each side of that box to crop_fraction of its length, about its centre, without rounding.",
+            "Resize the box to width and height, bilinearly and with anti-aliasing.",
+            "Give the pixels from 0 to 255, as [images, height, width, channels]. The model normalises them.",
+        ],
+    }
+    return {CLASS_NAMES: json.dumps(data.class_names, indent=2), PREPROCESSING: json.dumps(preprocessing, indent=2)}
+
+
+def as_files(description: Mapping[str, str]) -> dict[str, str]:
+    return {f"{name}.json": f"{text}\n" for name, text in description.items()}
+
+
+def with_zipped(content: bytes, files: Mapping[str, str]) -> bytes:
+    """Adds them to a zip archive, or puts one after any other content."""
+    with zipfile.ZipFile(stream := io.BytesIO(content), "a") as archive:
+        for name, text in files.items():
+            archive.writestr(zipfile.ZipInfo(name), text.encode(errors="backslashreplace"))
+    return stream.getvalue()

@@ -178,7 +178,7 @@ class KerasModel(Model):
         try:
             gradients.get_concrete_function(*specs)
             if compiled:
-                gradients.experimental_get_compiler_ir(*specs)(stage="hlo_serialized", device_name="/device:CPU:0")
+                gradients.experimental_get_compiler_ir(*specs)(stage="hlo_serialized")
         except Exception as error:  # the model is the user's own code
             return f"{type(error).__name__}{where_raised(error)} ({first_line(error)})"
         return ""

@@ -34,7 +34,7 @@ if [ "${1:-}" = test ]; then
   shift
   install dev,gcs,onnx,parquet,pretrained,ray,s3,serve,tf1
   cd "$here"
-  exec "$python" -m pytest -n 2 --dist=worksteal "$@"
+  exec "$python" -m pytest -n 2 --dist=loadfile --no-loadscope-reorder "$@"
 fi
 
 # nvidia-smi lists every GPU, also those that CUDA_VISIBLE_DEVICES hides.

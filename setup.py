@@ -50,7 +50,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11,<3.15",  # those for which TensorFlow and Keras have wheels; run.sh has the range too
     packages=find_packages(include=["cifar10_estimator", "cifar10_estimator.*"]),
-    package_data={"cifar10_estimator": ["py.typed", "kernels/*.cc", "kernels/*.h"]},
+    package_data={"cifar10_estimator": ["py.typed", "__init__.pyi", "kernels/*.cc", "kernels/*.h"]},
     install_requires=[
         f"tensorflow{TENSORFLOW}",
         "tensorflow-estimator==2.15.0",
@@ -59,6 +59,7 @@ setup(
         "flatbuffers>=25",
         "ftfy>=6.1",
         "keras>=3.16,<4",
+        "lazy-loader>=0.4",
         "numpy>=1.26",
         "pillow>=13",
     ],
@@ -75,7 +76,7 @@ setup(
         "tf1": [f"tf-keras{TENSORFLOW}", "tf-slim>=1.1"],
         "dev": [
             "pytest>=8",
-            "pytest-xdist",
+            "pytest-xdist>=3.8",
             "pytest-timeout",
             "ruff",
             "mypy",

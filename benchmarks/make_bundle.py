@@ -18,20 +18,23 @@ import numpy as np
 from cifar10_estimator.cli.training_flags import parse_training
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.choices import Precision
+from cifar10_estimator.data.batching.on_device import GATHERS
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.dataset import DataSet, open_dataset
-from cifar10_estimator.data.on_device import GATHERS
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import Context
 from cifar10_estimator.optim.contract import Tensors
-from cifar10_estimator.towers.vectors import Vectors
+from cifar10_estimator.towers.replica import Layout
 from cifar10_estimator.training.plan import Plan, make_plan
-from cifar10_estimator.training.replicated.feed import Feed, Source
-from cifar10_estimator.training.replicated.functions import Place, StepFunctions
-from cifar10_estimator.training.state import starting_values, state_vectors
+from cifar10_estimator.training.state import starting_values, state_layout
+from cifar10_estimator.training.step.feed import Source
+from cifar10_estimator.training.step.functions import StepFunctions
 
 HERE = Path(__file__).parent
-DEFAULTS = "--hparams=num_layers=20,recipe=fast,seed=1,xla=true,data_format=channels_first,num_gpus=0"
+DEFAULTS = (
+    "--hparams=num_layers=20,recipe=fast,seed=1,num_gpus=0,"
+    "xla=true,data_format=channels_first,variable_strategy=replicated"
+)
 EXAMPLES = {"train": 10_000, "validation": 2_000}
 SCRIPTS = {"run_bundle.py": "__main__.py"} | {name: name for name in ("peer_torch.py", "peer_setup.py", "turns.py")}
 
@@ -48,13 +51,8 @@ def stablehlo(function: Callable[..., Any], *arguments: Any) -> str:
     return compiled.experimental_get_compiler_ir(*tf.nest.map_structure(tf.constant, arguments))(stage="stablehlo")
 
 
-def by_name(vectors: Vectors, state: list[Tensor]) -> Tensors:
-    return {name: part for each in zip(vectors.layout, state) for name, part in vectors.split(*each).items()}
-
-
-def first_state(plan: Plan, vectors: Vectors) -> list[np.ndarray]:
-    values = starting_values(plan)
-    return [vectors.join(first, lambda name: tf.constant(values[name])).numpy() for first in vectors.layout]
+def by_name(layout: Layout, state: list[Tensor]) -> Tensors:
+    return {name: part for vector, own in zip(layout.values(), state) for name, part in vector.split(own).items()}
 
 
 def all_choices(plan: Plan) -> dict[str, np.ndarray]:
@@ -63,38 +61,33 @@ def all_choices(plan: Plan) -> dict[str, np.ndarray]:
     return {name: np.stack([chosen[name] for chosen in each_step]) for name in each_step[0]}
 
 
-def whole_step(plan: Plan, vectors: Vectors, choice_names: list[str]) -> Callable[..., Any]:
+def whole_step(plan: Plan, layout: Layout, choice_names: list[str]) -> Callable[..., Any]:
     """(state, step number, images, every step's choices) → (state, step number, loss), as one GPU trains."""
-    size, (device,) = plan.shard.size, plan.devices.towers
-    with tf.Graph().as_default():  # only the feed's pure part is used
-        feed = Feed(plan.batches, [(device, slice(0, size))], device, plan.total_steps, most_bytes=2**30)
-    if feed.steps < plan.total_steps:
-        raise SystemExit(f"A bundle holds at most {feed.steps:,} steps of this batch size; lower --train-epochs.")
-    functions = StepFunctions(plan, plan.model.objectives[0], vectors, feed, [size])
+    functions = StepFunctions(plan, plan.model.objectives[0], layout)
 
     def step(state: list[Tensor], number: Tensor, images: Tensor, choices: list[Tensor]) -> list[Tensor]:
-        named, zero = by_name(vectors, state), tf.constant(0, tf.int64)
-        merged = {name: value for name, value in named.items() if vectors.vector_of[name] not in vectors.merged}
-        merged |= {first: vector for first, vector in zip(vectors.layout, state) if first in vectors.merged}
-        source = Source(dict(zip(choice_names, choices)), {IMAGE: images})
-        message, _ = functions.gradients(merged, named, source, Place(zero, zero), number)
-        updated = functions.updated(merged, message, number)
+        merged, zero = {}, tf.constant(0, tf.int64)
+        for (first, vector), own in zip(layout.items(), state):
+            merged |= {first: own} if vector.is_merged else vector.split(own)
+        source = Source(dict(zip(choice_names, choices)), images, zero, zero)
+        message, _ = functions.gradients(functions.tower_input(merged, by_name(layout, state), number), source)
+        updated = functions.applied(merged, functions.prepared(merged, message, number), number)
         new = merged | updated.changes
-        after = [new[first] if first in vectors.merged else vectors.join(first, new.get) for first in vectors.layout]
+        after = [new[first] if vector.is_merged else vector.join(new) for first, vector in layout.items()]
         return [*after, number + 1, updated.scalars["loss"]]
 
     return step
 
 
 def write_programs(folder: Path, plan: Plan, choices: dict[str, np.ndarray], data: dict[str, np.ndarray]) -> None:
-    vectors, precision = state_vectors(plan), plan.config.precision
-    state = first_state(plan, vectors)
+    (layout, _), values, precision = state_layout(plan), starting_values(plan), plan.config.precision
+    state = [vector.join_arrays(values) for vector in layout.values()]
 
     def classes(state: list[Tensor], images: Tensor) -> Tensor:
-        weights = inference_weights(plan.model, by_name(vectors, state))
+        weights = inference_weights(plan.model, by_name(layout, state))
         return tf.argmax(plan.model.apply(weights, {IMAGE: images}, Context()).outputs["logits"], 1)
 
-    step = whole_step(plan, vectors, list(choices))
+    step = whole_step(plan, layout, list(choices))
     np.savez_compressed(folder / f"{precision}-state.npz", *state)
     (folder / f"{precision}-step.mlir").write_text(
         stablehlo(step, state, np.int64(0), data["train"], [*choices.values()])

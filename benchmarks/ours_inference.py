@@ -9,6 +9,7 @@ from turns import Turns
 
 import cifar10_estimator as ce
 from cifar10_estimator.cli.training_flags import parse_training
+from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.tools.trained import TrainedModel
 
 
@@ -16,9 +17,8 @@ def main() -> None:
     config = parse_training(sys.argv[1:], __doc__, needs_job_dir=False)[0]
     with tempfile.TemporaryDirectory() as job_dir:
         ce.train(dataclasses.replace(config, job_dir=job_dir, train_steps=1, train_epochs=None))
-        trained, turns = TrainedModel(job_dir), Turns()
+        trained, turns = TrainedModel(JobDirectory(job_dir)), Turns()
         examples = trained.subset("train")
-        # One long pass, as each pass builds its graph anew.
         for _ in trained.predictions(examples.select(np.resize(np.arange(len(examples)), 10**6))):
             turns()
 

@@ -13,7 +13,7 @@ import torch
 
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf
-from cifar10_estimator.data import images
+from cifar10_estimator.data.photos import images
 
 TOLERANCE = 1e-4
 

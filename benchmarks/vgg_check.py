@@ -14,7 +14,7 @@ import torch
 
 from cifar10_estimator import create_network, make_config, train
 from cifar10_estimator.compat import tf
-from cifar10_estimator.data import images
+from cifar10_estimator.data.photos import images
 from cifar10_estimator.jobs.checkpoints import write_tensors
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.contract import Context

@@ -12,10 +12,11 @@ from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.compat import Estimator, EstimatorSpec
 from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.config.schema import Config
+from cifar10_estimator.data.contract import SUBSETS
 from cifar10_estimator.data.inputs import from_pictures
-from cifar10_estimator.data.manifest import SUBSETS
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import resuming
+from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.adapters import ClassifierModel
 from cifar10_estimator.models.contract import Model, Values
@@ -39,7 +40,7 @@ def predict(job_dir: str | Path, images: Any, checkpoint: str | int = "latest") 
 
     It gives `classes`, `labels`, `probabilities` and `logits`, each with a row for each image, in their order.
     """
-    trained = TrainedModel(job_dir, str(checkpoint))
+    trained = TrainedModel(JobDirectory(job_dir), str(checkpoint))
     shape: Any = getattr(images, "shape", ())
     is_one_array = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
     pictures = [images] if is_one_array or isinstance(images, str | bytes | os.PathLike | Image.Image) else list(images)
@@ -86,7 +87,7 @@ def make_session_config(config: Config) -> Any:
 
 def _classifier(model: Model) -> Network:
     if not isinstance(model, ClassifierModel):
-        kind = "GAN; choose a classifier" if model.is_gan else "Keras model; get it with `export --format=keras`"
+        kind = "Keras model; get it with `export --format=keras`" if model.task.best else "GAN; choose a classifier"
         raise UserError(f"{model.name} is a {kind}.")
     return model.architecture
 
@@ -99,5 +100,5 @@ def create_network(config: Config) -> tuple[Network, Values]:
 
 def load_model(job_dir: str | Path, checkpoint: str | int = "latest") -> tuple[Network, Values]:
     """A job's network, and its weights by name with any masks. `checkpoint` may be "best" or a step."""
-    trained = TrainedModel(job_dir, str(checkpoint))
+    trained = TrainedModel(JobDirectory(job_dir), str(checkpoint))
     return _classifier(trained.model), trained.weights_with_masks()

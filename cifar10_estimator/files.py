@@ -7,16 +7,19 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import ftfy
 
 from cifar10_estimator.errors import UserError
+
+_ESCAPED = "backslashreplace"  # a file's name need not be UTF-8
 
 
 def cache_dir() -> Path:
@@ -127,11 +130,14 @@ def _inert(cell: object) -> object:
     return f"'{cell}" if is_formula else cell
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    with (
-        replacing(path) as scratch,
-        scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-    ):
-        writer = csv.writer(file)
+def write_csv(path: Path | None, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Without a `path`, to standard output."""
+    with ExitStack() as stack:
+        if path:
+            scratch = stack.enter_context(replacing(path))
+            writer = csv.writer(stack.enter_context(scratch.open("w", newline="", encoding="utf-8", errors=_ESCAPED)))
+        else:
+            sys.stdout.reconfigure(errors=_ESCAPED)  # type: ignore[union-attr]
+            writer = csv.writer(sys.stdout, lineterminator="\n")
         writer.writerow(header)
         writer.writerows([_inert(cell) for cell in row] for row in rows)

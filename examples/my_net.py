@@ -10,4 +10,4 @@ class MyNet(Network):
             x = net.norm(f"norm{stage}", x, relu=True)
             x = net.record(f"stage{stage}", net.max_pool(x))
         x = net.dropout("dropout", net.global_pool(x), rate=0.2)
-        return net.dense("logits", x, self.num_classes)
+        return net.head("logits", x, self.num_classes)

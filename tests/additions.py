@@ -4,7 +4,7 @@ import numpy as np
 
 from cifar10_estimator import Callback
 from cifar10_estimator.compat import tf
-from cifar10_estimator.data.augment import Augmentation
+from cifar10_estimator.data.batching.augment import Augmentation
 from cifar10_estimator.optim.contract import Coupling
 from cifar10_estimator.optim.optimizers import Optimizer
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 
 from cifar10_estimator.cli import main
 from cifar10_estimator.compat import tf
+from tests import warm
 from tests.helpers import MAIN, write_cifar_binary
 
 # Whatever bucket path a test gives, no client gets real credentials, or looks beyond this machine.
@@ -18,9 +20,19 @@ os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "AWS
 
 tf.config.set_visible_devices([], "GPU")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# The compiled programs are run only a few times.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+warm.start(os.environ)
+gc.freeze()
+gc.set_threshold(100_000)
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
+
+
+def pytest_collection_modifyitems(items):
+    """A file's tests share their jobs, so they run in one process. The longest files go first, to keep all busy."""
+    items.sort(key=lambda item: item.path.parent.name not in ("cluster", "gpu", "training"))
 
 
 @pytest.fixture(scope="session")

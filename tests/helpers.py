@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 import sys
@@ -8,20 +9,23 @@ import numpy as np
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cifar10_estimator import make_config
+from cifar10_estimator import StepReport, make_config
 from cifar10_estimator.cli import main
 from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.contract import Context
+from cifar10_estimator.models.loading import create_model
+from cifar10_estimator.tasks.single_label import SingleLabel
 from cifar10_estimator.towers.devices import session_config
 from cifar10_estimator.training.plan import make_plan
-from cifar10_estimator.training.state import create_variables, starting_values
-from cifar10_estimator.training.step import TrainingStep
-from tests import rounding
+from cifar10_estimator.training.state import starting_values
+from cifar10_estimator.training.step.calls import Calls
+from tests import rounding, warm
 
 ROOT = Path(__file__).parents[1]
-MAIN = [sys.executable, str(ROOT / "main.py")]
+PYTHON = warm.executable()
+MAIN, COLD_MAIN = ([python, str(ROOT / "main.py")] for python in (PYTHON, sys.executable))
 BATCH_FILES = [f"data_batch_{number}" for number in range(1, 6)] + ["test_batch"]
 TINY, TINY_PLAIN = "tests.networks:Tiny", "tests.networks:Plain"
 SMOOTH, SMOOTH_PLAIN = "tests.networks:Smooth", "tests.networks:SmoothPlain"
@@ -89,19 +93,20 @@ class Steps:
 
     def __init__(self, count=1, start=None, **settings):
         defaults = {"synthetic": "data_dir" not in settings, "num_layers": 8, "train_batch_size": 10, "seed": 1}
+        defaults["steps_per_call"] = 1
         self.plan = plan = make_plan(make_config(**defaults | settings))
         self.before = starting_values(plan) | (start or {})
-        with tf.Graph().as_default():
-            variables = create_variables(plan)
-            fed = {name: v1.placeholder(part.dtype, part.shape) for name, part in plan.batches.template.items()}
-            result = TrainingStep(plan, variables)(fed)
-            with v1.Session(config=session_config(plan.devices)) as session:
-                self.graph = session.graph
-                variables.write(self.before, session)
-                feeds = ({fed[name]: part for name, part in plan.batches(step).items()} for step in range(count))
-                self.outputs = [session.run(result, feed) for feed in feeds]
-                self.after = variables.read(session)
-                self.replicas = session.run([replica.variables for replica in variables.replicas])
+        with tf.Graph().as_default() as self.graph, tf.device(plan.devices.host):
+            calls, self.outputs = Calls(plan), []
+            with v1.Session(config=session_config(plan.devices)) as session, contextlib.closing(calls):
+                calls.variables.write(self.before, session)
+                calls.start(session, 0)
+                for _ in range(count):
+                    given = calls.arguments(min(1, calls.most_steps(session)), detailed=True)
+                    taken = calls.taken(session, session.run(given.fetches, given.feed_dict))
+                    self.outputs.append(StepReport(1, 0, taken.history, taken.details))
+                self.replicas = [calls.variables.read(session, n) for n in range(len(calls.variables.replicas))]
+        self.after = self.replicas[0]
 
     @property
     def op_types(self):
@@ -118,6 +123,11 @@ def unflatten(vector, like, names):
     """A FlatWorker's vector by name: it holds the trainable weights end to end, in the network's order."""
     ends = np.cumsum([like[name].size for name in names])
     return {name: part.reshape(like[name].shape) for name, part in zip(names, np.split(vector, ends))}
+
+
+def model_named(name, shape=(32, 32, 3), classes=10, kept=None, **settings):
+    config = make_config(model=name, **settings)
+    return create_model(config, shape, SingleLabel(list(map(str, range(classes))), config), kept)
 
 
 def infer(model, weights, images):

@@ -11,13 +11,12 @@ import cifar10_estimator as ce
 from cifar10_estimator.compat import tf
 from cifar10_estimator.config.models import MODELS
 from cifar10_estimator.config.tables import AUGMENTATIONS, OPTIMIZERS
-from cifar10_estimator.data.augment import Augmentation
-from cifar10_estimator.data.batches import Batches, InputShard
+from cifar10_estimator.data.batching.augment import Augmentation
+from cifar10_estimator.data.batching.batches import Batches, InputShard
 from cifar10_estimator.data.dataset import open_dataset
-from cifar10_estimator.jobs import extensions
-from cifar10_estimator.models.classification import Loss
-from cifar10_estimator.optim.contract import StepExtension
+from cifar10_estimator.optim.contract import PeriodicExtension
 from cifar10_estimator.optim.optimizers import Optimizer
+from cifar10_estimator.tasks.single_label import SingleLabel
 from examples.lion import Lion
 from examples.top_k import TopK
 from tests import additions
@@ -58,7 +57,7 @@ def test_a_name_with_no_row_never_trains_as_something_else(setting, data_dir, tm
 def test_a_new_optimizer_is_a_flag_is_saved_and_resumes(monkeypatch, data_dir, tmp_path, capsys):
     monkeypatch.setitem(OPTIMIZERS, "rmsprop", "tests.additions:RmsProp")
     with pytest.raises(SystemExit):
-        command("--help")
+        command("--help=optimiser")
     assert "muon, rmsprop" in capsys.readouterr().out
     settings = {**LINEAR, "data_dir": data_dir, "optimizer": "rmsprop", "learning_rate": 0.01}
     for last_step in (2, 3):
@@ -107,7 +106,7 @@ def test_an_entry_that_an_augmentation_adds_reaches_the_model_beside_its_example
         error = tf.abs(batch["brightness"] - tf.reduce_mean(tf.cast(batch["image"], tf.float32), [1, 2, 3]))
         return None, batch["brightness"] + 0 * outputs["logits"][:, 0], error
 
-    monkeypatch.setattr(Loss, "_measure", measure)
+    monkeypatch.setattr(SingleLabel, "_measure", measure)
     settings = {"data_dir": data_dir, "model": TINY, "preprocessing": "bright", "train_batch_size": 11, "seed": 0}
     config = ce.make_config(job_dir=tmp_path, num_gpus=3, variable_strategy="replicated", train_steps=1, **settings)
     ce.train(config)
@@ -137,14 +136,8 @@ def test_new_layers_need_only_public_names_and_work_in_both_formats():
     np.testing.assert_allclose(logits_of(network, w, images), pooled * gates @ w["logits/kernel"], atol=1e-6)
 
 
-class Doubling(StepExtension):
+class Doubling(PeriodicExtension):
     """The towers see each weight doubled, and every second step is counted."""
-
-    periodic = True
-
-    @classmethod
-    def create(cls, settings, run):
-        return cls()
 
     def init(self, weights):
         return {"doubling/count": np.zeros((), np.float32)}
@@ -163,7 +156,7 @@ class Doubling(StepExtension):
 
 
 def test_a_new_extension_keeps_state_and_gradients_flow_back_through_it(monkeypatch, data_dir):
-    monkeypatch.setattr(extensions, "EXTENSIONS", [*extensions.EXTENSIONS, Doubling])
+    monkeypatch.setattr("cifar10_estimator.training.plan.create_extensions", lambda settings, run: [Doubling()])
     steps = Steps(5, data_dir=data_dir, gradient_histograms=True, **LINEAR | {"weight_decay": 0})
     assert [output.scalars["counted"] for output in steps.outputs] == [0, 1, 1, 2, 2]
     at_doubled = loss_gradients({name: 2 * steps.before[name] for name in NAMES}, steps.plan.batches(0), decay=0)

@@ -7,7 +7,7 @@ import pytest
 import cifar10_estimator as ce
 from cifar10_estimator.compat import check_version, tf, v1
 from examples import own_model_fn
-from tests.helpers import ROOT, TINY, command, serve
+from tests.helpers import PYTHON, ROOT, TINY, command, serve
 
 
 def test_the_public_names_all_load_and_importing_defines_no_flags():
@@ -61,7 +61,7 @@ for eager in ("false", "true"):
     print(train(make_config(job_dir="{tmp_path}/" + eager, eager=eager, **settings))["loss"])
     tf.constant(1) + 1
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run([PYTHON, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     in_graph, eagerly = map(float, done.stdout.split())
     assert eagerly == pytest.approx(in_graph, rel=1e-4)

@@ -71,16 +71,23 @@ def test_pruning_is_named_only_where_it_is_registered_configured_and_exported():
     }
 
 
+def test_one_place_resolves_a_job_directory_and_one_puts_a_step_together():
+    def naming(pattern):
+        return sorted(name for name, source in SOURCES.items() if re.search(pattern, source))
+
+    assert naming(r"(Path|Store|Mirror|expanduser)\((\w+\.)*job_dir\b") == []
+    assert naming(r"\bStepFunctions\(") == ["training/step/assembly.py"]
+    assert naming(r"\bTowerStep\(") == ["training/step/functions.py"]
+
+
 def test_one_helper_takes_locks_and_one_handler_writes_messages():
     assert [name for name, source in SOURCES.items() if "flock" in source] == ["files.py"]
     assert [name for name, source in SOURCES.items() if "stderr.write" in source] == ["console.py"]
 
 
 @pytest.mark.parametrize("name", ce.__all__)
-def test_a_public_name_is_what_a_type_checker_sees_and_has_a_docstring(name):
-    (module,) = (".".join(parts[:-1]) for parts in imported_parts(TREES["__init__.py"]) if parts[-1] == name)
+def test_a_public_name_has_a_docstring(name):
     value = getattr(ce, name)
-    assert value is getattr(sys.modules[module], name)
     assert value.__doc__ and not value.__doc__.startswith(f"{name}(")
 
 

@@ -1,11 +1,10 @@
 import subprocess
-import sys
 
 import pytest
 
 from cifar10_estimator import UserError
 from cifar10_estimator.files import locked, read_text
-from tests.helpers import ROOT, TINY
+from tests.helpers import PYTHON, ROOT, TINY
 
 
 @pytest.mark.parametrize("text", ["", "0:café\n1:señal – í\n"])
@@ -46,7 +45,7 @@ log.setLevel(logging.INFO)
 log.handlers = [logging.FileHandler("{tmp_path}/log")]
 train("redirected")
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
+    done = subprocess.run([PYTHON, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
     _, shown, silent, redirected = done.stderr.split("==\n")
     assert (silent, redirected, done.stdout) == ("", "", "")
     for text in (shown, (tmp_path / "log").read_text()):

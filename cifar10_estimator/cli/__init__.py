@@ -1,5 +1,6 @@
 """The commands. Each imports TensorFlow only once its flags are valid."""
 
+import gc
 import importlib
 import logging
 import os
@@ -36,7 +37,9 @@ def _dispatch(words: list[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    stop.may_end_process = argv is None
+    if argv is None:  # the process is ours
+        stop.may_end_process = True
+        gc.set_threshold(100_000)  # at the usual 700, collecting takes a tenth of the time until the first step
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import Any
 from absl import flags
 
 from cifar10_estimator.buckets import is_bucket
+from cifar10_estimator.cli.help import help_text
 from cifar10_estimator.config.choices import Execution
-from cifar10_estimator.config.fields import BOOLEAN_WORDS, Field, choices_of, flag_name, is_switch, parse_field, setting
+from cifar10_estimator.config.fields import BOOLEAN_WORDS, Field, flag_name, is_switch, parse_field, setting
 from cifar10_estimator.config.parsing import ALIASES
 from cifar10_estimator.config.schema import FIELDS
 from cifar10_estimator.errors import UserError, did_you_mean
@@ -21,9 +21,9 @@ from cifar10_estimator.files import read_text
 _MOST_NESTED_FLAGFILES = 10
 
 
-def option(name: str, kind: Any, default: Any, help_text: str, **limits: Any) -> Field:
+def option(name: str, kind: Any, default: Any, purpose: str, **limits: Any) -> Field:
     """A flag of one command. It may be `required`, `repeatable` to get a list of all its values, or `takes_bucket`."""
-    field = setting(default, help_text, **limits)
+    field = setting(default, purpose, **limits)
     field.name, field.type = name, kind
     return field
 
@@ -91,25 +91,13 @@ def _canonical(words: list[str], fields: dict[str, Field]) -> Iterator[str]:
         yield f"--{name}={value}"
 
 
-def _describe(fields: Iterable[Field]) -> Iterator[str]:
-    for field in fields:
-        if "group" in field.metadata:
-            yield f"\n{field.metadata['group']}:"
-        default = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
-        text = field.metadata["help"]
-        text += f" One of {', '.join(choices_of(field))}." if "choices" in field.metadata else ""
-        text += "" if default in (None, "") else f" [{default}]"
-        yield textwrap.fill(text, 110, initial_indent=f"  {flag_name(field.name):<30} ", subsequent_indent=" " * 33)
-
-
 def parse(
     words: Sequence[str], usage: str, options: Sequence[Field] = (), settings: Iterable[str] = (), rest: bool = False
 ) -> Parsed:
     """`settings` names the Config fields that the command takes. `rest` allows words that are not flags."""
     own, shared = {field.name: field for field in options}, {name: FIELDS[name] for name in settings}
-    if {"-h", "--help", "-help", "--helpfull"} & set(words):
-        print("\n".join([usage.strip(), "", *_describe([*own.values(), *shared.values()])]))
-        print("\nFlags take hyphens or underscores. --flagfile=F reads more of them from a file.")
+    if text := help_text(words, usage, options, shared):
+        print(text)
         raise SystemExit(0)
     fields = {alias: shared[name] for alias, name in ALIASES.items() if name in shared} | shared | own
     if "is_cpu_ps" in fields:

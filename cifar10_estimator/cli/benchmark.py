@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cifar10_estimator import gpus
 from cifar10_estimator.buckets import is_bucket
+from cifar10_estimator.buckets.storage import Storage
 from cifar10_estimator.cli.arguments import option
 from cifar10_estimator.cli.training_flags import parse_training
 from cifar10_estimator.errors import UserError
@@ -26,7 +27,7 @@ def run(words: list[str]) -> None:
     gpus.show_only_first(config.num_gpus)
     if is_bucket(config.job_dir):
         raise UserError("Uploads would disturb the timing; give the benchmark a local --job-dir, or none.")
-    if config.job_dir and Path(config.job_dir, "config.json").exists():
+    if config.job_dir and (Storage(config.job_dir).path / "config.json").exists():
         raise UserError(f"{config.job_dir} holds a training run; give the benchmark another --job-dir, or none.")
     from cifar10_estimator.tools.benchmark import benchmark
 

@@ -37,29 +37,34 @@ def _show_classes(classes: list[dict[str, Any]]) -> None:
 def run(words: list[str]) -> None:
     parsed = parse_job(words, _USAGE, _OPTIONS)
     trained, subset, given = open_job(parsed), subset_of(parsed), parsed.options["mistakes"]
-    from cifar10_estimator.jobs import storage
-    from cifar10_estimator.tools import evaluation
+    from cifar10_estimator.reporting.pictures import mistakes_sheet
 
     unseen = trained.to_score(subset)
     unseen.announce()
     examples, names = unseen.examples, trained.data.class_names
-    outcomes = evaluation.outcomes_of((each["logits"] for each in trained.predictions(examples)), examples.labels)
-    summary = evaluation.summary(outcomes, examples, names)
+    evaluator = trained.predictor.evaluate(trained.weights, examples)
+    metrics, mistakes = evaluator.metrics(), dict(evaluator.mistakes())
+    summary: dict[str, Any] = {
+        "accuracy": float(metrics["accuracy"]),
+        "loss": float(metrics["loss"]),
+        "eval_examples": len(examples),
+    }
+    summary |= evaluator.details() | {"worst_mistakes": [{"id": examples.id_of(i), **mistakes[i]} for i in mistakes]}
     _show_classes(summary["classes"])
     logger.info(f"The accuracy is {summary['accuracy']:.2%}, on {len(examples):,} images of {trained.config.data_dir}.")
-    sheet = Path(given).expanduser() if given else trained.folder / f"mistakes-{subset}.png"
+    sheet = Path(given).expanduser() if given else trained.job_dir / f"mistakes-{subset}.png"
     elsewhere = "--mistakes=FILE pictures the worst mistakes elsewhere."
     try:
         if not given and (trained.is_original or not os.access(sheet.parent, os.W_OK)):
             logger.info(f"The job directory is read-only; {elsewhere}")
-        elif summary["worst_mistakes"]:
+        elif mistakes:
             with replacing(sheet) as scratch:
-                evaluation.mistakes_sheet(outcomes, examples, names).save(scratch, "PNG")
-            storage.upload(trained.folder)
-            logger.info(f"The worst {len(summary['worst_mistakes'])} mistakes are pictured in {sheet}.")
+                mistakes_sheet(examples, mistakes, names).save(scratch, "PNG")
+            trained.job_dir.upload()
+            logger.info(f"The worst {len(mistakes)} mistakes are pictured in {sheet}.")
         elif not given:
             sheet.unlink(missing_ok=True)  # an earlier checkpoint's
-            storage.upload(trained.folder)
+            trained.job_dir.upload()
     except BucketError as error:  # the right to read is enough for the figures
         logger.warning(f"{error} {elsewhere}")
     print(json.dumps({"subset": subset, "global_step": trained.step, **summary, **unseen.to_json()}))

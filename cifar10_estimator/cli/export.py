@@ -50,8 +50,8 @@ def _title(trained: "TrainedModel") -> str:
 
 
 def _contenders(trained: "TrainedModel", baseline: str) -> dict[str, "TrainedModel"]:
-    from cifar10_estimator.jobs import storage
-    from cifar10_estimator.jobs.directory import CONFIG_FILE, data_differences
+    from cifar10_estimator.buckets import storage
+    from cifar10_estimator.jobs.directory import CONFIG_FILE, JobDirectory, data_differences
     from cifar10_estimator.tools.trained import TrainedModel
 
     models, other = {_title(trained): trained}, os.path.expanduser(baseline or trained.config.warm_start_from)
@@ -59,14 +59,14 @@ def _contenders(trained: "TrainedModel", baseline: str) -> dict[str, "TrainedMod
     if baseline and not is_job:
         raise UserError(f"--baseline={baseline} has no {CONFIG_FILE}; give the folder of a training run.")
     if is_job:
-        dense = TrainedModel(other)
+        dense = TrainedModel(JobDirectory(other))
         differences = data_differences(dense.data, trained.data)
         if differences and baseline:
             raise UserError(f"{baseline} was trained on other data: {differences[0]}; give another --baseline.")
         if not differences:  # a parent that knows other classes is no baseline
             models = {"dense": dense, **models}
     for each in models.values():
-        if each.model.is_gan:
+        if not each.model.task.best:
             raise UserError(f"{each.config.job_dir} holds a GAN, which has no accuracy; drop --report and --baseline.")
     return models
 
@@ -104,13 +104,11 @@ def run(words: list[str]) -> None:
     if kind in (ExportFormat.ONNX, ExportFormat.KERAS) and (options["report"] or options["baseline"]):
         raise UserError(f"--report measures SavedModels and LiteRT models; drop it, or --format={kind}.")
     trained = open_job(parsed)
-    from cifar10_estimator.jobs import storage
-
     # All that a report needs is checked first.
     models = _contenders(trained, options["baseline"]) if options["report"] or options["baseline"] else {}
     unseen = trained.to_score(subset_of(parsed), models.get("dense")) if models else None
     exported = trained.export(kind, quantize, output)
-    storage.upload(trained.folder)
+    trained.job_dir.upload()
     logger.info(f"Exported step {trained.step:,} to {exported}.")
     if unseen is None:
         return
@@ -123,11 +121,11 @@ def run(words: list[str]) -> None:
         for name, each in models.items():
             path = exported if each is trained else each.export(kind, quantize, Path(scratch, name))
             exports[name] = path, count_zeros(each.model, each.exported_weights(), each.config.pruning_hparams, path)
-        compared = compare(exports, unseen.examples)
+        compared = compare(exports, unseen.examples, trained.model.task)
     figures, layers = compared.figures, compared.layers[_title(trained)]
     _print_report(figures, layers)
     report = {"format": kind, "quantize": options["quantize"], "subset": subset_of(parsed), **figures, "layers": layers}
     report |= {"examples": len(unseen.examples), **unseen.to_json()}
     if not trained.is_original:
-        write_json(trained.folder / "report.json", report)
-        storage.upload(trained.folder)
+        write_json(trained.job_dir / "report.json", report)
+        trained.job_dir.upload()

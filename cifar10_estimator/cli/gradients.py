@@ -78,7 +78,7 @@ def run(words: list[str]) -> None:
     action = {"score": _score, "benchmark": _benchmark}.get(words[0] if words else "")
     if action:
         action(words[1:])
-    elif {"-h", "--help"} & set(words):
+    elif {"-h", "--help", "--helpfull"} & set(words):
         print(f"{_SCORE_USAGE}\n\n{_BENCHMARK_USAGE}")
     else:
         raise UserError("`gradients` needs an action; write `gradients score` or `gradients benchmark`.")

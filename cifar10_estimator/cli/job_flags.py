@@ -1,12 +1,11 @@
 """The flags of the commands that open a trained job."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cifar10_estimator import gpus
 from cifar10_estimator.buckets import is_bucket
+from cifar10_estimator.buckets.storage import Storage
 from cifar10_estimator.cli.arguments import Parsed, option, parse
 from cifar10_estimator.config.fields import Field, Trait
 from cifar10_estimator.config.parsing import parse_settings
@@ -33,7 +32,7 @@ def parse_job(words: Sequence[str], usage: str, options: Sequence[Field], rest: 
     usage += "\nThe data folder, batch size and tower count default to the job's own."
     parsed = parse(words, usage, [*options, _CHECKPOINT], settings_with(Trait.FOR_INFERENCE), rest)
     job_dir, checkpoint = parse_settings(parsed.settings).get("job_dir"), parsed.options["checkpoint"]
-    if not job_dir or not (is_bucket(job_dir) or Path(job_dir).expanduser().is_dir()):
+    if not job_dir or not (is_bucket(job_dir) or Storage(job_dir).path.is_dir()):
         raise UserError(
             f"--job-dir{f'={job_dir} does not exist' if job_dir else ' is missing'}; give a training run's folder."
         )
@@ -43,12 +42,11 @@ def parse_job(words: Sequence[str], usage: str, options: Sequence[Field], rest: 
 
 
 def open_job(parsed: Parsed) -> "TrainedModel":
-    from cifar10_estimator.jobs import original, storage
-    from cifar10_estimator.jobs.directory import read_job
+    from cifar10_estimator.jobs.directory import JobDirectory
     from cifar10_estimator.tools.trained import TrainedModel
 
     settings = parse_settings(parsed.settings)
-    job_dir = storage.folder_of(os.path.expanduser(settings.pop("job_dir")), refresh=True)
-    config = Config() if original.is_foreign(job_dir) else read_job(job_dir)[0]
+    job_dir = JobDirectory(settings.pop("job_dir"))
+    config = Config() if job_dir.is_original else job_dir.settings()[0]
     gpus.show_only_first(settings.get("num_gpus", config.num_gpus))
     return TrainedModel(job_dir, parsed.options["checkpoint"], **settings)

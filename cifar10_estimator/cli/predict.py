@@ -12,14 +12,14 @@ from cifar10_estimator.files import write_csv
 
 logger = logging.getLogger(__name__)
 
-_USAGE = """usage: cifar10-estimator predict --job-dir=JOB --input=RECORDS_OR_IMAGES [MORE ...] --output=F.csv
+_USAGE = """usage: cifar10-estimator predict --job-dir=JOB --input=RECORDS_OR_IMAGES [MORE ...] [--output=F.csv]
 
-Writes id,class,label,probability for each example: the predicted class's number, name and probability.
+Gives id,class,label,probability for each example: the predicted class's number, name and probability.
 Where the input has labels, true_label follows."""
 _COLUMNS = "class", "label", "probability"
 _OPTIONS = [
     option("input", str, "", "Records, images, a folder or a pattern.", required=True),
-    option("output", str, "", "The CSV file to write.", required=True),
+    option("output", str, "", "The CSV file to write; if unset, the rows are printed."),
     option(
         "top_k", int, 1, "Classes for each example; the next are class_2, label_2, probability_2.", least=1, most=1000
     ),
@@ -28,7 +28,8 @@ _OPTIONS = [
 
 def run(words: list[str]) -> None:
     parsed = parse_job(words, _USAGE, _OPTIONS, rest=True)
-    trained, output = open_job(parsed), Path(parsed.options["output"]).expanduser()
+    trained, given = open_job(parsed), parsed.options["output"]
+    output = Path(given).expanduser() if given else None
     from cifar10_estimator.data.inputs import open_inputs
 
     examples, truths = open_inputs([parsed.options["input"], *parsed.rest], trained.data, trained.config, output)
@@ -43,4 +44,5 @@ def run(words: list[str]) -> None:
     header = ["id", *_COLUMNS, *["true_label"] * has_truths, *(f"{name}_{rank}" for rank in ranks for name in _COLUMNS)]
     each = (one for batch in trained.predictions(examples) for one in batch["probabilities"])
     write_csv(output, header, itertools.starmap(row, enumerate(each)))
-    logger.info(f"Wrote {len(examples):,} predictions to {output}.")
+    if output:
+        logger.info(f"Wrote {len(examples):,} predictions to {output}.")

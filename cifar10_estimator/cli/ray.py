@@ -31,7 +31,7 @@ def run(words: list[str]) -> None:
         raise UserError("Ray is not installed; run: pip install '.[ray]'")
     configure_ray(options["ray_address"])
     from cifar10_estimator.cluster.ray.driver import train_on_ray
-    from cifar10_estimator.jobs import storage
+    from cifar10_estimator.jobs.directory import JobDirectory
 
-    with storage.writing(config.job_dir):
-        train_on_ray(config, sizes, scales, options["ps"], options["ray_address"])
+    with JobDirectory.for_run(config.job_dir) as job_dir:
+        train_on_ray(config, job_dir, sizes, scales, options["ps"], options["ray_address"])

@@ -45,7 +45,7 @@ def _show_traceback(error: BaseException) -> None:
 
 
 def run(words: list[str]) -> None:
-    if words[:1] in (["-h"], ["--help"]):
+    if words[:1] in (["-h"], ["--help"], ["--helpfull"]):
         print(_USAGE)
         return
     is_module = words[:1] == ["-m"]

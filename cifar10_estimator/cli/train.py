@@ -2,7 +2,6 @@
 
 import logging
 import os
-from pathlib import Path
 
 from cifar10_estimator import gpus
 from cifar10_estimator.cli import COMMANDS
@@ -24,7 +23,7 @@ def run(words: list[str]) -> None:
     cluster, model_dir = read_tf_config(tf_config, config), model_dir_in(tf_config)
     if not config.job_dir and not (cluster and cluster.task.role == Role.PS):
         config, _ = parse_training([f"--job-dir={model_dir}", *words], _USAGE)
-    elif model_dir and config.job_dir and Path(model_dir).resolve() != Path(config.job_dir).resolve():
+    elif model_dir and config.job_dir and os.path.realpath(model_dir) != os.path.realpath(config.job_dir):
         logger.warning(f"--job-dir={config.job_dir} is used, and not TF_CONFIG's model_dir, {model_dir}.")
     gpus.show_only_first(config.num_gpus)
     if cluster:

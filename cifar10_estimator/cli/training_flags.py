@@ -10,9 +10,7 @@ from cifar10_estimator.config.schema import FIELDS, Config
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.pruning.settings import parse_pruning
 
-_HPARAMS = option(
-    "hparams", str, "", "Any of the settings below, as name=value,... or a JSON or text file.", repeatable=True
-)
+_HPARAMS = option("hparams", str, "", "Any of the settings, as name=value,... or a JSON or text file.", repeatable=True)
 
 
 def parse_training(

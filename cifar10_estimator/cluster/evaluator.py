@@ -5,11 +5,10 @@ import logging
 import time
 from typing import Any
 
-from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.cluster.tf_config import Cluster
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import checkpoints, directory, storage
+from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.reporting.metrics_file import MetricsFile
 from cifar10_estimator.training.plan import Plan, make_plan
@@ -24,18 +23,15 @@ _REMINDER_SECS = 60.0
 
 def _as_the_chiefs(own: Plan, run: dict[str, Any]) -> Plan:
     """The batch sizes, and so the run's length, are known to the chief alone."""
-    strategy, history = (
-        Strategy(run["batch_sizes"], synchronous=run["synchronous"]),
-        directory.read_history(own.job_dir),
-    )
-    return make_plan(own.config, own.devices, strategy, own.dataset, history)
+    strategy = Strategy(run["batch_sizes"], synchronous=run["synchronous"])
+    return make_plan(own.config, own.devices, strategy, own.dataset, job_dir=own.job_dir)
 
 
-def follow_checkpoints(config: Config, cluster: Cluster) -> None:
-    job_dir, chief, is_remote = storage.folder_of(config.job_dir), cluster.workers[0], is_bucket(config.job_dir)
+def follow_checkpoints(config: Config, job_dir: JobDirectory, cluster: Cluster) -> None:
+    chief = cluster.workers[0]
     # Two machines cannot append to one object.
-    metrics_file = MetricsFile(job_dir, "evaluator-metrics.csv") if is_remote else None
-    plan, run = make_plan(config, history=History(loaded_statistics=frozenset())), None
+    metrics_file = MetricsFile(job_dir.path, "evaluator-metrics.csv") if job_dir.is_remote else None
+    plan, run = make_plan(config, history=History(loaded_statistics=frozenset()), job_dir=job_dir), None
     if not cluster.has_evaluator:
         logger.info(
             "The chief's TF_CONFIG lists no evaluator, so the chief exports and writes the result; this task only "
@@ -45,15 +41,15 @@ def follow_checkpoints(config: Config, cluster: Cluster) -> None:
     has_seen_chief = False
     while True:
         # A chief that trains alone starts no server.
-        chief_is_up = cluster.is_listening(chief) or directory.is_in_use(job_dir)
-        chief_is_up |= cluster.workers == [chief] and not cluster.servers and storage.is_claimed(config.job_dir)
-        storage.folder_of(config.job_dir, refresh=True)
-        heard, steps = time.monotonic() if chief_is_up else heard, checkpoints.saved_steps(job_dir)
+        chief_is_up = cluster.is_listening(chief) or job_dir.is_in_use()
+        chief_is_up |= cluster.workers == [chief] and not cluster.servers and job_dir.is_claimed()
+        job_dir.refresh()
+        heard, steps = time.monotonic() if chief_is_up else heard, job_dir.saved_steps()
         has_seen_chief |= chief_is_up
         has_left = steps and has_seen_chief and not chief_is_up
-        was_stopped = has_left and directory.read_run(job_dir).get("stopped_at") == steps[-1]
+        was_stopped = has_left and job_dir.last_run().get("stopped_at") == steps[-1]
         if steps and (steps[-1] != validated or was_stopped):
-            if run != (run := directory.read_run(job_dir)):
+            if run != (run := job_dir.last_run()):
                 plan = _as_the_chiefs(plan, run)
                 results = Results(plan, metrics_file)
             is_last = was_stopped or steps[-1] >= plan.total_steps
@@ -74,4 +70,4 @@ def follow_checkpoints(config: Config, cluster: Cluster) -> None:
         if time.monotonic() - reminded > _REMINDER_SECS:
             reminded = time.monotonic()
             logger.info(f"Waiting for a checkpoint in {job_dir}.")
-        time.sleep(_BUCKET_POLL_SECS if is_remote else _POLL_SECS)
+        time.sleep(_BUCKET_POLL_SECS if job_dir.is_remote else _POLL_SECS)

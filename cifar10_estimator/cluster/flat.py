@@ -22,26 +22,27 @@ class FlatWorker:
         sizes = list(batch_sizes) or [config.train_batch_size]
         if shards < 1 or not 0 <= index < len(sizes) or min(sizes) < 1:
             raise UserError("FlatWorker needs a shard or more, and a positive one of batch_sizes at its index.")
-        self._worker = GradientWorker(config, index, sizes, shards)
-        self._layout, self._batches_taken = self._worker.layout, 0
+        self._worker = GradientWorker(config, index, sizes)
+        self._vector, self._batches_taken = self._worker.vector, 0
+        self._padding = -self._vector.size % shards
         self.metrics: dict[str, float] = {}
         self.batch_statistics: Values = {}
 
     @property
     def size(self) -> int:
         """The vector's length, padding included."""
-        return self._layout.size
+        return self._vector.size + self._padding
 
     def get_weights(self) -> np.ndarray:
         """The vector, as float32."""
-        return self._layout.flatten(self._worker.read())
+        return np.pad(self._vector.join_arrays(self._worker.read()).ravel(), (0, self._padding))
 
     def set_weights(self, weights: ArrayLike) -> None:
         """Takes a vector of `size` numbers."""
         weights = np.asarray(weights, np.float32)
         if weights.shape != (self.size,):
             raise UserError(f"The weights have shape {weights.shape}; pass a vector of {self.size} numbers.")
-        self._worker.write(self._layout.unflatten(weights))
+        self._worker.write(self._vector.split_arrays(weights))
 
     def get_state(self) -> Values:
         """What travels beside the vector, by name: moving statistics, any masks, and its transforms' state."""
@@ -54,7 +55,7 @@ class FlatWorker:
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Takes any of `get_state`'s entries."""
-        self._worker.write(state)
+        self._worker.write(dict(state))
 
     def compute_gradients(
         self, weights: ArrayLike | None = None, step: int | None = None, batch: int | None = None
@@ -70,7 +71,6 @@ class FlatWorker:
             batch = self._batches_taken if step is None else step
         self._batches_taken = batch + 1
         computed = self._worker.compute(batch if step is None else step, batch)
-        self.metrics = {name: float(value) for name, value in computed.scalars.items()}
-        self.batch_statistics = computed.statistics
+        self.metrics, self.batch_statistics = computed.scalars, computed.statistics
         self._worker.write(computed.state)
-        return self._layout.flatten(computed.gradients)
+        return np.pad(computed.gradient, (0, self._padding))

@@ -18,7 +18,6 @@ from typing import Any, NoReturn
 from cifar10_estimator.cluster.board import Note, chiefs_board, clear_server
 from cifar10_estimator.cluster.tf_config import Cluster, Task
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import storage
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +67,7 @@ class Membership:
         self._heard: dict[str, float] = {}  # when each task's note last changed
         self._members: dict[str, str] = {}  # the processes that this one has started to work with
         self._listening_since: dict[str, float] = {}
-        self.before_leaving: Callable[[], None] = lambda: None
+        self.before_leaving: list[Callable[[], None]] = []  # the last is called first
         threading.Thread(target=self._beat, daemon=True).start()
 
     def _beat(self) -> None:
@@ -88,8 +87,8 @@ class Membership:
     def _react(self, answered: bool) -> None:
         chief = self._notes.get(self._chief.name, {})
         if not self.is_chief and chief.get("state") == _ENDED:
-            self.before_leaving()
-            storage.finish_uploads()
+            for finish in reversed(self.before_leaving):
+                finish()
             self._board.exchange({**self._note, "state": _ENDED})
             if chief["error"]:
                 logger.error(f"the chief stopped: {chief['error']}")

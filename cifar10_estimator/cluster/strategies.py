@@ -7,6 +7,7 @@ from cifar10_estimator.cluster.membership import Membership
 from cifar10_estimator.cluster.tf_config import Cluster
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.towers.variables import Variables
+from cifar10_estimator.towers.vectors import Vector, concatenated, in_shapes
 from cifar10_estimator.training.strategy import Strategy
 
 
@@ -33,7 +34,7 @@ class ClusterStrategy(Strategy):
         self._membership.start(write)
 
     def watch(self, flush: Callable[[], None]) -> None:
-        self._membership.before_leaving = flush
+        self._membership.before_leaving.append(flush)
 
 
 class SynchronousStrategy(ClusterStrategy):
@@ -93,17 +94,17 @@ class CollectiveStrategy(ClusterStrategy):
         if len(self.batch_sizes) == 1:
             return
         for dtype in (tf.float32, tf.int64):
-            group = [variable for variable in variables.saved.values() if variable.dtype == dtype]
-            sizes = [variable.shape.num_elements() for variable in group]
+            group = {name: variable for name, variable in variables.saved.items() if variable.dtype == dtype}
+            vector = Vector({name: tuple(variable.shape) for name, variable in group.items()})
             if self.is_chief:
-                flat = tf.concat([tf.reshape(variable, [-1]) for variable in group], 0)
+                flat = concatenated(group.values())
                 self._broadcast.append(
                     self._collective(tf.raw_ops.CollectiveBcastSend, input=flat, shape=flat.shape).op
                 )
-            else:
-                flat = self._collective(tf.raw_ops.CollectiveBcastRecv, T=dtype, shape=[sum(sizes)])
-                for variable, piece in zip(group, tf.split(flat, sizes)):
-                    self._broadcast.append(variable.assign(tf.reshape(piece, variable.shape), read_value=False))
+                continue
+            received = vector.split(self._collective(tf.raw_ops.CollectiveBcastRecv, T=dtype, shape=[vector.size]))
+            for replica in (variables.saved, *variables.replicas[1:]):
+                self._broadcast += [replica[n].assign(received[n], read_value=False) for n in received if n in replica]
 
     def start(self, session: Any, write: Callable[[], None]) -> None:
         super().start(session, write)
@@ -112,6 +113,6 @@ class CollectiveStrategy(ClusterStrategy):
     def reduce_sum(self, parts: list[Tensor], devices: list[str]) -> list[Tensor]:
         # One message: on a network, latency costs more than this copy.
         flat = self._collective(
-            tf.raw_ops.CollectiveReduce, input=tf.concat(parts, 0), merge_op="Add", final_op="Id", subdiv_offsets=[0]
+            tf.raw_ops.CollectiveReduce, input=concatenated(parts), merge_op="Add", final_op="Id", subdiv_offsets=[0]
         )
-        return tf.split(flat, [part.shape[0] for part in parts])
+        return in_shapes(flat, [tuple(part.shape) for part in parts])

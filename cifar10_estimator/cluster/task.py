@@ -16,7 +16,7 @@ from cifar10_estimator.compat import tf
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.errors import Interrupted, UserError, explained, first_line
-from cifar10_estimator.jobs import directory, storage
+from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.towers.devices import Devices, choose_devices, session_config
 from cifar10_estimator.training.plan import make_plan
@@ -46,10 +46,14 @@ def _check_agreement(cluster: Cluster, roster: dict[str, Note], own: Note) -> No
                 )
 
 
-def _train(config: Config, cluster: Cluster, devices: Devices, target: str, joined: list[Membership]) -> None:
+def _train(
+    config: Config, job_dir: JobDirectory, cluster: Cluster, devices: Devices, target: str, joined: list[Membership]
+) -> None:
     is_chief, synchronous = cluster.task == cluster.workers[0], config.sync or not cluster.servers
     # The others may have no job directory, and no checkpoint to warm-start from.
-    alone = make_plan(config, devices, history=None if is_chief else History(loaded_statistics=frozenset()))
+    alone = make_plan(
+        config, devices, history=None if is_chief else History(loaded_statistics=frozenset()), job_dir=job_dir
+    )
     config, dataset = alone.config, alone.dataset
     per_worker = settings_with(Trait.PER_WORKER)
     shared = {flag_name(n): str(value) for n, value in dataclasses.asdict(config).items() if n not in per_worker}
@@ -60,6 +64,7 @@ def _train(config: Config, cluster: Cluster, devices: Devices, target: str, join
     own = {"batch_size": config.train_batch_size, "seed": config.seed, "shared": shared}
     own |= {"step": alone.history.step, "history": alone.history.to_json()} if is_chief else {}
     membership = Membership(cluster, config.cluster_timeout, synchronous, own)
+    membership.before_leaving.append(job_dir.finish_uploads)
     joined.append(membership)
     roster = membership.form()
     _check_agreement(cluster, roster, own)
@@ -75,7 +80,7 @@ def _train(config: Config, cluster: Cluster, devices: Devices, target: str, join
         dataclasses.replace(config, seed=chief["seed"]),
         History.from_json(chief["history"], chief["step"]),
     )
-    plan = make_plan(config, devices, strategy, dataset, history)
+    plan = make_plan(config, devices, strategy, dataset, history, job_dir)
     require_kind(plan.model, gan=False)
     results, step = Results(plan), prepare(plan) if strategy.is_chief else 0
     announce(plan, step)
@@ -101,8 +106,8 @@ def run_task(config: Config, given: Cluster | SparseCluster) -> None:
     if cluster.has_evaluator and config.early_stopping_patience:
         raise UserError("--early-stopping-patience needs the chief to validate; take the evaluator out of the cluster.")
     if task.role == Role.EVALUATOR:
-        with storage.writing(config.job_dir, is_chief=False), guarded(storage.folder_of(config.job_dir)):
-            evaluator.follow_checkpoints(config, cluster)
+        with JobDirectory.for_run(config.job_dir, is_chief=False) as job_dir, guarded(job_dir):
+            evaluator.follow_checkpoints(config, job_dir, cluster)
         return
     joined: list[Membership] = []
     code, error = 0, ""
@@ -110,17 +115,16 @@ def run_task(config: Config, given: Cluster | SparseCluster) -> None:
         with contextlib.ExitStack() as stack:
             if task.role == Role.PS:
                 config = dataclasses.replace(config, job_dir="", num_gpus=0, require_gpus=False, cpu_kernels=False)
-            stack.enter_context(storage.writing(config.job_dir, is_chief))
-            job_dir = storage.folder_of(config.job_dir)
+            job_dir = stack.enter_context(JobDirectory.for_run(config.job_dir, is_chief))
             if is_chief:
-                stack.enter_context(directory.in_use(job_dir))
-                config = directory.with_seed(config)
+                stack.enter_context(job_dir.in_use())
+                config = job_dir.with_seed(config)
             servers = [f"{server.device}/device:CPU:0" for server in cluster.servers]
             devices = choose_devices(config, task=task.device, servers=servers)
             server = _start_server(cluster, devices)
             stack.enter_context(guarded(job_dir))
             if task.role != Role.PS:
-                _train(config, cluster, devices, server.target, joined)
+                _train(config, job_dir, cluster, devices, server.target, joined)
             else:
                 rendezvous.announce(cluster)
                 joined.append(Membership(cluster, config.cluster_timeout, synchronous=True, details={}))

@@ -191,6 +191,11 @@ def read_saved_graph(serialized: bytes) -> list[Any]:
     return []
 
 
+def saved_model_proto(graph: Any) -> Any:
+    protos = importlib.import_module("tensorflow.core.protobuf.saved_model_pb2")
+    return protos.SavedModel(saved_model_schema_version=1, meta_graphs=[graph])
+
+
 def litert_schema() -> Any:
     return importlib.import_module("tensorflow.lite.python.schema_py_generated")
 

@@ -3,11 +3,9 @@
 import contextlib
 import json
 import os
-from pathlib import Path
 from typing import Any
 
-from cifar10_estimator.buckets import is_bucket
-from cifar10_estimator.buckets.store import Store
+from cifar10_estimator.buckets.storage import Storage
 from cifar10_estimator.config.choices import Schedule, VariableStrategy
 from cifar10_estimator.config.fields import Trait
 from cifar10_estimator.config.hparams import read_hparams
@@ -83,12 +81,8 @@ def _check(config: Config) -> None:
 def _began_at_usual_rate(job_dir: str) -> bool:
     """Earlier releases gave a saved Keras model no rate of its own, and their jobs go on as they began."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # it is named when the job is opened
-        text = (
-            Store(job_dir).read("config.json")
-            if is_bucket(job_dir)
-            else read_text(Path(job_dir, "config.json").expanduser())
-        )
-        return json.loads(text or "")["config"]["learning_rate"] == Config.learning_rate
+        stored = json.loads(read_text(Storage(job_dir).path / "config.json"))
+        return stored["config"]["learning_rate"] == Config.learning_rate
     return False
 
 

@@ -38,7 +38,7 @@ class JobSettings:
     """Where a run is kept, and how long it is."""
 
     job_dir: str = setting(
-        "", "Folder for checkpoints, summaries, exports and results.", PER_WORKER | PATH | FOR_INFERENCE, group="Job"
+        "", "Folder for checkpoints, summaries, exports and results.", PER_WORKER | PATH | FOR_INFERENCE
     )
     recipe: str = setting("original", "A named set of defaults; flags override it.", choices=RECIPES)
     seed: int | None = setting(None, "Seed of weights and batches; drawn if unset.", PER_WORKER, least=0, below=2**31)
@@ -55,10 +55,7 @@ class DataSettings:
     """Which examples are read, and how."""
 
     data_dir: str = setting(
-        "cifar-10-data",
-        "Folder of records, of images, or of raw CIFAR-10.",
-        PER_WORKER | PATH | FOR_INFERENCE,
-        group="Data",
+        "cifar-10-data", "Folder of records, of images, or of raw CIFAR-10.", PER_WORKER | PATH | FOR_INFERENCE
     )
     train_subset: str = setting("train", "What to train on.", choices=(Subset.TRAIN, Subset.TRAIN_AND_VALIDATION))
     synthetic: bool = setting(False, "Train on random images, with no data folder.")
@@ -100,11 +97,7 @@ class LossSettings:
     """What a classifier minimises."""
 
     loss: str = setting(
-        "",
-        "my_module:name of loss(targets, logits); cross-entropy if unset.",
-        NEEDS_LABELS,
-        parse=parse_reference,
-        group="Loss",
+        "", "my_module:name of loss(targets, logits); cross-entropy if unset.", NEEDS_LABELS, parse=parse_reference
     )
     label_smoothing: float = setting(0.0, "Share of each label spread over all classes.", least=0, below=1)
     class_weights: str = setting("", "balanced, or a weight for each class.", NEEDS_LABELS, parse=parse_class_weights)
@@ -120,7 +113,6 @@ class ModelSettings:
         "builds a Keras model.",
         DEFINES_JOB,
         parse=parse_model,
-        group="Model",
     )
     keras_weights: str = setting("imagenet", "keras:NAME starts from these: imagenet, none or a file.", PER_WORKER)
     freeze: str = setting("", "Leave the variables that match as they are.", regex=True)
@@ -164,7 +156,6 @@ class UpdateSettings:
         DEFINES_JOB,
         choices=OPTIMIZERS,
         parse=name_or_code(OPTIMIZERS),
-        group="Optimisation",
     )
     momentum: float = setting(0.9, "Momentum; Adam's first decay.", least=0, below=1)
     weight_decay: float = setting(2e-4, "Factor of the L2 penalty; decoupled under adamw.", least=0)
@@ -192,7 +183,7 @@ class UpdateSettings:
 class ScheduleSettings:
     """The learning rate at each step."""
 
-    learning_rate: float = setting(0.1, "Base, or peak, learning rate.", least=0, group="Learning rate")
+    learning_rate: float = setting(0.1, "Base, or peak, learning rate.", least=0)
     head_lr_factor: float = setting(1.0, "Multiplies the rate of the layer that gives the logits.", least=0)
     lr_schedule: str = setting("piecewise", "Shape of the rate.", choices=Schedule)
     lr_boundary_epochs: tuple[float, ...] = setting((82, 123, 300), "piecewise: where it changes.", least=0)
@@ -214,9 +205,7 @@ class ScheduleSettings:
 class DeviceSettings:
     """The towers, and how they run."""
 
-    num_gpus: int = setting(
-        1, "Number of towers; 0 is one tower on the CPU.", PER_WORKER | FOR_INFERENCE, least=0, group="Devices"
-    )
+    num_gpus: int = setting(1, "Number of towers; 0 is one tower on the CPU.", PER_WORKER | FOR_INFERENCE, least=0)
     require_gpus: bool = setting(
         False, "Fail where there is no GPU, instead of using the CPU.", PER_WORKER | OF_MACHINE | FOR_INFERENCE
     )
@@ -245,7 +234,7 @@ class DeviceSettings:
         None, "Compile each tower with XLA; if unset, on GPUs.", PER_WORKER | OF_MACHINE | FOR_INFERENCE
     )
     steps_per_call: int | None = setting(
-        None, "Most steps that GPUs take between two visits to Python; 100 if unset.", PER_WORKER, least=1, most=1000
+        None, "Most steps between two visits to Python; if unset, 100 on GPUs.", PER_WORKER, least=1, most=1000
     )
     cuda_graphs: bool = setting(
         False, "Launch each tower as one CUDA graph; try gpu-check first.", PER_WORKER | OF_MACHINE
@@ -267,7 +256,7 @@ class DeviceSettings:
 class ClusterSettings:
     """Several machines."""
 
-    sync: bool = setting(False, "Workers of a cluster take their steps together.", group="Cluster")
+    sync: bool = setting(False, "Workers of a cluster take their steps together.")
     num_workers: int | None = setting(
         None, "How many train, the chief included; a sparse TF_CONFIG needs it.", PER_WORKER, least=1
     )
@@ -278,9 +267,7 @@ class ClusterSettings:
 class CheckpointSettings:
     """When a run is saved and evaluated."""
 
-    save_checkpoints_secs: float | None = setting(
-        600.0, "Time between checkpoints.", PER_WORKER | SAVING_PACE, above=0, group="Output"
-    )
+    save_checkpoints_secs: float | None = setting(600.0, "Time between checkpoints.", PER_WORKER | SAVING_PACE, above=0)
     save_checkpoints_steps: int | None = setting(
         None, "Steps between checkpoints.", PER_WORKER | SAVING_PACE, least=1, twin="save_checkpoints_secs"
     )
@@ -290,7 +277,7 @@ class CheckpointSettings:
     )
     eval_every_steps: int | None = setting(None, "Steps between evaluations.", PER_WORKER | SAVING_PACE, least=1)
     eval_every_epochs: float | None = setting(
-        None, "The same, in epochs.", PER_WORKER | SAVING_PACE, above=0, twin="eval_every_steps"
+        None, "Epochs between evaluations.", PER_WORKER | SAVING_PACE, above=0, twin="eval_every_steps"
     )
     early_stopping_patience: int | None = setting(
         None,

@@ -16,14 +16,14 @@ OPTIMIZERS = {
 }
 
 AUGMENTATIONS = {
-    "none": "cifar10_estimator.data.augment:unchanged",
-    "crop": "cifar10_estimator.data.augment:crop",
-    "crop_flip": "cifar10_estimator.data.augment:crop_flip",
-    "alternating_flip": "cifar10_estimator.data.augment:alternating_flip",
-    "cifarnet": "cifar10_estimator.data.augment:cifarnet",
-    "vgg": "cifar10_estimator.data.augment:vgg",
-    "inception": "cifar10_estimator.data.augment:inception",
-    "photo": "cifar10_estimator.data.augment:photo",
+    "none": "cifar10_estimator.data.batching.augment:unchanged",
+    "crop": "cifar10_estimator.data.batching.augment:crop",
+    "crop_flip": "cifar10_estimator.data.batching.augment:crop_flip",
+    "alternating_flip": "cifar10_estimator.data.batching.augment:alternating_flip",
+    "cifarnet": "cifar10_estimator.data.batching.augment:cifarnet",
+    "vgg": "cifar10_estimator.data.batching.augment:vgg",
+    "inception": "cifar10_estimator.data.batching.augment:inception",
+    "photo": "cifar10_estimator.data.batching.augment:photo",
 }
 
 

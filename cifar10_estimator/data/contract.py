@@ -9,5 +9,7 @@ Batch: TypeAlias = dict[str, Any]
 other numeric entries. Towers slice them all alike, and the model receives them all.
 """
 
+Shape = tuple[int, int, int]  # of an image: rows, columns, channels
+SUBSETS = ("train", "validation", "eval")
 IMAGE, LABEL = "image", "label"
 OTHER_LABEL, OTHER_SHARE = "other_label", "other_share"  # of the example that is mixed in, if any is

@@ -14,18 +14,20 @@ from cifar10_estimator.config.choices import AUTO, Subset
 from cifar10_estimator.config.models import ModelRecord, model_record
 from cifar10_estimator.config.schema import DataSettings
 from cifar10_estimator.config.tables import AUGMENTATIONS, look_up
-from cifar10_estimator.data import augment, record_folder
-from cifar10_estimator.data.augment import Augmentation
-from cifar10_estimator.data.copies import Listing, warn_of_copies
+from cifar10_estimator.data.batching import augment
+from cifar10_estimator.data.batching.augment import Augmentation
+from cifar10_estimator.data.contract import SUBSETS, Shape
 from cifar10_estimator.data.examples import Examples, from_arrays, joined
-from cifar10_estimator.data.features import MOST_CLASSES, FeatureNames
-from cifar10_estimator.data.image_folder import ImageFolder, holds_images
-from cifar10_estimator.data.manifest import SUBSETS, Manifest, Shape, read_manifest
-from cifar10_estimator.data.record_files import RecordFiles
-from cifar10_estimator.data.records import REMAKE
+from cifar10_estimator.data.photos.image_folder import ImageFolder, holds_images
+from cifar10_estimator.data.records import record_folder
+from cifar10_estimator.data.records.features import MOST_CLASSES, FeatureNames
+from cifar10_estimator.data.records.manifest import Manifest, read_manifest
+from cifar10_estimator.data.records.record_files import RecordFiles
+from cifar10_estimator.data.records.tfrecord import REMAKE
 from cifar10_estimator.data.sources import convert
 from cifar10_estimator.data.sources.source import AS_THEY_ARE, LARGEST_KEPT_SIDE
-from cifar10_estimator.data.splits import HELD_OUT, Division, Draw, divide, name_lacking_classes
+from cifar10_estimator.data.subsets.copies import Listing, warn_of_copies
+from cifar10_estimator.data.subsets.splits import HELD_OUT, Division, Draw, divide, name_lacking_classes
 from cifar10_estimator.errors import UserError, listed
 
 logger = logging.getLogger(__name__)

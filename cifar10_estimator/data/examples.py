@@ -2,13 +2,18 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cifar10_estimator.data import images, threads
-from cifar10_estimator.data.manifest import Shape
+from cifar10_estimator.data import threads
+from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.data.photos import images
+
+_MOST_BATCHES_AHEAD = 16
 
 Read = Callable[[np.ndarray], np.ndarray]  # positions → uint8 [n, rows, columns, channels]
 CutOut = Callable[[np.ndarray, Sequence[images.ChooseBox]], np.ndarray]  # the same, from a chosen part of each image
@@ -39,6 +44,17 @@ class Examples:
     def spread(self, most: int) -> np.ndarray:
         """Up to that many positions, from the first to the last."""
         return np.unique(np.linspace(0, len(self) - 1, most).astype(int))
+
+    def batches(self, size: int) -> Iterator[np.ndarray]:
+        """All images in order. The next few batches are read meanwhile."""
+        ahead = min(threads.count_cores(), _MOST_BATCHES_AHEAD)
+        with ThreadPoolExecutor(ahead) as pool:
+            pending = deque[Future[np.ndarray]]()
+            for start in range(0, len(self), size):
+                pending.append(pool.submit(self.read, np.arange(start, min(start + size, len(self)))))
+                if len(pending) > ahead:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
 
     def fingerprint(self) -> str:
         """The same for the same examples in the same order, however their files are named, packed or sharded."""

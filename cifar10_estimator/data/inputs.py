@@ -13,13 +13,13 @@ import numpy as np
 from PIL import Image
 
 from cifar10_estimator.config.schema import DataSettings
-from cifar10_estimator.data import images
 from cifar10_estimator.data.dataset import DataSpec, feature_names, given_shape
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.data.features import NO_LABEL
-from cifar10_estimator.data.manifest import Manifest, read_manifest
-from cifar10_estimator.data.record_files import RecordFiles
-from cifar10_estimator.data.record_folder import RECORD_NAME
+from cifar10_estimator.data.photos import images
+from cifar10_estimator.data.records.features import NO_LABEL
+from cifar10_estimator.data.records.manifest import Manifest, read_manifest
+from cifar10_estimator.data.records.record_files import RecordFiles
+from cifar10_estimator.data.records.record_folder import RECORD_NAME
 from cifar10_estimator.data.sources.convert import places_in_source
 from cifar10_estimator.errors import UserError
 
@@ -102,11 +102,11 @@ def _as_source(picture: Any) -> Path | bytes | Image.Image:
 
 
 def open_inputs(
-    given: Sequence[str], data: DataSpec, settings: DataSettings, output: Path
+    given: Sequence[str], data: DataSpec, settings: DataSettings, output: Path | None
 ) -> tuple[Examples, list[str]]:
     """Also gives each example's true class, which is empty where the input does not say."""
     paths = list(dict.fromkeys(path for one in given for path in _expand(one)))
-    if output.resolve() in map(Path.resolve, paths):
+    if output and output.resolve() in map(Path.resolve, paths):
         raise UserError(f"--output={output} is also an input; choose another file.")
     pictures = [path for path in paths if images.is_image(path)]
     if not paths or 0 < len(pictures) < len(paths):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.compat import cpu_session, tf, v1
 from cifar10_estimator.config.choices import ExportFormat
+from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.dataset import DataSpec
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError, first_line
@@ -18,8 +18,9 @@ from cifar10_estimator.export import litert, litert_metadata, onnx, saved_model
 from cifar10_estimator.export.description import as_files, description_of, with_zipped
 from cifar10_estimator.files import replacing
 from cifar10_estimator.jobs.extensions import inference_weights
-from cifar10_estimator.models.classification import CLASSES, EMBEDDINGS, LOGITS, PROBABILITIES
-from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, Context, Model, Values
+from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, Model, Values
+from cifar10_estimator.models.plain import PlainModel
+from cifar10_estimator.tasks.contract import LOGITS
 
 logger = logging.getLogger(__name__)
 
@@ -38,23 +39,22 @@ def _is_close(found: np.ndarray, expected: np.ndarray) -> bool:
 
 class Exporter:
     def __init__(self, model: Model, data: DataSpec) -> None:
-        self._model, self._data = model, data
-        ((self._input, self._spec),) = model.signatures[DEFAULT_SIGNATURE].inputs.items()
+        """For the checkpoints of one job."""
+        self._model, self._data, self._checked_step = model, data, -1
+        self._graph = functools.lru_cache(1)(lambda shapes: saved_model.serialized_graph(model, data, dict(shapes)))
+        (self._input,) = model.signatures[DEFAULT_SIGNATURE].inputs
 
     @functools.cached_property
-    def _job(self) -> Callable[[Values, np.ndarray], Values]:
-        """The model itself, with every channel. It is built once, however often a run exports."""
-        model = self._model
-        with tf.Graph().as_default():
-            weights = {name: v1.placeholder(spec.dtype, spec.shape) for name, spec in model.weights.items()}
-            fed = v1.placeholder(self._spec.dtype, self._spec.shape)
-            outputs, session = model.apply(weights, {self._input: fed}, Context()).outputs, cpu_session(plain=True)
+    def _plain(self) -> PlainModel:
+        return PlainModel(self._model)
 
-        def run(stored: Values, inputs: np.ndarray) -> Values:
-            feeds = {weights[name]: value for name, value in inference_weights(model, stored).items()}
-            return session.run(outputs, feeds | {fed: inputs})
+    def _job(self, stored: Values, inputs: np.ndarray) -> Values:
+        """The model itself, with every channel."""
+        return self._plain(inference_weights(self._model, stored), {self._input: inputs})
 
-        return run
+    def samples(self, stored: Values) -> np.ndarray:
+        """The images that a generator's export would make of its task's samples."""
+        return self._job(stored, (self._model.task.samples or {})[self._input])[IMAGE]
 
     def _refusal(self, kind: ExportFormat, fault: str) -> UserError:
         fix = (
@@ -74,12 +74,11 @@ class Exporter:
             raise self._refusal(kind, f"fails in its runtime ({first_line(error)})") from None
 
     def _check(self, kind: ExportFormat, load: Load, stored: Values, images: np.ndarray) -> None:
-        """A GAN's generator is checked on noise."""
-        noise = np.random.default_rng(0).standard_normal((len(images), self._spec.shape[-1]), np.float32)
-        inputs = noise if self._model.is_gan else images
+        samples = self._model.task.samples
+        inputs = samples[self._input][: len(images)] if samples else images
         (found,), expected = self._outputs(kind, load, [inputs]), self._job(stored, inputs)
         # Rounding may break a tie between classes, and cut channels shorten the embeddings.
-        for name in found.keys() - {CLASSES, EMBEDDINGS, PROBABILITIES}:
+        for name in found.keys() & {LOGITS, IMAGE}:
             if not _is_close(found[name], expected[name]):
                 raise self._refusal(kind, f"gives other {name} than the job on {len(images)} images")
 
@@ -101,9 +100,12 @@ class Exporter:
         if kind is ExportFormat.SAVED_MODEL:
 
             def check(folder: Path) -> None:
-                self._check(kind, functools.partial(saved_model.runner, folder), stored, images)
+                if self._checked_step != (step := int(stored["global_step"])):  # the best is often the last too
+                    self._check(kind, functools.partial(saved_model.runner, folder), stored, images)
+                    self._checked_step = step
 
-            return saved_model.export_saved_model(model, self._data, weights, target, check)
+            graph = self._graph(tuple((name, value.shape) for name, value in weights.items()))
+            return saved_model.export_saved_model(graph, self._data, weights, target, check)
         if kind is ExportFormat.KERAS:
             return _write(target, self._keras(stored, images))
         is_onnx = kind is ExportFormat.ONNX
@@ -114,7 +116,7 @@ class Exporter:
     def int8(self, stored: Values, target: Path, calibration: Examples, others: Examples) -> Path:
         """It cannot equal the job, so the user is told how often the two agree on `others`."""
         content, positions = self._litert(stored, calibration), others.spread(_INT8_IMAGES)
-        batches = [others.read(part) for part in np.split(positions, range(_INT8_BATCH, len(positions), _INT8_BATCH))]
+        batches = list(others.select(positions).batches(_INT8_BATCH))
         found = self._outputs(ExportFormat.TFLITE, functools.partial(litert.runner, content), batches)
         agreeing = sum(
             int(np.sum(own[LOGITS].argmax(1) == self._job(stored, batch)[LOGITS].argmax(1)))

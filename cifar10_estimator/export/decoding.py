@@ -1,4 +1,4 @@
-"""PNG and JPEG files to pixels, in plain TensorFlow ops, as data/images.py does it with Pillow."""
+"""PNG and JPEG files to pixels, in plain TensorFlow ops, as data/photos/images.py does it with Pillow."""
 
 import functools
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.data.images import PIXEL_LIMIT
-from cifar10_estimator.data.manifest import Shape
+from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.data.photos.images import PIXEL_LIMIT
 
 _ORIENTATION_TAG = 0x0112
 _ABSENT = -1

@@ -75,7 +75,7 @@ def convert(model: Model, weights: Values, calibration: Examples | None = None) 
         content = with_sparse_products(content)
     elif fills_in_dense_layers(content) and isinstance(model, ClassifierModel):
         # In int8, XNNPACK fails on these and takes the same convolution.
-        content = _converted(ClassifierModel(model.architecture, _DenseByConvolution), weights, calibration)
+        content = _converted(ClassifierModel(model.architecture, model.task, _DenseByConvolution), weights, calibration)
         _release_memory()
     return content
 

@@ -11,7 +11,8 @@ import numpy as np
 from cifar10_estimator.data.dataset import DataSpec
 from cifar10_estimator.export.description import CLASS_NAMES, PREPROCESSING, as_files, description_of, with_zipped
 from cifar10_estimator.export.litert_file import output_names, with_metadata
-from cifar10_estimator.models.classification import CLASSES, LOGITS, PROBABILITIES
+from cifar10_estimator.tasks.contract import LOGITS
+from cifar10_estimator.tasks.single_label import CLASSES, PROBABILITIES
 
 Table = dict[int, Any]  # by field: text, a table, a list of tables, float32 numbers, or a NumPy integer
 

@@ -13,6 +13,7 @@ from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.export import litert
 from cifar10_estimator.export.zeros import Zeros
 from cifar10_estimator.files import plain_path
+from cifar10_estimator.tasks.contract import LOGITS, Task
 
 _ROUNDS, _CALLS = 15, 5
 _MOST_SECONDS = 20  # a large model gets fewer rounds and calls
@@ -31,14 +32,16 @@ class Comparison(NamedTuple):
 def _load(path: Path) -> Classify:
     if path.is_file():
         run = litert.runner(path.read_bytes())
-        return lambda images: run(image=images)["classes"]
+        return lambda images: run(image=images)[LOGITS]
     loaded = tf.saved_model.load(str(plain_path(path)))
-    return lambda images: loaded.signatures["serving_default"](image=tf.constant(images))["classes"].numpy()
+    return lambda images: loaded.signatures["serving_default"](image=tf.constant(images))[LOGITS].numpy()
 
 
-def _accuracy(classify: Classify, examples: Examples) -> float:
-    batches = (np.arange(start, min(start + _BATCH, len(examples))) for start in range(0, len(examples), _BATCH))
-    return sum(int(np.sum(classify(examples.read(p)) == examples.labels[p])) for p in batches) / len(examples)
+def _score(classify: Classify, examples: Examples, task: Task) -> dict[str, float]:
+    evaluator = task.evaluator()
+    for start, images in zip(range(0, len(examples), _BATCH), examples.batches(_BATCH)):
+        evaluator.update(classify(images), examples.labels[start : start + _BATCH])
+    return {task.best.name: float(evaluator.metrics()[task.best.name])} if task.best else {}
 
 
 def _latencies(classifiers: Mapping[str, Classify], images: np.ndarray) -> dict[str, float]:
@@ -59,14 +62,14 @@ def _latencies(classifiers: Mapping[str, Classify], images: np.ndarray) -> dict[
     return {name: 1000 * float(np.median(each)) for name, each in seconds.items()}
 
 
-def compare(exports: Mapping[str, tuple[Path, Zeros]], examples: Examples) -> Comparison:
+def compare(exports: Mapping[str, tuple[Path, Zeros]], examples: Examples, task: Task) -> Comparison:
     figures, layers, classifiers = {}, {}, {}
     for name, (path, zeros) in exports.items():
         content = [file.read_bytes() for file in [path, *path.rglob("*")] if file.is_file()]
         classifiers[name] = _load(path)
         nonzero_weights, layers[name] = zeros
         figures[name] = {
-            "accuracy": _accuracy(classifiers[name], examples),
+            **_score(classifiers[name], examples, task),
             "nonzero_weights": nonzero_weights,
             "bytes": sum(map(len, content)),
             "compressed_bytes": sum(len(zlib.compress(part)) for part in content),

@@ -5,27 +5,27 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cifar10_estimator.compat import Tensor, cpu_session, plain_file_errors, tf, v1
+from cifar10_estimator.compat import Tensor, cpu_session, plain_file_errors, saved_model_proto, tf, v1
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.dataset import DataSpec
-from cifar10_estimator.data.images import is_hidden
+from cifar10_estimator.data.photos.images import is_hidden
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.export import decoding
 from cifar10_estimator.export.description import CLASS_NAMES, as_files, description_of
 from cifar10_estimator.files import plain_path, replacing
+from cifar10_estimator.jobs.checkpoints import write_tensors
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, ENCODED_IMAGE, Context, Model, Signature, Values
 from cifar10_estimator.pruning.channels import shrink
-from cifar10_estimator.towers.inference import with_filled_batch
+from cifar10_estimator.towers.inference import LEAST_EXAMPLES
+from cifar10_estimator.towers.variables import fed_variable
 
 _ASSETS = "assets.extra"
 
 
 def exported_weights(model: Model, stored: Values) -> Values:
     """Those that the signatures read, with masks folded in and pruned channels cut out."""
-    weights = inference_weights(model, stored)
-    # A GAN's discriminator is not exported, and its generator's channels stay.
-    weights = weights if model.is_gan else shrink(model, weights, stored)
+    weights = shrink(model, inference_weights(model, stored), stored)
     prefixes = tuple(signature.prefix for signature in model.signatures.values())
     return {name: value for name, value in weights.items() if name.startswith(prefixes)}
 
@@ -54,33 +54,31 @@ def _signature_def(model: Model, data: DataSpec, weights: Mapping[str, Tensor], 
     placeholder = examples = v1.placeholder(spec.dtype, spec.shape, name)
     if name == ENCODED_IMAGE:
         examples = decoding.decoder(data.shape, data.crop_fraction)(placeholder)
+    count, rest = tf.shape(examples)[0], examples.shape[1:]
+    filled = tf.pad(examples, [(0, tf.maximum(LEAST_EXAMPLES - count, 0))] + [(0, 0)] * len(rest))
+    filled.set_shape((None, *rest))
+    outputs = model.apply(weights, {IMAGE if name == ENCODED_IMAGE else name: filled}, Context()).outputs
+    return v1.saved_model.predict_signature_def({name: placeholder}, {n: outputs[n][:count] for n in signature.outputs})
 
-    def run(filled: Tensor) -> dict[str, Tensor]:
-        outputs = model.apply(weights, {IMAGE if name == ENCODED_IMAGE else name: filled}, Context()).outputs
-        return {output: outputs[output] for output in signature.outputs}
 
-    return v1.saved_model.predict_signature_def({name: placeholder}, with_filled_batch(run, examples))
-
-
-def _write(model: Model, data: DataSpec, weights: Mapping[str, Tensor], folder: Path) -> None:
+def serialized_graph(model: Model, data: DataSpec, shapes: Mapping[str, tuple[int, ...]]) -> bytes:
+    """saved_model.pb, for any weights of these shapes."""
     with tf.Graph().as_default():
-        feeds = {name: v1.placeholder(model.weights[name].dtype, value.shape) for name, value in weights.items()}
-        variables = {name: v1.Variable(feed, name=name) for name, feed in feeds.items()}
-        values = {name: variable.read_value() for name, variable in variables.items()}
+        values = {name: fed_variable(name, shape, model.weights[name].dtype, True) for name, shape in shapes.items()}
+        saver, values = v1.train.Saver(values, sharded=True), {name: each.read_value() for name, each in values.items()}
         signatures = {name: _signature_def(model, data, values, each) for name, each in model.signatures.items()}
-        with cpu_session() as session:
-            session.run([v.initializer for v in variables.values()], {feeds[name]: weights[name] for name in feeds})
-            builder = v1.saved_model.Builder(str(plain_path(folder)))
-            builder.add_meta_graph_and_variables(
-                session,
-                [tf.saved_model.SERVING],
-                signatures,
-                strip_default_attrs=True,
-            )
-            builder.save()
-    for name, text in as_files(description_of(data)).items():
-        with replacing(folder / _ASSETS / name) as scratch:
-            scratch.write_text(text)
+        graph = saver.export_meta_graph(strip_default_attrs=True)
+    graph.MergeFrom(v1.MetaGraphDef(meta_info_def={"tags": [tf.saved_model.SERVING]}, signature_def=signatures))
+    return saved_model_proto(graph).SerializeToString()
+
+
+def _write(graph: bytes, data: DataSpec, weights: Values, folder: Path) -> None:
+    (folder / "variables").mkdir()
+    write_tensors(folder / "variables" / "variables", weights)
+    texts = {Path(_ASSETS, name): text.encode() for name, text in as_files(description_of(data)).items()}
+    for name, content in (texts | {Path("saved_model.pb"): graph}).items():
+        with replacing(folder / name) as scratch:
+            scratch.write_bytes(content)
 
 
 def runner(folder: Path) -> Callable[..., Values]:
@@ -101,11 +99,7 @@ def is_our_export(folder: Path) -> bool:
 
 
 def export_saved_model(
-    model: Model,
-    data: DataSpec,
-    weights: Mapping[str, Tensor],
-    target: Path,
-    check: Callable[[Path], None] | None = None,
+    graph: bytes, data: DataSpec, weights: Values, target: Path, check: Callable[[Path], None]
 ) -> Path:
     """`target` is new, an empty folder, or an earlier export of ours, which is replaced once `check` has passed."""
     folder = target.resolve()
@@ -118,9 +112,8 @@ def export_saved_model(
     staging.mkdir(parents=True)
     try:
         with plain_file_errors(target):
-            _write(model, data, weights, staging)
-        if check:
-            check(staging)
+            _write(graph, data, weights, staging)
+        check(staging)
         if fills:
             for path in sorted(staging.iterdir(), key=Path.is_file):  # loaders look for saved_model.pb, so it is last
                 path.rename(folder / path.name)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from cifar10_estimator.buckets.mirror import fill
-from cifar10_estimator.data.copies import Listing
+from cifar10_estimator.data.subsets.copies import Listing
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.files import read_text, write_csv
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from cifar10_estimator.data.splits import Draw
+from cifar10_estimator.data.subsets.splits import Draw
 
 
 class Stretch(NamedTuple):

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from cifar10_estimator.buckets import storage
 from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.compat import read_saved_graph
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.dataset import DataSpec
-from cifar10_estimator.data.manifest import CIFAR10_CLASSES, CIFAR10_SHAPE
+from cifar10_estimator.data.records.manifest import CIFAR10_CLASSES, CIFAR10_SHAPE
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import checkpoints, foreign, storage
-from cifar10_estimator.jobs.directory import CONFIG_FILE, read_job
+from cifar10_estimator.jobs import checkpoints, foreign
+from cifar10_estimator.jobs.directory import CONFIG_FILE, JobDirectory
 from cifar10_estimator.jobs.extensions import KEEP_MASKS
 from cifar10_estimator.models.contract import Model, Values
 
@@ -29,10 +30,6 @@ _FLAGS_FOR = {
     "adam_v": "--optimizer=adam",
     "average": "its --moving-average-decay",
 }
-
-
-def is_foreign(job_dir: Path) -> bool:
-    return not (job_dir / CONFIG_FILE).exists() and bool(checkpoints.saved_steps(job_dir))
 
 
 def _read_off_graph(checkpoint: Path, convolutions: int) -> dict[str, Any]:
@@ -82,10 +79,9 @@ def _newest(given: str) -> tuple[Path, Values]:
     return newest
 
 
-def _settings_of_source(config: Config) -> dict[str, Any]:
-    job_dir = storage.folder_of(config.job_dir)
-    if (job_dir / CONFIG_FILE).is_file() and checkpoints.saved_steps(job_dir):  # the source may be gone by now
-        before = read_job(job_dir)[0]
+def _settings_of_source(config: Config, job_dir: JobDirectory) -> dict[str, Any]:
+    if job_dir.is_ours and job_dir.saved_steps():  # the source may be gone by now
+        before = job_dir.settings()[0]
         if not before.resume_from:
             raise UserError(f"{job_dir} holds a run of its own; choose a new --job-dir, or drop --resume-from.")
         return {name: getattr(before, name) for name in ("num_layers", "batch_norm_epsilon", *KEEP_MASKS)}
@@ -94,9 +90,9 @@ def _settings_of_source(config: Config) -> dict[str, Any]:
     return masks | (resnet_settings(checkpoint, stored) if config.model == "resnet" else {})
 
 
-def with_settings_of_source(config: Config) -> Config:
+def with_settings_of_source(config: Config, job_dir: JobDirectory) -> Config:
     """Under --resume-from, they take the place of defaults."""
-    found = _settings_of_source(config) if config.resume_from else {}
+    found = _settings_of_source(config, job_dir) if config.resume_from else {}
     if found.get("num_layers", config.num_layers) != config.num_layers != Config.num_layers:
         raise UserError(
             f"{config.resume_from} has {found['num_layers']} layers; drop --num-layers={config.num_layers}."

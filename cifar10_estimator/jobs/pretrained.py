@@ -6,10 +6,10 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from cifar10_estimator.buckets import storage
 from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.config.schema import HUB
 from cifar10_estimator.errors import UserError, first_line, import_extra
-from cifar10_estimator.jobs import storage
 from cifar10_estimator.models.contract import Values
 
 _USUAL_FILE = "model.safetensors"

@@ -6,34 +6,30 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.data.dataset import DataSet
-from cifar10_estimator.data.unseen import Seen
+from cifar10_estimator.data.subsets.unseen import Seen
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import write_json
-from cifar10_estimator.jobs import checkpoints, examples_file, lineage, storage
+from cifar10_estimator.jobs import checkpoints, examples_file, lineage
 from cifar10_estimator.jobs.directory import (
     CONFIG_FILE,
     EXAMPLES_FILE,
     FORMAT_VERSION,
     MODEL_FILE,
     OUTCOMES,
+    JobDirectory,
     data_differences,
     has_content,
-    read_job,
-    read_run,
-    refuse_anothers,
-    stored_record,
 )
-from cifar10_estimator.jobs.extensions import EXTENSIONS
+from cifar10_estimator.jobs.extensions import lost_extensions
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.jobs.sample import write_sample
 from cifar10_estimator.models.contract import Model, Values
-from cifar10_estimator.optim.contract import StepExtension
+from cifar10_estimator.optim.contract import Variant
 from cifar10_estimator.towers.variables import GLOBAL_STEP
 
 logger = logging.getLogger(__name__)
@@ -42,10 +38,11 @@ logger = logging.getLogger(__name__)
 class Job(NamedTuple):
     """A run, as its directory records it."""
 
+    directory: JobDirectory
     config: Config
     dataset: DataSet
     model: Model
-    extensions: Sequence[StepExtension]
+    variant: Variant
     run: dict[str, Any]  # what the settings alone do not say, such as the other workers' batch sizes
     history: History
     seen: Callable[[], Seen]  # asked for only once the run is known to fit the directory
@@ -63,12 +60,12 @@ def _data_record(dataset: DataSet) -> dict[str, Any]:
     return dataclasses.asdict(dataset.spec) | {"counts": counts, "fingerprints": fingerprints}
 
 
-def _check_same_examples(job: Job, job_dir: Path) -> None:
+def _check_same_examples(job: Job, job_dir: JobDirectory) -> None:
     if not (subset := lineage.differing_subset(job_dir, job.dataset)):
         return
     before, now = lineage.examples_of(job_dir, job.dataset), job.dataset.listing(job.dataset.subsets)
     how = examples_file.changes(before[0], now) if before and now else ""
-    with stored_record(job_dir) as record:
+    with job_dir.record() as record:
         count, old = len(job.dataset.subsets[subset]), record["data"]["counts"][subset]
     how = how or (f"it has {count:,}, not {old:,}" if count != old else "it has as many, but others")
     raise UserError(
@@ -79,15 +76,13 @@ def _check_same_examples(job: Job, job_dir: Path) -> None:
 
 def _check_resumable(job: Job, stored: Values) -> list[str]:
     """Returns the settings that have changed."""
-    job_dir = storage.folder_of(job.config.job_dir)
-    config, data = read_job(job_dir)
+    config, data = job.directory.settings()
     before, now = _settings(config), _settings(job.config)
     changed = [name for name in now if before[name] != now[name] and name != "job_dir"]
     defining = [name for name in changed if name in settings_with(Trait.DEFINES_JOB)]
     differences = [f"{flag_name(name)} was {before[name]}, not {now[name]}" for name in defining]
     differences += data_differences(data, job.dataset.spec)
-    unused = [kind for kind in EXTENSIONS if kind not in map(type, job.extensions)]
-    differences += [reason for kind in unused if (reason := kind.needed_by(stored, config))]
+    differences += lost_extensions(stored, config, job.config)
     misfits = [
         f"{name} is {stored[name].shape if name in stored else 'missing'} there and {spec.shape} here"
         for name, spec in job.model.weights.items()
@@ -95,10 +90,10 @@ def _check_resumable(job: Job, stored: Values) -> list[str]:
     ]
     if differences or misfits:
         raise UserError(
-            f"{job_dir} holds another model: {'; '.join(differences or misfits[:1])}. "
+            f"{job.directory} holds another model: {'; '.join(differences or misfits[:1])}. "
             "Repeat its settings, or choose another --job-dir."
         )
-    _check_same_examples(job, job_dir)
+    _check_same_examples(job, job.directory)
     return changed
 
 
@@ -106,7 +101,7 @@ def _as_flags(config: Config, names: Sequence[str]) -> str:
     return ", ".join(f"{flag_name(name)}={getattr(config, name)}" for name in names)
 
 
-def _record(job: Job, job_dir: Path, record: dict[str, Any]) -> None:
+def _record(job: Job, job_dir: JobDirectory, record: dict[str, Any]) -> None:
     seen = job.seen()  # it may read what is about to be replaced
     write_json(job_dir / CONFIG_FILE, record | ({"untraced": seen.untraced} if seen.untraced else {}))
     if listing := job.dataset.listing(job.dataset.subsets):
@@ -118,22 +113,19 @@ def _record(job: Job, job_dir: Path, record: dict[str, Any]) -> None:
 
 def _report_again(job: Job, step: int, changed: Sequence[str], limit: str) -> None:
     """No step will be taken, so config.json goes on saying how the job was trained."""
-    job_dir, free = (
-        storage.folder_of(job.config.job_dir),
-        {*settings_with(Trait.PER_WORKER), *settings_with(Trait.OF_MACHINE)},
-    )
+    job_dir, free = job.directory, {*settings_with(Trait.PER_WORKER), *settings_with(Trait.OF_MACHINE)}
     if unheard := [name for name in changed if name not in {*free, "train_steps", "train_epochs"}]:
         raise UserError(
             f"{job_dir} is already at step {step:,}, so {_as_flags(job.config, unheard)} would train nothing; "
             f"raise {limit}, or choose another --job-dir."
         )
-    with stored_record(job_dir) as record:
+    with job_dir.record() as record:
         record["config"]["data_dir"] = _settings(job.config)["data_dir"]  # the same examples may have moved
         record["run"] = record.get("run", job.run) | {"total_steps": job.run["total_steps"]}
     _record(job, job_dir, record)
 
 
-def _set_outcomes_aside(job_dir: Path) -> None:
+def _set_outcomes_aside(job_dir: JobDirectory) -> None:
     """They are of a run whose checkpoints are gone, and would pass for this one's."""
     if left := [job_dir / name for name in OUTCOMES if (job_dir / name).exists() and has_content(job_dir / name)]:
         folder = next(path for n in itertools.count(1) if not (path := job_dir / f"earlier-run-{n}").exists())
@@ -149,25 +141,24 @@ def prepare(job: Job, ends_at_total_steps: bool = True, has_stalled: Callable[[i
 
     `has_stalled` says whether early stopping would end it at a step.
     """
-    job_dir = storage.folder_of(job.config.job_dir)
-    refuse_anothers(job_dir)
-    newest = checkpoints.newest_whole(job_dir, set_aside=True)
+    job_dir = job.directory
+    job_dir.refuse_anothers()
+    newest = checkpoints.newest_whole(job_dir.path, set_aside=True)
     stored = newest[1] if newest else None
     step, changed = (int(stored[GLOBAL_STEP]), _check_resumable(job, stored)) if stored else (0, [])
     if not stored:
         _set_outcomes_aside(job_dir)
-    checkpoints.publish(job_dir)
+    checkpoints.publish(job_dir.path)
     if ends_at_total_steps and step >= job.run["total_steps"]:
         _report_again(job, step, changed, "--train-steps or --train-epochs")
         return step
-    if has_stalled(step) and read_run(job_dir).get("stopped_at") == step:
+    if has_stalled(step) and job_dir.last_run().get("stopped_at") == step:
         _report_again(job, step, changed, "--early-stopping-patience")
         return step
     if changed:
         logger.info(f"Changed since the last run: {_as_flags(job.config, changed)}.")
-    for extension in job.extensions:
-        for warning in extension.warnings(stored):
-            logger.warning(warning)
+    for warning in job.variant.warnings(stored):
+        logger.warning(warning)
     record = {"format_version": FORMAT_VERSION, "config": _settings(job.config), "data": _data_record(job.dataset)}
     _record(job, job_dir, record | {"run": job.run, "history": job.history.to_json()})
     if not stored:

@@ -1,16 +1,14 @@
 """export-check.png: a few of a job's images, one above another, on which exports are checked without the data."""
 
-from pathlib import Path
-
 import numpy as np
 from PIL import Image
 
 from cifar10_estimator.buckets.mirror import fill
+from cifar10_estimator.data.contract import Shape
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.data.manifest import Shape
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import replacing
-from cifar10_estimator.jobs.directory import SAMPLE_FILE
+from cifar10_estimator.jobs.directory import SAMPLE_FILE, JobDirectory
 
 _IMAGES = 4
 
@@ -19,13 +17,13 @@ def sample_of(examples: Examples) -> np.ndarray:
     return examples.read(examples.spread(_IMAGES))
 
 
-def write_sample(job_dir: Path, examples: Examples) -> None:
+def write_sample(job_dir: JobDirectory, examples: Examples) -> None:
     column = np.concatenate(sample_of(examples))
     with replacing(job_dir / SAMPLE_FILE) as scratch:
         Image.fromarray(column[..., 0] if column.shape[2] == 1 else column).save(scratch, "PNG")
 
 
-def read_sample(job_dir: Path, shape: Shape) -> np.ndarray | None:
+def read_sample(job_dir: JobDirectory, shape: Shape) -> np.ndarray | None:
     """None for a job of an earlier release."""
     if not (path := job_dir / SAMPLE_FILE).is_file():
         return None

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cifar10_estimator.buckets import storage
 from cifar10_estimator.config.schema import WarmStartSettings
 from cifar10_estimator.data.dataset import class_numbers
 from cifar10_estimator.errors import UserError, listed
-from cifar10_estimator.jobs import checkpoints, foreign, lineage, pretrained, storage
-from cifar10_estimator.jobs.directory import read_job
+from cifar10_estimator.jobs import checkpoints, foreign, lineage, pretrained
 from cifar10_estimator.jobs.extensions import inference_weights
-from cifar10_estimator.models.contract import Model, Role, Values, head_of
+from cifar10_estimator.models.contract import Model, Role, Values
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _listed = functools.partial(listed, most=8)
 
 
 def _prefix(given: str) -> Path:
-    path = Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(storage.source_of(given))))
+    path = Path(re.sub(storage.CHECKPOINT_FILE, "", str(storage.source_of(given))))
     if not path.is_dir():
         if path.is_file() or Path(f"{path}.index").is_file():
             return path
@@ -60,7 +60,7 @@ class _Match(NamedTuple):
 
 def _check_same_network(model: Model, settings: WarmStartSettings, stored: Values, absent: list[str]) -> None:
     """A deeper or a shallower network's weights would load, and be of little use."""
-    theirs, head = model.foreign_names(), head_of(model)
+    theirs, head = model.foreign_names(), model.head
     known = {theirs.get(name, name) for name in model.weights}
     differing = [*sorted(set(stored) - known), *(name for name in absent if name not in head)]
     if differing and not (settings.warm_start_include or settings.warm_start_exclude):
@@ -83,9 +83,9 @@ def _match(model: Model, settings: WarmStartSettings, names: Sequence[str]) -> _
     source = settings.warm_start_from if file else str(_prefix(settings.warm_start_from))
     stored, was_masked = (pretrained.read(file), False) if file else _read(source, model)
     ours = {} if file else inference_weights(model, stored)
-    loaded, absent, left_out, head_note, new_classes, head = {}, [], [], "", {}, head_of(model)
+    loaded, absent, left_out, head_note, new_classes, head = {}, [], [], "", {}, model.head
     parent = lineage.parent_of(settings.warm_start_from)
-    old_names = read_job(parent)[1].class_names if parent else ()
+    old_names = parent.settings()[1].class_names if parent else ()
     numbers = class_numbers(names, old_names)
     for name, spec in specs.items():
         spellings = (name, theirs.get(name, name))
@@ -135,16 +135,11 @@ def loaded_statistics(model: Model, settings: WarmStartSettings, class_names: Se
 def warm_start(model: Model, settings: WarmStartSettings, class_names: Sequence[str], fresh: Values) -> Values:
     """`fresh` are the weights that the model would otherwise start with."""
     source, loaded, absent, left_out, head_note, new_classes, was_masked = _match(model, settings, class_names)
-    logger.info(
-        f"Warm start from {source}: loaded {len(loaded)} of {len(model.weights)} variables: {_listed(list(loaded))}."
-    )
-    if head_note:
-        logger.info(head_note)
-    if was_masked:
-        logger.info("Its masked weights start at zero, and may grow; --resume-from would keep the masks.")
+    said = [f"Warm start from {source}: loaded {len(loaded)} of {len(model.weights)} variables.", head_note]
     for reason, names in (("Left out by pattern", left_out), ("Not in the checkpoint", absent)):
-        if names:
-            logger.info(f"{reason}: {_listed(names)}.")
+        said.append(f"{reason}: {listed(names, 3)}." if names else "")
+    said.append("Its masked weights start at zero, and may grow; --resume-from would keep the masks." * was_masked)
+    logger.info(" ".join(filter(None, said)))
     if settings.warm_start_exclude and not left_out:
         logger.warning(f"--warm-start-exclude={settings.warm_start_exclude} matches no variable.")
     return loaded | {name: np.where(is_new, fresh[name], loaded[name]) for name, is_new in new_classes.items()}

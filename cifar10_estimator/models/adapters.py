@@ -9,39 +9,18 @@ from typing import Generic, TypeVar
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.choices import AUTO
 from cifar10_estimator.config.models import MODELS
-from cifar10_estimator.data.contract import IMAGE, LABEL, Batch
-from cifar10_estimator.data.manifest import Shape
+from cifar10_estimator.data.contract import IMAGE, Batch
 from cifar10_estimator.errors import UserError, as_users_fault
 from cifar10_estimator.models import layouts
-from cifar10_estimator.models.classification import (
-    LOGITS,
-    Loss,
-    classifier_signatures,
-    embeddings_of,
-)
-from cifar10_estimator.models.contract import (
-    DEFAULT_SIGNATURE,
-    Applied,
-    Context,
-    Model,
-    Objective,
-    RandomContext,
-    Signature,
-    WeightSpec,
-)
+from cifar10_estimator.models.classifying import embeddings_of, last_layer, outputs_over_views, signatures_of
+from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, Applied, Context, Model, RandomContext, Signature
 from cifar10_estimator.models.declaration import Declaration
 from cifar10_estimator.models.layers import Layers
-from cifar10_estimator.models.network import (
-    DISCRIMINATOR,
-    GENERATOR,
-    Architecture,
-    Gan,
-    Network,
-    discriminate,
-    generate,
-)
+from cifar10_estimator.models.network import Architecture, Gan, Network, discriminate, generate
 from cifar10_estimator.models.recorder import Recorder
-from cifar10_estimator.models.views import outputs_over_views
+from cifar10_estimator.tasks.contract import LOGITS, Task
+from cifar10_estimator.tasks.generation import DISCRIMINATING, GENERATING, NOISE, Generation
+from cifar10_estimator.tasks.single_label import SingleLabel
 
 _A = TypeVar("_A", bound=Architecture)
 
@@ -49,23 +28,18 @@ _A = TypeVar("_A", bound=Architecture)
 class LayersModel(Model, Generic[_A]):
     """A model in the layer vocabulary. Tracing it once finds its weights."""
 
-    def __init__(self, architecture: _A, layers: type[Layers] = Layers) -> None:
-        self.architecture, self._layers = architecture, layers
+    def __init__(self, architecture: _A, task: Task, layers: type[Layers] = Layers) -> None:
+        self.architecture, self.name, self.shape = architecture, architecture.config.model, architecture.shape
+        self.task, self.objectives, self._layers = task, task.objectives(), layers
+        self.declaration = declaration = Declaration(architecture.config.freeze)
+        with declaration.graph.as_default():
+            declaration.finish(self._trace(declaration))
+        if not declaration.specs:
+            raise UserError(f"--model={self.name} has no weights to train; build it from `net`'s layers.")
+        self.weights = declaration.specs
 
     @abstractmethod
     def _outputs(self, net: Layers, recorder: Recorder, batch: Batch, context: Context) -> dict[str, Tensor]: ...
-
-    @property
-    def name(self) -> str:
-        return self.architecture.config.model
-
-    @property
-    def shape(self) -> Shape:
-        return self.architecture.shape
-
-    @property
-    def weights(self) -> Mapping[str, WeightSpec]:
-        return self.declaration.specs
 
     def foreign_names(self) -> Mapping[str, str]:
         return self.architecture.foreign_names()
@@ -75,25 +49,8 @@ class LayersModel(Model, Generic[_A]):
         net = self._layers(recorder, context, self.architecture.config.batch_norm_epsilon)
         return Applied(self._outputs(net, recorder, batch, context), recorder.statistics, recorder.activations)
 
-    @functools.cached_property
-    def _layout_fault(self) -> str:
-        return "" if self.is_gan or self.name in MODELS else layouts.channels_first_fault(self)
-
-    @property
-    def channels_first_fault(self) -> str:
-        return self._layout_fault
-
-    @property
-    def warnings(self) -> list[str]:
-        if self.architecture.config.data_format != AUTO or not self._layout_fault:
-            return []
-        return [
-            f"--model={self.name} works only with its channels last, so it keeps them there on GPUs too: with them "
-            f"first {self._layout_fault}. Name axes by net.channel_axis and net.spatial_axes."
-        ]
-
     def _trace(self, declaration: Declaration) -> list[Tensor]:
-        batch = {IMAGE: tf.zeros((2, *self.shape), tf.uint8), LABEL: tf.zeros(2, tf.int32)}
+        batch = {IMAGE: tf.zeros((2, *self.shape), tf.uint8)}
         outputs: list[Tensor] = []
         own_weights = UserError(
             f"--model={self.name} uses Keras layers or variables of its own, which a Network cannot train; use `net`'s "
@@ -114,22 +71,13 @@ class LayersModel(Model, Generic[_A]):
             raise own_weights
         return outputs
 
-    @functools.cached_property
-    def declaration(self) -> Declaration:
-        declaration = Declaration(self.architecture.config.freeze)
-        with declaration.graph.as_default():
-            declaration.finish(self._trace(declaration))
-        if not declaration.specs:
-            raise UserError(f"--model={self.name} has no weights to train; build it from `net`'s layers.")
-        return declaration
-
 
 class ClassifierModel(LayersModel[Network]):
-    is_gan = False
-
-    def __init__(self, network: Network, layers: type[Layers] = Layers, loss: Loss | None = None) -> None:
-        super().__init__(network, layers)
-        self._objective = (loss or Loss(network.config.label_smoothing)).objective()
+    def __init__(self, network: Network, task: Task | None = None, layers: type[Layers] = Layers) -> None:
+        super().__init__(network, task or SingleLabel([*map(str, range(network.num_classes))], network.config), layers)
+        traced = self.declaration
+        self.head = traced.head or last_layer(self.weights)
+        self.signatures = signatures_of(self, embeddings_of(traced.last_dense, traced.outputs[0]) is not None)
 
     def _outputs(self, net: Layers, recorder: Recorder, batch: Batch, context: Context) -> dict[str, Tensor]:
         if net.training:
@@ -139,34 +87,34 @@ class ClassifierModel(LayersModel[Network]):
             logits = self.architecture(net, images)
             return logits, embeddings_of(recorder.last_dense, logits)
 
-        return outputs_over_views(classify, batch[IMAGE], self.architecture.config.test_time_augmentation, context)
+        views = self.architecture.config.test_time_augmentation
+        return outputs_over_views(self, classify, batch[IMAGE], views, context)
 
-    @property
-    def objectives(self) -> Sequence[Objective]:
-        return [self._objective]
+    @functools.cached_property
+    def channels_first_fault(self) -> str:  # type: ignore[override]
+        return "" if self.name in MODELS else layouts.channels_first_fault(self)
 
-    @property
-    def signatures(self) -> Mapping[str, Signature]:
-        traced = self.declaration
-        return classifier_signatures(self.shape, embeddings_of(traced.last_dense, traced.outputs[0]) is not None)
-
-
-_DISCRIMINATING = Objective(
-    f"{DISCRIMINATOR}/", ("loss",), lambda logits, _: [tf.nn.softplus(-logits["real"]) + tf.nn.softplus(logits["fake"])]
-)
-_GENERATING = Objective(f"{GENERATOR}/", ("loss",), lambda logits, _: [tf.nn.softplus(-logits["fake"])])
-NOISE = "z"
+    @functools.cached_property
+    def warnings(self) -> Sequence[str]:  # type: ignore[override]
+        if self.architecture.config.data_format != AUTO or not self.channels_first_fault:
+            return []
+        return [
+            f"--model={self.name} works only with its channels last, so it keeps them there on GPUs too: with them "
+            f"first {self.channels_first_fault}. Name axes by net.channel_axis and net.spatial_axes."
+        ]
 
 
 class GanModel(LayersModel[Gan]):
-    is_gan = True
-    objectives = (_DISCRIMINATING, _GENERATING)
+    def __init__(self, gan: Gan) -> None:
+        super().__init__(gan, Generation(gan.config, gan.latent_size))
+        noise = tf.TensorSpec((None, gan.latent_size), tf.float32)
+        self.signatures = {DEFAULT_SIGNATURE: Signature({NOISE: noise}, (IMAGE,), GENERATING.prefix)}
 
     def _outputs(self, net: Layers, recorder: Recorder, batch: Batch, context: Context) -> dict[str, Tensor]:
         gan = self.architecture
         if context.random is None:
             return {IMAGE: gan(net, batch[NOISE])}
-        discriminating, images = context.objective is _DISCRIMINATING, batch[IMAGE]
+        discriminating, images = context.objective is DISCRIMINATING, batch[IMAGE]
         name = "to judge" if discriminating else "to fool"  # each update gets noise of its own
         z = context.random.draw(tf.random.stateless_normal, name, images.shape[0], [gan.latent_size])
         logits = {"fake": discriminate(gan, net, generate(gan, net, z))}
@@ -174,14 +122,10 @@ class GanModel(LayersModel[Gan]):
             logits["real"] = discriminate(gan, net, tf.cast(images, tf.float32) / 127.5 - 1)
         return logits
 
-    @property
-    def signatures(self) -> Mapping[str, Signature]:
-        noise = tf.TensorSpec((None, self.architecture.latent_size), tf.float32)
-        return {DEFAULT_SIGNATURE: Signature({NOISE: noise}, (IMAGE,), _GENERATING.prefix)}
 
-
-def model_of(architecture: Architecture, loss: Loss | None = None) -> "ClassifierModel | GanModel":
+def model_of(architecture: Architecture, task: Task | None = None) -> ClassifierModel | GanModel:
+    """A GAN has a task of its own."""
     if isinstance(architecture, Gan):
         return GanModel(architecture)
     assert isinstance(architecture, Network)
-    return ClassifierModel(architecture, loss=loss)
+    return ClassifierModel(architecture, task)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.data.contract import Batch
-from cifar10_estimator.data.manifest import Shape
+from cifar10_estimator.data.contract import Batch, Shape
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.initializers import Draw, Initializer
+from cifar10_estimator.tasks.contract import Objective, Task
 
 Values = dict[str, np.ndarray]  # by checkpoint name
 
@@ -45,15 +45,6 @@ class WeightSpec:
     @property
     def is_statistic(self) -> bool:
         return self.role in (Role.MEAN, Role.VARIANCE)
-
-
-@dataclass(frozen=True)
-class Objective:
-    """A loss, and the weights that it trains: those whose names start with `prefix`."""
-
-    prefix: str
-    metrics: tuple[str, ...]  # the first is the loss
-    measure: Callable[[Mapping[str, Tensor], Batch], list[Tensor]]  # (outputs, batch) → each metric, by example
 
 
 @dataclass(frozen=True)
@@ -132,42 +123,19 @@ class Applied(NamedTuple):
 class Model(Protocol):
     """Named weights, and a pure function of them. It holds no variables."""
 
-    @property
-    def name(self) -> str:
-        """As --model gives it."""
-
-    @property
-    def shape(self) -> Shape:
-        """Of one image."""
-
-    @property
-    def is_gan(self) -> bool:
-        """A GAN is sampled. Any other model is a classifier, with the output `logits`, and is validated."""
-
-    @property
-    def weights(self) -> Mapping[str, WeightSpec]:
-        """By checkpoint name, in the order of their use."""
-
-    @property
-    def objectives(self) -> Sequence[Objective]:
-        """A training step makes one update for each, in this order."""
-
-    @property
-    def signatures(self) -> Mapping[str, Signature]:
-        """What an export offers. One is named DEFAULT_SIGNATURE."""
-
-    @property
-    def channels_first_fault(self) -> str:
-        """Why it must have its channels last; empty if it need not."""
+    name: str  # as --model gives it
+    shape: Shape  # of one image
+    task: Task
+    weights: Mapping[str, WeightSpec]  # by checkpoint name, in the order of their use
+    head: Sequence[str] = ()  # the weights that turn its features into the task's outputs, along their last axis
+    objectives: Sequence[Objective]
+    signatures: Mapping[str, Signature]  # what an export offers; one is named DEFAULT_SIGNATURE
+    channels_first_fault: str = ""  # why it must have its channels last, if it must
+    warnings: Sequence[str] = ()  # what the user should hear of it as a run starts
 
     def training_fault(self, backend: Backend, compiled: bool) -> str:
         """Why it cannot train in that precision, or be `compiled` by XLA; empty if it can."""
         return ""
-
-    @property
-    def warnings(self) -> list[str]:
-        """What the user should hear of it as a run starts."""
-        return []
 
     def keep_source(self, path: Path) -> None:
         """Saves there what it was made from, if that is a file which may change or go."""
@@ -175,6 +143,7 @@ class Model(Protocol):
 
     def foreign_names(self) -> Mapping[str, str]:
         """What other projects' checkpoints call these weights."""
+        return {}
 
     def apply(self, weights: Mapping[str, Tensor], batch: Batch, context: Context) -> Applied:
         """One pass. A training pass is not given the moving statistics."""
@@ -182,13 +151,6 @@ class Model(Protocol):
 
 def trainable_shapes(model: Model, prefix: str = "") -> dict[str, tuple[int, ...]]:
     return {name: spec.shape for name, spec in model.weights.items() if spec.trainable and name.startswith(prefix)}
-
-
-def head_of(model: Model) -> list[str]:
-    """The weights of the last layer that has a matrix, whose last axis is the classes."""
-    last = [name for name, spec in model.weights.items() if len(spec.shape) > 1][-1:]
-    layers = [] if model.is_gan else [name.rpartition("/")[0] or name for name in last]
-    return [name for name in model.weights if name in layers or name.rpartition("/")[0] in layers]
 
 
 def initial_weights(model: Model, seed: int, training_images: Callable[[], Iterable[np.ndarray]]) -> Values:

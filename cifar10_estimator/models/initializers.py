@@ -31,9 +31,6 @@ def fan_in(gain: float) -> Initializer:
     return lambda draw: normal(math.sqrt(gain / math.prod(draw.shape[:-1])))(draw)
 
 
-LOGITS = fan_in(1 / 3)  # small, so that every class starts about equally likely
-
-
 def identity_first(draw: Draw) -> np.ndarray:
     """A convolution whose first filters copy their input."""
     kernel, centre = fan_in(1 / 3)(draw), draw.shape[0] // 2

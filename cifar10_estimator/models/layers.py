@@ -16,6 +16,7 @@ from cifar10_estimator.models.recorder import ChannelUse, Recorder
 
 ZEROS, ONES = initializers.constant(0), initializers.constant(1)
 HE = initializers.fan_in(2)
+SMALL = initializers.fan_in(1 / 3)  # so that every class starts about equally likely
 
 
 _P = ParamSpec("_P")
@@ -204,8 +205,15 @@ class Layers:
             column = self._backend.from_last(tf.reshape(x, [-1, math.prod(x.shape[1:-1]), 1, inputs]))
             y = self._backend.as_last(self._convolve(column, kernel[None, None], 1, 0))
             y = tf.reshape(y, [-1, *x.shape[1:-1], kernel.shape[1]])
-        self._recorder.last_dense = x, y
+        if not self._recorder.head:
+            self._recorder.last_dense = x, y
         return self.bias(name, y) if bias else y
+
+    def head(self, name: str, features: Tensor, units: int, *, bias: bool = True, init: Initializer = SMALL) -> Tensor:
+        """The dense layer that gives the logits. Warm starts match it by class; `features` are the embeddings."""
+        logits = self.dense(name, features, units, bias=bias, init=init)
+        self._recorder.head = [f"{self._prefix}{name}/{leaf}" for leaf in ("kernel", "bias")[: 1 + bias]]
+        return logits
 
     @_layer(ChannelUse.KEEP)
     def bias(self, name: str, x: Tensor, init: Initializer = ZEROS) -> Tensor:

@@ -7,10 +7,9 @@ from abc import ABC, abstractmethod
 
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.schema import Config
-from cifar10_estimator.data.manifest import Shape
+from cifar10_estimator.data.contract import Shape
 from cifar10_estimator.models.layers import Layers
-
-GENERATOR, DISCRIMINATOR = "generator", "discriminator"
+from cifar10_estimator.tasks.generation import DISCRIMINATOR, GENERATOR
 
 
 class Architecture(ABC):

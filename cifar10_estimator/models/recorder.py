@@ -22,7 +22,8 @@ class Recorder:
 
     def __init__(self, weights: Mapping[str, Tensor], freeze: str = "") -> None:
         self._weights, self._freeze = weights, freeze
-        self.last_dense: tuple[Tensor, Tensor] | None = None  # its input and its output
+        self.last_dense: tuple[Tensor, Tensor] | None = None  # its input and its output; the head's, if there is one
+        self.head: list[str] = []  # its weights
         self.statistics: dict[str, Tensor] = {}
         self.activations: dict[str, Tensor] = {}
 

@@ -1,13 +1,11 @@
 """Moving averages: of batch norm's statistics, and under --moving-average-decay of the weights."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.config.schema import UpdateSettings
 from cifar10_estimator.models.contract import Values
-from cifar10_estimator.optim.contract import RunOutline, State, Step, StepExtension, Tensors
+from cifar10_estimator.optim.contract import State, Step, StepExtension, Tensors
 
 
 def update_moving_averages(
@@ -33,19 +31,13 @@ def _average_name(weight: str) -> str:
 class WeightAveraging(StepExtension):
     decay: float
 
-    @classmethod
-    def create(cls, settings: UpdateSettings, run: RunOutline) -> Self | None:
-        return cls(settings.moving_average_decay) if settings.moving_average_decay else None
-
     def init(self, weights: Values) -> Values:
         return {_average_name(name): value for name, value in weights.items()}
-
-    def kind_of(self, weight: str, rank: int) -> Hashable:
-        return None
 
     def update(self, state: State, weights: Tensors, step: Step) -> Tensors:
         return update_moving_averages(state, self.init(weights), self.decay, step.number)
 
-    @staticmethod
-    def for_inference(weights: Values, stored: Values) -> Values:
-        return {name: stored.get(_average_name(name), value) for name, value in weights.items()}
+
+def averaged(weights: Values, stored: Values) -> Values:
+    """Each weight's average in its place, where the checkpoint has one."""
+    return {name: stored.get(_average_name(name), value) for name, value in weights.items()}

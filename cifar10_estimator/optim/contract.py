@@ -4,15 +4,15 @@ State is one flat mapping by checkpoint name. An entry named `<weight>/<anything
 lives on the weight's device or shard. Nothing here changes state: each function returns the entries that are new.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.config.schema import UpdateSettings
 from cifar10_estimator.models.contract import Model, Values
-from cifar10_estimator.towers.packing import squared_norm
+from cifar10_estimator.towers.vectors import squared_norm
 
 Tensors = dict[str, Tensor]
 State = Mapping[str, Tensor]
@@ -61,7 +61,7 @@ class GradientTransform(Protocol):
         """New gradients, and its new state. `gradients` and `weights` may be only some of the model's."""
 
     def kind_of(self, weight: str, rank: int) -> Hashable:
-        """Weights of one kind get the same element-wise treatment. GPUs give them as one vector, named as the first."""
+        """Weights of one kind get the same element-wise treatment. They come as one vector, named as the first."""
         return weight
 
 
@@ -71,63 +71,42 @@ class RunOutline(NamedTuple):
     dtype: Any  # that the towers compute in
 
 
-class StepExtension(Protocol):
-    """A feature with state of its own, around the update. Subclass it, and override only what the feature needs.
+class StepExtension:
+    """A feature with state of its own, around the update. jobs/extensions.py lists them.
 
-    jobs/extensions.py lists the extensions.
+    It is part of every update. So it must be element-wise: it may be given vectors of many weights, or a shard.
     """
-
-    @classmethod
-    def create(cls, settings: UpdateSettings, run: RunOutline) -> Self | None:
-        """None if the settings leave it off."""
 
     def init(self, weights: Values) -> Values:
         """Its first state, given the trainable weights."""
         return {}
 
-    # Within the step.
-
-    periodic: bool = False
-    """If false, `update` is part of every update and must be element-wise, as it may run on a shard.
-
-    If true, it runs after the steps for which `is_due`, outside XLA, on the whole model.
-    """
-
-    def kind_of(self, weight: str, rank: int) -> Hashable:
-        """As a GradientTransform's. Weights with different slots are kept apart anyway."""
-        return weight
-
     def transform_weights(self, weights: Tensors, state: State) -> Tensors:
         """The weights as the towers use them. Gradients flow back through it."""
         return weights
 
-    def loss_scale(self, state: State) -> Tensor | None:
-        """A factor on the loss while gradients are taken. With one, an update that is not finite is skipped."""
-        return None
-
-    def is_due(self, steps_taken: Tensor) -> Tensor:
-        """Element-wise: it may be asked about many steps at once."""
-        return tf.constant(True)
-
     def update(self, state: State, weights: Tensors, step: Step) -> Tensors:
         """Its new state, given the weights that the step has just made."""
-        return {}
-
-    def skip(self, state: State) -> Tensors:
-        """Its new state, where the update is skipped."""
         return {}
 
     def scalars(self, state: State, steps_taken: Tensor) -> Tensors:
         """Numbers for TensorBoard, by tag."""
         return {}
 
-    # On the host.
 
-    label: str = ""
-    """Says that it makes another kind of model. A checkpoint competes for `best` only with those of its kind."""
+class PeriodicExtension(StepExtension, ABC):
+    """One whose `update` runs only after some steps, outside XLA, and on the whole model by name."""
 
-    settled_step: int = 0
-    """Checkpoints before this step do not compete for `best`."""
+    @abstractmethod
+    def is_due(self, steps_taken: Tensor) -> Tensor:
+        """Element-wise: it may be asked about many steps at once."""
+
+
+class Variant:
+    """What the job must know of an extension that makes another kind of model. This one is the usual kind."""
+
+    label = ""  # a checkpoint competes for `best` only with those of its kind
+    settled_step = 0  # and only from this step on
 
     def warnings(self, resumed: Values | None) -> list[str]:
         """What the user should hear as a run starts, from nothing or from a checkpoint."""
@@ -136,13 +115,3 @@ class StepExtension(Protocol):
     def results(self, weights: Values) -> dict[str, float]:
         """Its entries in result.json, given the final weights."""
         return {}
-
-    @staticmethod
-    def for_inference(weights: Values, stored: Values) -> Values:
-        """The weights to evaluate and export. `stored` is any checkpoint, with or without this extension's state."""
-        return weights
-
-    @staticmethod
-    def needed_by(stored: Values, settings: UpdateSettings) -> str | None:
-        """Why a checkpoint that was made under `settings` cannot go on without this extension, if it cannot."""
-        return None

@@ -10,7 +10,7 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.optim.contract import Coupling, GradientTransform, State, Step, Tensors
-from cifar10_estimator.towers.packing import Bucket, on_device_of, squared_norm
+from cifar10_estimator.towers.vectors import Vector, on_device_of, squared_norm
 
 
 def joined_state(*parts: Values) -> Values:
@@ -138,16 +138,16 @@ class AddNoise(GradientTransform):
     """Gaussian noise that depends only on `key` and the step, so that every replica adds the same."""
 
     deviation: Callable[[Tensor], Tensor]  # of the step's number
-    key: int  # its low 16 bits are free for the bucket's number
-    buckets: Sequence[Bucket]  # each is one draw
+    key: int  # its low 16 bits are free for the draw's number
+    draws: Sequence[Vector]  # the weights that each is for
     coupling = Coupling.PER_WEIGHT
 
     def update(self, gradients: Tensors, state: State, weights: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         noise: Tensors = {}
         deviation = self.deviation(step.number)
-        for number, bucket in enumerate(self.buckets):
-            if here := [name for name in bucket.shapes if name in gradients]:
+        for number, vector in enumerate(self.draws):
+            if here := [name for name in vector.shapes if name in gradients]:
                 with on_device_of(gradients[here[0]]):
                     seed = tf.stack([tf.constant(self.key | number, tf.int64), step.number])
-                    noise |= bucket.unpack(tf.random.stateless_normal([sum(bucket.sizes)], seed, stddev=deviation))
+                    noise |= vector.split(tf.random.stateless_normal([vector.size], seed, stddev=deviation))
         return {name: gradient + noise[name] for name, gradient in gradients.items()}, {}

@@ -13,16 +13,18 @@ from cifar10_estimator.config.fields import flag_name
 from cifar10_estimator.config.schema import UpdateSettings
 from cifar10_estimator.config.tables import OPTIMIZERS, look_up
 from cifar10_estimator.models.contract import Values, mask_name, trainable_shapes
-from cifar10_estimator.optim import schedules
+from cifar10_estimator.optim import loss_scaling, schedules
 from cifar10_estimator.optim.averaging import update_moving_averages
 from cifar10_estimator.optim.contract import (
     Coupling,
     GradientTransform,
+    PeriodicExtension,
     RunOutline,
     State,
     Step,
     StepExtension,
     Tensors,
+    Variant,
 )
 from cifar10_estimator.optim.transforms import (
     AddNoise,
@@ -34,7 +36,7 @@ from cifar10_estimator.optim.transforms import (
     joined_state,
 )
 from cifar10_estimator.optim.users import UsersTransform
-from cifar10_estimator.towers.packing import make_buckets, squared_norm
+from cifar10_estimator.towers.vectors import group_by_kind, squared_norm
 
 
 class Prepared(NamedTuple):
@@ -57,6 +59,7 @@ class Update:
     on_sum: GradientTransform
     optimizer: GradientTransform
     extensions: Sequence[StepExtension]
+    scales_loss: bool
     statistics_decay: float
     fixed_decays: Mapping[str, float]  # of the statistics that have one
 
@@ -66,22 +69,21 @@ class Update:
         return max(self.on_sum.coupling, self.optimizer.coupling)
 
     @property
-    def periodic(self) -> list[StepExtension]:
-        return [extension for extension in self.extensions if extension.periodic]
+    def periodic(self) -> list[PeriodicExtension]:
+        return [extension for extension in self.extensions if isinstance(extension, PeriodicExtension)]
+
+    @property
+    def variant(self) -> Variant:
+        return next((extension for extension in self.extensions if isinstance(extension, Variant)), Variant())
 
     def init(self, weights: Values) -> Values:
         """All state besides the weights, given the trainable ones."""
-        owners: list[GradientTransform | StepExtension] = [
-            self.on_worker,
-            self.on_sum,
-            self.optimizer,
-            *self.extensions,
-        ]
-        return joined_state(*(owner.init(weights) for owner in owners))
+        parts = [part.init(weights) for part in (self.on_worker, self.on_sum, self.optimizer)]
+        parts += [extension.init(weights) for extension in self.extensions]
+        return joined_state(*parts, loss_scaling.FIRST_STATE if self.scales_loss else {})
 
     def kind_of(self, weight: str, rank: int) -> Hashable:
-        parts: list[GradientTransform | StepExtension] = [self.decay, self.on_worker, self.on_sum, self.optimizer]
-        return tuple(part.kind_of(weight, rank) for part in parts + list(self.extensions))
+        return tuple(part.kind_of(weight, rank) for part in (self.decay, self.on_worker, self.on_sum, self.optimizer))
 
     def tower_weights(self, state: State, names: Iterable[str]) -> Tensors:
         weights = {name: state[name] for name in names}
@@ -90,8 +92,7 @@ class Update:
         return weights
 
     def loss_scale(self, state: State) -> Tensor | None:
-        factors = [factor for extension in self.extensions if (factor := extension.loss_scale(state)) is not None]
-        return functools.reduce(tf.multiply, factors) if factors else None
+        return state[loss_scaling.SCALE] if self.scales_loss else None
 
     def _of_stored_weights(self, gradients: Tensors, state: State, weights: Tensors) -> Tensors:
         """Takes the towers' gradients back through `tower_weights`."""
@@ -124,23 +125,16 @@ class Update:
         moves, slots = self.optimizer.update(modified, state, weights, step)
         weights = {name: weight - moves[name] for name, weight in weights.items()}
         changes = (of_workers or {}) | changes | slots | weights
-        if_skipped: Tensors = {}
         for extension in self.extensions:
-            if not extension.periodic:
-                changes |= extension.update(state, weights, step)
-                if_skipped |= extension.skip(state)
-        if self.loss_scale(state) is not None:
-            # No tf.cond: every replica and shard runs the same ops, and decides alike.
-            finite = tf.math.is_finite(norm)
-            changes = {
-                name: tf.where(finite, changes.get(name, state[name]), if_skipped.get(name, state[name]))
-                for name in changes | if_skipped
-            }
+            changes |= {} if isinstance(extension, PeriodicExtension) else extension.update(state, weights, step)
+        if self.scales_loss:
+            changes = loss_scaling.unless_overflowed(changes, state, norm)
         changes |= update_moving_averages(state, statistics, self.statistics_decay, step.number, self.fixed_decays)
         return Updated(changes, modified, {"gradient_norm/MODIFIED": norm})
 
     def scalars(self, state: State, steps_taken: Tensor) -> Tensors:
-        return {tag: value for each in self.extensions for tag, value in each.scalars(state, steps_taken).items()}
+        scalars = {tag: value for each in self.extensions for tag, value in each.scalars(state, steps_taken).items()}
+        return scalars | ({"loss_scale": self.loss_scale(state)} if self.scales_loss else {})
 
 
 class StatisticsDecay(NamedTuple):
@@ -167,8 +161,8 @@ def _noise(
     )
     state = {name for extension in extensions for name in extension.init(blank(shapes))}
     # Another grouping would give a seed other noise than it has had.
-    buckets = make_buckets(shapes, lambda name: (name in decayed, mask_name(name) in state))
-    return AddNoise(lambda step: size * scale(step) / source.examples, source.seed << 32 | source.stream << 16, buckets)
+    draws = group_by_kind(shapes, lambda name: (name in decayed, mask_name(name) in state))
+    return AddNoise(lambda step: size * scale(step) / source.examples, source.seed << 32 | source.stream << 16, draws)
 
 
 def blank(shapes: Mapping[str, tuple[int, ...]]) -> Values:
@@ -213,6 +207,7 @@ def make_update(
         ),
         optimizer=Chain(optimizer, WeightDecay(learning, decay, decoupled=True) if decoupled else None),
         extensions=extensions,
+        scales_loss=run.dtype == tf.float16,
         statistics_decay=statistics.usual,
         fixed_decays=dict.fromkeys(statistics.loaded, statistics.usual)
         | {name: spec.decay for name, spec in specs.items() if spec.decay is not None},

@@ -13,10 +13,11 @@ from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.models.adapters import ClassifierModel
 from cifar10_estimator.models.backend import Backend
-from cifar10_estimator.models.classification import LOGITS, cross_entropy
 from cifar10_estimator.models.contract import Context, Tap, masks_in, trainable_shapes
 from cifar10_estimator.models.network import Network
 from cifar10_estimator.per_example import layerwise
+from cifar10_estimator.tasks.contract import LOGITS
+from cifar10_estimator.tasks.single_label import cross_entropy
 from cifar10_estimator.towers.averaging import run_towers
 from cifar10_estimator.towers.devices import choose_backend
 

@@ -3,21 +3,20 @@
 import bisect
 import logging
 import re
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Self, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.config.schema import UpdateSettings
 from cifar10_estimator.errors import UserError, did_you_mean
 from cifar10_estimator.models.contract import Model, Role, Values, mask_name, masks_in
-from cifar10_estimator.optim.contract import RunOutline, State, Step, StepExtension, Tensors
+from cifar10_estimator.optim.contract import PeriodicExtension, State, Step, Tensors, Variant
 from cifar10_estimator.pruning import masks
 from cifar10_estimator.pruning.channels import Link, find_links
-from cifar10_estimator.pruning.settings import PruningSettings, Structure, parse_pruning
-from cifar10_estimator.towers.packing import on_device_of
+from cifar10_estimator.pruning.settings import PruningSettings, Structure
 from cifar10_estimator.towers.variables import GLOBAL_STEP
+from cifar10_estimator.towers.vectors import on_device_of
 
 logger = logging.getLogger(__name__)
 
@@ -44,14 +43,13 @@ def _by_layer(model: Model, kernels: list[str], default: _T, patterns: Mapping[s
     return values
 
 
-class Pruner(StepExtension):
-    periodic = True
-    label = "pruned"
+def masked(weights: Values, stored: Values) -> Values:
+    """With zeros where a checkpoint's masks have them."""
+    return weights | {name: np.where(mask > 0, weights[name], 0) for name, mask in masks_in(stored, weights).items()}
 
-    @classmethod
-    def create(cls, settings: UpdateSettings, run: RunOutline) -> Self | None:
-        own = parse_pruning(settings.pruning_hparams)
-        return cls(own, run.model, run.total_steps) if own else None
+
+class Pruner(PeriodicExtension, Variant):
+    label = "pruned"
 
     def __init__(self, settings: PruningSettings, model: Model, total_steps: int) -> None:
         self.settings = settings = settings.for_run(total_steps)
@@ -89,9 +87,6 @@ class Pruner(StepExtension):
             state[mask_name(name)] = np.broadcast_to(np.float32(1), weights[name].shape)
             state[f"{name}/sparsity"] = state[f"{name}/threshold"] = np.zeros((), np.float32)
         return state | {link.mask_name: np.ones(weights[link.producer].shape[-1], np.float32) for link in self._links}
-
-    def kind_of(self, weight: str, rank: int) -> Hashable:
-        return None
 
     def transform_weights(self, weights: Tensors, state: State) -> Tensors:
         return weights | {name: weights[name] * mask for name, mask in masks_in(state, weights).items()}
@@ -195,12 +190,3 @@ class Pruner(StepExtension):
         sparsity = zeros / sum(weights[name].size for name in self.masked)
         logger.info(f"{sparsity:.2%} of the pruned layers' weights are zero.")
         return {"sparsity": sparsity}
-
-    @staticmethod
-    def for_inference(weights: Values, stored: Values) -> Values:
-        found = masks_in(stored, weights)
-        return weights | {name: np.where(mask > 0, weights[name], 0) for name, mask in found.items()}
-
-    @staticmethod
-    def needed_by(stored: Values, settings: UpdateSettings) -> str | None:
-        return f"it is pruned with {settings.pruning_hparams}" if masks_in(stored, stored) else None

@@ -42,6 +42,9 @@ class MetricsFile:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(",".join([str(step), subset, *cells]) + "\n")
 
+    def has(self, step: int, subset: str) -> bool:
+        return any(row.startswith(f"{step},{subset},") for row in self._rows() or ())
+
     def add_evaluation(self, step: int, subset: str, loss: float, accuracy: float) -> None:
         """It replaces any earlier one of that step."""
         if (rows := self._rows()) is not None:

@@ -2,10 +2,13 @@
 
 import io
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+
+from cifar10_estimator.data.examples import Examples
 
 MOST_DRAWN_CLASSES = 100
 _FONT_SIZE = 12
@@ -45,6 +48,16 @@ def sheet(images: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
             lines = (line[: cell_width // 6] for line in captions[number].splitlines())
             draw.text((left, top + rows * zoom), "\n".join(lines), "black", font, spacing=2)
     return canvas
+
+
+def mistakes_sheet(examples: Examples, mistakes: Mapping[int, Mapping[str, Any]], names: Sequence[str]) -> Image.Image:
+    """`mistakes` are an evaluator's, by position."""
+    captions = [
+        f"true {class_caption(names, examples.labels[position])}\n"
+        f"{each['probability']:.0%} {class_caption(names, names.index(each['label']))}"
+        for position, each in mistakes.items()
+    ]
+    return sheet(examples.read(np.array(list(mistakes))), captions)
 
 
 def confusion_picture(counts: np.ndarray, names: Sequence[str]) -> Image.Image:

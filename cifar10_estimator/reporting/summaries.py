@@ -62,8 +62,17 @@ class Summaries:
         encoded = v1.Summary.Image(height=image.height, width=image.width, encoded_image_string=pictures.png(image))
         self._add(step, [v1.Summary.Value(tag=tag, image=encoded)])
 
-    def _table(self, step: int, tag: str, rows: Sequence[Sequence[object]]) -> None:
-        cells = tf.make_tensor_proto([[str(cell).encode(errors="backslashreplace") for cell in row] for row in rows])
+    def evaluation(self, step: int, metrics: Mapping[str, Any], checkpoint: Path) -> None:
+        """Under the tags that Estimator gives them."""
+        self.values(step, {tag: value for tag, value in metrics.items() if not np.ndim(value)})
+        self._add(step, [v1.Summary.Value(tag=t, tensor=tf.make_tensor_proto(v)) for t, v in metrics.items() if v.ndim])
+        self._table(step, "checkpoint_path", checkpoint)
+
+    def _table(self, step: int, tag: str, rows: Any) -> None:
+        """`rows` may also be one cell."""
+        cells = tf.make_tensor_proto(
+            tf.nest.map_structure(lambda cell: str(cell).encode(errors="backslashreplace"), rows)
+        )
         metadata = v1.SummaryMetadata(plugin_data={"plugin_name": "text"})
         self._add(step, [v1.Summary.Value(tag=tag, tensor=cells, metadata=metadata)])
 

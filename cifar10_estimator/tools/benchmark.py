@@ -5,14 +5,13 @@ import dataclasses
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cifar10_estimator.config.fields import Trait
 from cifar10_estimator.config.schema import Config, settings_with
-from cifar10_estimator.jobs.directory import with_seed
+from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.reporting.memory import peak_memory_mb
 from cifar10_estimator.training import run
 from cifar10_estimator.training.contract import Callback, Run, StepReport
@@ -45,10 +44,10 @@ def take_steps(config: Config, most: int, after_call: AfterCall) -> None:
     never: dict[str, Any] = dict.fromkeys(settings_with(Trait.SAVING_PACE))
     with (
         tempfile.TemporaryDirectory() as scratch,
-        run.guarded(Path(config.job_dir or scratch)),
+        run.guarded(job_dir := JobDirectory(config.job_dir or scratch)),
         contextlib.suppress(_Done),
     ):
-        plan = make_plan(with_seed(dataclasses.replace(config, job_dir=config.job_dir or scratch, **never)))
+        plan = make_plan(job_dir.with_seed(dataclasses.replace(config, **never)), job_dir=job_dir)
         if plan.total_steps <= most:
             longer = dataclasses.replace(plan.config, train_steps=most + 1, train_epochs=None)
             plan = dataclasses.replace(plan, config=longer)

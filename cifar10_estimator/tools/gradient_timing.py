@@ -12,12 +12,13 @@ from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.dataset import open_dataset
 from cifar10_estimator.models.adapters import ClassifierModel
-from cifar10_estimator.models.classification import LOGITS, cross_entropy
 from cifar10_estimator.models.contract import Context, initial_weights, trainable_shapes
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.per_example.methods import per_example_gradient_norms, per_example_gradients
 from cifar10_estimator.reporting.memory import peak_memory_mb
 from cifar10_estimator.reporting.summaries import Summaries
+from cifar10_estimator.tasks.contract import LOGITS
+from cifar10_estimator.tasks.single_label import SingleLabel, cross_entropy
 from cifar10_estimator.towers.devices import choose_devices
 
 _LEAST_SECS, _MOST_RUNS = 1.0, 20
@@ -26,7 +27,7 @@ _LEAST_SECS, _MOST_RUNS = 1.0, 20
 def time_method(config: Config, method: str, batch: int, graph_dir: Path) -> dict[str, Any]:
     """`method` may also be `norms`, or `batch` for the ordinary gradient of the mean loss."""
     dataset = open_dataset(config, config.model)
-    model = create_model(config, dataset.spec.shape, len(dataset.spec.class_names))
+    model = create_model(config, dataset.spec.shape, SingleLabel(dataset.spec.class_names, config))
     assert isinstance(model, ClassifierModel)
     train = dataset.subsets["train"]
     positions = np.arange(batch) % len(train)

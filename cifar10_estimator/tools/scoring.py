@@ -2,17 +2,19 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from cifar10_estimator import console
-from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.compat import tf
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import replacing, write_csv
 from cifar10_estimator.models.adapters import ClassifierModel
-from cifar10_estimator.models.classification import cross_entropy
 from cifar10_estimator.per_example.methods import per_example_gradient_norms
 from cifar10_estimator.reporting import pictures
+from cifar10_estimator.tasks.contract import LOGITS
+from cifar10_estimator.tasks.single_label import CLASSES
 from cifar10_estimator.tools.trained import TrainedModel
 from cifar10_estimator.towers.devices import prepare_eager
 
@@ -23,32 +25,24 @@ def score(trained: TrainedModel, subset: str, output: Path, shown: int, method: 
     model, names, batch = trained.model, trained.data.class_names, trained.config.eval_batch_size
     if not isinstance(model, ClassifierModel):
         held = (
-            "a GAN, which has no labels to score" if model.is_gan else "a Keras model, which `gradients` cannot follow"
+            "a Keras model, which `gradients` cannot follow"
+            if model.task.best
+            else "a GAN, which has no labels to score"
         )
         raise UserError(f"This job holds {held}; give the --job-dir of a classifier in our layers.")
     examples = trained.subset(subset)
     prepare_eager(trained.devices)
     weights = {name: tf.constant(value) for name, value in trained.weights_with_masks().items()}
 
-    @tf.function(autograph=False)
-    def measure(weights: dict[str, Tensor], images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = trained.classifier.logits(weights, images)
-        norms = per_example_gradient_norms(
-            model.architecture,
-            weights,
-            images,
-            labels,
-            method=method,
-            memory_mb=memory_mb,
-            devices=trained.devices.towers,
-        )
-        return tf.argmax(logits, 1), cross_entropy(logits, labels), norms
-
-    results, status = [], console.StatusLine(quiet_at_first=True)
-    for start in range(0, len(examples), batch):
-        positions = np.arange(start, min(start + batch, len(examples)))
-        results.append([t.numpy() for t in measure(weights, examples.read(positions), examples.labels[positions])])
-        status.show(f"Scoring: {positions[-1] + 1:,} of {len(examples):,}")
+    settings: dict[str, Any] = {"method": method, "memory_mb": memory_mb, "devices": trained.devices.towers}
+    norms_of = tf.function(
+        lambda *given: per_example_gradient_norms(model.architecture, *given, **settings), autograph=False
+    )
+    results, status, evaluator = [], console.StatusLine(quiet_at_first=True), model.task.evaluator()
+    for start, images in zip(range(0, len(examples), batch), examples.batches(batch)):
+        labels, found = examples.labels[start : start + batch], trained.predictor(trained.weights, images)
+        results.append([found[CLASSES], evaluator.update(found[LOGITS], labels), norms_of(weights, images, labels)])
+        status.show(f"Scoring: {start + len(labels):,} of {len(examples):,}")
     predicted, losses, norms = map(np.concatenate, zip(*results))
     order = np.argsort(-norms, kind="stable")
     rows = ((examples.id_of(i), examples.labels[i], predicted[i], f"{losses[i]:.6g}", f"{norms[i]:.6g}") for i in order)

@@ -7,33 +7,23 @@ import numpy as np
 
 from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.config.schema import Config
-from cifar10_estimator.data import augment
-from cifar10_estimator.data.contract import LABEL
+from cifar10_estimator.data.batching import augment
 from cifar10_estimator.data.dataset import open_dataset
-from cifar10_estimator.data.input_fn import training_input
 from cifar10_estimator.models.contract import Values, trainable_shapes
 from cifar10_estimator.towers.devices import session_config
-from cifar10_estimator.training.calls import Calls, SingleSteps
 from cifar10_estimator.training.plan import Plan, make_plan
-from cifar10_estimator.training.replicated.steps import ReplicatedSteps
 from cifar10_estimator.training.state import starting_values
+from cifar10_estimator.training.step.calls import Calls
 
 
 def replicas_after(plan: Plan, steps: int) -> list[Values]:
     with tf.Graph().as_default(), tf.device(plan.devices.host):
-        calls: Calls
-        if plan.needs_single_steps:
-            batches = v1.data.make_initializable_iterator(training_input(plan.batches, 0))
-            features, labels = batches.get_next()
-            calls, setup = SingleSteps(plan, {**features, LABEL: labels}), [batches.initializer]
-        else:
-            calls, setup = ReplicatedSteps(plan), []
+        calls = Calls(plan)
         with v1.Session(config=session_config(plan.devices)) as session, contextlib.closing(calls):
             calls.variables.write(starting_values(plan), session)
-            session.run(setup)
             calls.start(session, step := 0)
             while step < steps:
-                given = calls.arguments(min(calls.most_steps(session, step), steps - step), detailed=False)
+                given = calls.arguments(min(calls.most_steps(session), steps - step), detailed=False)
                 step = calls.taken(session, session.run(given.fetches, given.feed_dict)).step
             return [calls.variables.read(session, number) for number in range(len(calls.variables.replicas))]
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 import operator
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,35 +17,33 @@ from cifar10_estimator.config.fields import Trait
 from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.data.dataset import DataSet, class_numbers, read_dataset
 from cifar10_estimator.data.examples import Examples, joined
-from cifar10_estimator.data.images import files_under
-from cifar10_estimator.data.input_fn import evaluation_input, plain_input_errors
-from cifar10_estimator.data.unseen import Seen, Unseen, unseen_subsets, without_seen
+from cifar10_estimator.data.photos.images import files_under
+from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets, without_seen
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.export.checked import Exporter
 from cifar10_estimator.export.saved_model import exported_weights
-from cifar10_estimator.jobs import foreign, lineage, original, storage
+from cifar10_estimator.jobs import foreign, lineage, original
 from cifar10_estimator.jobs.best import LATEST, choose_checkpoint
-from cifar10_estimator.jobs.directory import MODEL_FILE, read_history, read_job
+from cifar10_estimator.jobs.directory import MODEL_FILE, JobDirectory
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.jobs.sample import read_sample, sample_of
 from cifar10_estimator.models.contract import Values, mask_name
 from cifar10_estimator.models.loading import create_model
+from cifar10_estimator.tasks.single_label import SingleLabel
 from cifar10_estimator.towers.devices import choose_devices, count_gpus, fitted_to
-from cifar10_estimator.towers.inference import Classifier
-from cifar10_estimator.training.estimator.building import inference_estimator
+from cifar10_estimator.towers.inference import Predictor
 
 logger = logging.getLogger(__name__)
 
 
 class TrainedModel:
-    def __init__(self, job_dir: Path | str, checkpoint: str = LATEST, **settings: Any) -> None:
-        self.folder = job_dir = storage.folder_of(os.path.expanduser(job_dir), refresh=True)
-        self.is_original = original.is_foreign(job_dir)  # then nothing may be written into it
+    def __init__(self, job_dir: JobDirectory, checkpoint: str = LATEST, **settings: Any) -> None:
+        self.job_dir, self.is_original = job_dir, job_dir.is_original
         if self.is_original:
             self.checkpoint, self.stored = choose_checkpoint(job_dir, checkpoint)
             config = Config(job_dir=str(job_dir), **original.resnet_settings(self.checkpoint, self.stored))
         else:
-            config, self.data = read_job(job_dir)
+            config, self.data = job_dir.settings()
             self.checkpoint, self.stored = choose_checkpoint(job_dir, checkpoint)
         self._towers_were_asked_for = "num_gpus" in settings
         if not self._towers_were_asked_for and (found := count_gpus(config.num_gpus)):
@@ -62,7 +59,9 @@ class TrainedModel:
                 self.stored, self._as_read.spec.class_names if self._data_was_given else None
             )
         devices = choose_devices(self.config, warn=self._towers_were_asked_for)
-        self.model = create_model(self.config, self.data.shape, len(self.data.class_names), kept=job_dir / MODEL_FILE)
+        self.model = create_model(
+            self.config, self.data.shape, SingleLabel(self.data.class_names, self.config), job_dir / MODEL_FILE
+        )
         if self.is_original:
             self.stored = foreign.translate(self.model, self.stored, self.checkpoint).values
             logger.info(f"Reading {self.checkpoint} as the TensorFlow 1 example's ResNet-{config.num_layers}.")
@@ -73,7 +72,8 @@ class TrainedModel:
                     f"{job_dir} has no weights that fit {name} of {config.model}; restore that model's code."
                 )
         self.devices = fitted_to(self.model, devices)
-        self.classifier = Classifier(self.model, len(self.data.class_names), self.devices)
+        self.weights = inference_weights(self.model, self.stored)
+        self.predictor = Predictor(self.model, self.devices, self.config.eval_batch_size)
 
     @functools.cached_property
     def _as_read(self) -> DataSet:
@@ -103,7 +103,7 @@ class TrainedModel:
 
     @functools.cached_property
     def _drawn(self) -> DataSet:
-        return self._dataset.drawn(read_history(self.folder).draw)
+        return self._dataset.drawn(self.job_dir.history().draw)
 
     def subset(self, name: str) -> Examples:
         return self._drawn.subsets[name]
@@ -116,9 +116,9 @@ class TrainedModel:
         if subset == Subset.TRAIN:
             return Unseen(self.subset(subset), 0, "", "")
         dataset = self._dataset
-        jobs = [each.folder for each in (self, beside) if each and not each.is_original]
+        jobs = [each.job_dir for each in (self, beside) if each and not each.is_original]
         seen = functools.reduce(operator.or_, (lineage.seen_by(job, dataset) for job in jobs), Seen())
-        is_other_data = self._data_was_given and (self.is_original or not lineage.as_divided_by(self.folder, dataset))
+        is_other_data = self._data_was_given and (self.is_original or not lineage.as_divided_by(self.job_dir, dataset))
         if subset == Subset.VALIDATION or not is_other_data:
             return unseen_subsets(self._drawn, seen)[subset]
         given = dataset.given
@@ -134,24 +134,18 @@ class TrainedModel:
 
     def predictions(self, examples: Examples) -> Iterator[dict[str, np.ndarray]]:
         """A batch at a time: classes, probabilities and logits."""
-        estimator = inference_estimator(self.classifier, self.checkpoint.parent, self.stored)
-        with plain_input_errors():
-            yield from estimator.predict(
-                lambda: evaluation_input(examples, self.config.eval_batch_size, self.data.shape),
-                checkpoint_path=self.checkpoint.name,
-                yield_single_examples=False,
-            )
+        self.model.task.evaluator()  # which a model without labels refuses
+        return self.predictor.predictions(self.weights, examples)
 
     def weights_with_masks(self) -> Values:
-        weights = inference_weights(self.model, self.stored)
-        return weights | {mask: self.stored[mask] for mask in map(mask_name, weights) if mask in self.stored}
+        return self.weights | {mask: self.stored[mask] for mask in map(mask_name, self.weights) if mask in self.stored}
 
     def exported_weights(self) -> Values:
         return exported_weights(self.model, self.stored)
 
     def _sample(self) -> np.ndarray:
         """A job of an earlier release kept none, and its data may be gone."""
-        sample, data_dir = read_sample(self.folder, self.data.shape), Path(self.config.data_dir)
+        sample, data_dir = read_sample(self.job_dir, self.data.shape), Path(self.config.data_dir)
         if sample is None and next(files_under(data_dir), None):
             with contextlib.suppress(UserError):
                 return sample_of(self.subset(Subset.VALIDATION))
@@ -162,8 +156,8 @@ class TrainedModel:
 
     def export(self, kind: ExportFormat, quantize: bool, target: Path | None = None) -> Path:
         if self.is_original and not target:
-            raise UserError(f"{self.folder} is a TensorFlow 1 job, which is never written to; give --output.")
-        if kind is not ExportFormat.SAVED_MODEL and self.model.is_gan:
+            raise UserError(f"{self.job_dir} is a TensorFlow 1 job, which is never written to; give --output.")
+        if kind is not ExportFormat.SAVED_MODEL and self.model.task.samples:
             raise UserError(f"Only classifiers export with --format={kind}; drop it.")
         if kind is ExportFormat.KERAS:
             if not hasattr(self.model, "save"):
@@ -172,7 +166,7 @@ class TrainedModel:
                 raise UserError("--format=keras gives back the model alone; add --test-time-augmentation=none.")
         is_folder = kind is ExportFormat.SAVED_MODEL
         name = str(self.step) if is_folder else f"model-{self.step}{'-int8' if quantize else ''}.{kind}"
-        target, exporter = target or self.folder / "export" / kind / name, Exporter(self.model, self.data)
+        target, exporter = target or self.job_dir / "export" / kind / name, Exporter(self.model, self.data)
         if quantize:
             return exporter.int8(self.stored, target, self.subset(Subset.TRAIN), self.subset(Subset.VALIDATION))
         return exporter.export(kind, self.stored, target, self._sample())

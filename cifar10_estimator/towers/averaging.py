@@ -16,6 +16,16 @@ def split_sizes(total: Any, parts: int) -> list[Any]:
     return [(total + parts - 1 - part) // parts for part in range(parts)]
 
 
+def tower_rows(examples: int, rounds: int, towers: int) -> list[list[slice]]:
+    """For each tower, its rows of the batch in each round. It is left out of a round that has no example for it."""
+    rows: list[list[slice]] = [[] for _ in range(towers)]
+    end = 0
+    for total in split_sizes(examples, rounds):
+        for own, size in zip(rows, split_sizes(total, min(total, towers))):
+            own.append(slice(end, end := end + size))
+    return [own for own in rows if own]
+
+
 def run_towers(tower: Callable[..., _T], devices: Sequence[str], *batch: Tensor) -> tuple[list[_T], list[Any]]:
     """Calls `tower` on each device with its own slice of each tensor. Returns the results and slice sizes.
 

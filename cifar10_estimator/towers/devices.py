@@ -17,7 +17,7 @@ from cifar10_estimator.kernels.loading import library
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.contract import Model
 from cifar10_estimator.towers import xla
-from cifar10_estimator.towers.packing import BUCKET_FLOATS
+from cifar10_estimator.towers.vectors import LARGE
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Devices:
         """On a GPU, XLA saves hundreds of small kernels. Elsewhere it pays by passing over large weights only once."""
         if self.settings.xla is False or self.execution is Execution.EAGER:
             return False
-        return (self.xla and self.is_replicated) or largest_weight >= BUCKET_FLOATS
+        return (self.xla and self.is_replicated) or largest_weight >= LARGE
 
     def local(self) -> "Devices":
         """The same devices, as a session outside the cluster names them."""
@@ -58,8 +58,7 @@ class Devices:
         """Each variable's device, for each copy of the model."""
         if self.is_replicated:
             return [dict.fromkeys(sizes, device) for device in self.towers]
-        strategy = self.variable_strategy
-        spread = strategy is VariableStrategy.GPU or (strategy is VariableStrategy.COLLECTIVE and self.on_gpus)
+        spread = self.variable_strategy is VariableStrategy.GPU
         return [balance(sizes, self.servers or (self.towers if spread else (self.host,)))]
 
 
@@ -137,9 +136,7 @@ def choose_devices(
         _claim_gpu_memory(settings.gpu_memory_growth, settings.gpu_memory_fraction)
     towers = tuple(f"{task}/device:{'GPU' if on_gpus else 'CPU'}:{i}" for i in range(max(1, settings.num_gpus)))
     strategy = settings.variable_strategy
-    if task and not servers:
-        strategy = VariableStrategy.COLLECTIVE
-    elif strategy in (AUTO, VariableStrategy.COLLECTIVE):
+    if strategy in (AUTO, VariableStrategy.COLLECTIVE) or (task and not servers):
         strategy = VariableStrategy.REPLICATED if on_gpus else VariableStrategy.CPU
     execution = Execution(settings.eager)
     compiles = (on_gpus if settings.xla is None else settings.xla) and execution is not Execution.EAGER

@@ -14,6 +14,8 @@ _Fixed = TypeVar("_Fixed")
 
 def _beside(op: Callable[[Tensor], Tensor], tensors: Any) -> Any:
     def place(tensor: Tensor) -> Tensor:
+        if tensor is None:
+            return None
         with tf.device(tensor.device):
             result = op(tensor)
         result.set_shape(tensor.shape)  # TensorFlow allows for a shape that changes from turn to turn

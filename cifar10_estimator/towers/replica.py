@@ -1,39 +1,69 @@
-"""Runs a pure function of the state on one copy of the variables, where they live."""
+"""One copy of the state, as a step reads and writes it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 from cifar10_estimator.compat import Tensor, tf, v1
+from cifar10_estimator.towers.vectors import Vector, on_device_of
 
-_T = TypeVar("_T")
-# From the state to the entries of it that are new, and anything else.
-StateFunction = Callable[[Mapping[str, Tensor]], tuple[Mapping[str, Tensor], _T]]
+Layout = Mapping[str, Vector]  # all of the state, by each vector's name
+Handles = Mapping[str, Tensor]  # of one replica's variables, by the same names
 
 
-class _Reads(Mapping[str, Tensor]):
-    """Reads each variable once, when it is first asked for."""
+class Replica(Mapping[str, Tensor]):
+    """Each variable is read once, when it is first asked for.
 
-    def __init__(self, variables: Mapping[str, Any], after: Sequence[Any]) -> None:
-        self._variables, self._after = variables, list(after)
-        self.made: dict[str, Tensor] = {}
+    Handles, unlike variables, can be a traced function's arguments, so one trace serves every replica.
+    """
+
+    def __init__(self, layout: Layout, handles: Handles, merged: bool) -> None:
+        """If `merged`, a merged vector's name gives all of it, and its other members are absent."""
+        self._layout, self._handles = layout, handles
+        self._whole = {first for first, vector in layout.items() if merged and vector.is_merged}
+        self._vector_of = {
+            name: first for first in layout for name in ([first] if first in self._whole else layout[first].shapes)
+        }
+        self._entries: dict[str, Tensor] = {}
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self.made:
-            variable = self._variables[name]
-            # The variable's own methods would leave the result with no device for later ops to follow.
-            with tf.device(variable.device), tf.control_dependencies(self._after):
-                self.made[name] = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
-        return self.made[name]
+        if name not in self._entries:
+            first = self._vector_of[name]
+            vector, handle = self._layout[first], self._handles[first]
+            with on_device_of(handle):
+                value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=vector.dtype)
+            value.set_shape(vector.shape)
+            self._entries |= {first: value} if first in self._whole else vector.split(value)
+        return self._entries[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._variables
+        return name in self._vector_of
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._variables)
+        return iter(self._vector_of)
 
     def __len__(self) -> int:
-        return len(self._variables)
+        return len(self._vector_of)
+
+    def write(self, changes: dict[str, Tensor], contended: bool = False) -> list[Any]:
+        """Returns the ops that write, which follow every read. If `contended`, other workers write meanwhile."""
+        values = {}
+        for first in dict.fromkeys(self._vector_of[name] for name in changes):
+            is_whole, latest = first in self._whole, ChainMap(changes, cast(dict[str, Tensor], self))
+            values[first] = changes[first] if is_whole else self._layout[first].join(latest)
+        writes = []
+        for first, value in values.items():
+            handle = self._handles[first]
+            with (
+                on_device_of(handle),
+                tf.control_dependencies([self._entries[first]] if first in self._entries else []),
+            ):
+                if contended and self._layout[first].shape:  # so that another worker's update in between is kept
+                    writes.append(tf.raw_ops.AssignAddVariableOp(resource=handle, value=value - self[first]))
+                else:
+                    writes.append(tf.raw_ops.AssignVariableOp(resource=handle, value=value))
+        return writes
 
 
 def _beside_largest_input(op: Any) -> str:
@@ -41,51 +71,12 @@ def _beside_largest_input(op: Any) -> str:
     return op.device or (max(placed, key=lambda x: x.shape.num_elements() or 0).device if placed else "")
 
 
-class Replica:
-    def __init__(self, variables: dict[str, Any]) -> None:
-        self.variables = variables
-        self._devices = {variable.device for variable in variables.values()}
+def is_spread(handles: Handles) -> bool:
+    return len({handle.device for handle in handles.values()}) > 1
 
-    def _placed(self) -> contextlib.AbstractContextManager[Any]:
-        if len(self._devices) == 1:
-            return tf.device(next(iter(self._devices)))
-        # Spread over GPUs or parameter servers, each op goes to its data, and only numbers cross between them.
-        return contextlib.nullcontext() if tf.executing_eagerly() else v1.device(_beside_largest_input)
 
-    def _run(self, function: StateFunction[_T], after: Sequence[Any], contended: bool) -> tuple[_T, list[Any]]:
-        state = _Reads(self.variables, after)
-        changes, outputs = function(state)
-        writes = []
-        with tf.control_dependencies([tf.group(list(state.made.values()))] if changes else []):
-            for name, value in changes.items():
-                variable = self.variables[name]
-                with tf.device(variable.device):
-                    if contended and variable.shape.rank:  # so that another worker's update in between is kept
-                        writes.append(variable.assign_add(value - state[name], read_value=False))
-                    else:
-                        writes.append(variable.assign(value, read_value=False))
-        return outputs, writes
-
-    def run(
-        self, function: StateFunction[_T], after: Sequence[Any] = (), xla: bool = False, contended: bool = False
-    ) -> tuple[_T, list[Any]]:
-        """Reads the state once `after` has run, and writes the changes. Returns the outputs, and the ops that write.
-
-        `xla` makes it all one compiled call, if the variables are on one device. `contended` says that other
-        workers write to the same variables meanwhile.
-        """
-        with self._placed():
-            if not (xla and len(self._devices) == 1):
-                return self._run(function, after, contended)
-
-            @tf.function(autograph=False, jit_compile=True)
-            def compiled() -> tuple[_T, Tensor]:
-                return self._run(function, (), contended)[0], tf.constant(0.0)  # an output to wait for
-
-            with tf.control_dependencies(list(after)):
-                outputs, done = compiled()
-            return outputs, [done]
-
-    def read(self, function: Callable[[Mapping[str, Tensor]], _T], xla: bool = False) -> _T:
-        """Runs a function that changes nothing."""
-        return self.run(lambda state: ({}, function(state)), xla=xla)[0]
+def beside(handles: Handles) -> contextlib.AbstractContextManager[Any]:
+    """Places ops where a replica lives. If it is spread, each goes to its data, and only numbers cross between."""
+    if not is_spread(handles):
+        return on_device_of(next(iter(handles.values())))
+    return contextlib.nullcontext() if tf.executing_eagerly() else v1.device(_beside_largest_input)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.models.contract import Objective, Role, WeightSpec
-from cifar10_estimator.towers.packing import Bucket
+from cifar10_estimator.towers.vectors import Vector, concatenated, in_shapes
 
 
 class Sums:
@@ -13,28 +13,29 @@ class Sums:
     def __init__(self, objective: Objective, weights: Mapping[str, WeightSpec]) -> None:
         own = {name: spec for name, spec in weights.items() if name.startswith(objective.prefix)}
         self._metrics = objective.metrics
-        self._means = Bucket({name: spec.shape for name, spec in own.items() if spec.role is Role.MEAN})
-        self._variances = Bucket({name: spec.shape for name, spec in own.items() if spec.role is Role.VARIANCE})
-        self.size = len(self._metrics) + sum(self._means.sizes) + sum(self._variances.sizes)
+        self._means = Vector({name: spec.shape for name, spec in own.items() if spec.role is Role.MEAN})
+        self._variances = Vector({name: spec.shape for name, spec in own.items() if spec.role is Role.VARIANCE})
+        self.size = len(self._metrics) + self._means.size + self._variances.size
         self._mean_of = {name: own[name].mean for name in self._variances.shapes}
 
     def _squared_means(self, statistics: Mapping[str, Tensor]) -> Tensor:
-        return tf.square(self._variances.pack(lambda name: statistics[self._mean_of[name]]))
+        return tf.square(self._variances.join({name: statistics[mean] for name, mean in self._mean_of.items()}))
 
     def pack(self, metrics: Sequence[Tensor], statistics: Mapping[str, Tensor]) -> Tensor:
         """`metrics` are by example."""
         parts = [tf.reduce_mean(tf.stack(metrics), 1)]
         if self._means.shapes:
-            parts.append(self._means.pack(statistics.__getitem__))
+            parts.append(self._means.join(statistics))
         if self._variances.shapes:
-            parts.append(self._variances.pack(statistics.__getitem__) + self._squared_means(statistics))
-        return tf.concat(parts, 0)
+            parts.append(self._variances.join(statistics) + self._squared_means(statistics))
+        return concatenated(parts)
 
     def unpack(self, sums: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """From the average over a batch: its metrics, and its statistics by the weights' names."""
-        sizes = [len(self._metrics), sum(self._means.sizes), sum(self._variances.sizes)]
-        metrics, means, second_moments = tf.split(sums, sizes)
-        statistics = self._means.unpack(means)
+        metrics, means, second_moments = in_shapes(
+            sums, [(len(self._metrics),), self._means.shape, self._variances.shape]
+        )
+        statistics = self._means.split(means)
         if self._variances.shapes:
-            statistics |= self._variances.unpack(tf.nn.relu(second_moments - self._squared_means(statistics)))
+            statistics |= self._variances.split(tf.nn.relu(second_moments - self._squared_means(statistics)))
         return dict(zip(self._metrics, tf.unstack(metrics))), statistics

@@ -1,122 +1,101 @@
-"""A replica's state as a few flat vectors. Names matter only to the model, and when saving and loading."""
+"""Weights, gradients and slots travel as a few long vectors, not as hundreds of small tensors."""
 
+import contextlib
+import itertools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.models.contract import Values
-from cifar10_estimator.towers.packing import Bucket
-from cifar10_estimator.towers.variables import Layout, Variables
+
+LARGE = 2**19  # numbers, or 2 MiB: enough to hide a transfer's latency
 
 
-def group_by(names: Iterable[str], kind_of: Callable[[str], Hashable]) -> list[list[str]]:
-    groups = defaultdict(list)
-    for name in names:
-        groups[kind_of(name)].append(name)
-    return list(groups.values())
+@dataclass(frozen=True)
+class Vector:
+    """Named arrays end to end. It goes by its first member's name, and a lone member keeps its shape."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    dtype: Any = np.float32
+    is_merged: bool = True  # an update then sees it as one large entry, and not by its members
+
+    @property
+    def first(self) -> str:
+        return next(iter(self.shapes))
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes.values()]
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shapes[self.first] if len(self.shapes) == 1 else (self.size,)
+
+    @property
+    def spans(self) -> dict[str, slice]:
+        ends = itertools.accumulate(self.sizes)
+        return {name: slice(end - size, end) for name, size, end in zip(self.shapes, self.sizes, ends)}
+
+    def join(self, values: Mapping[str, Tensor]) -> Tensor:
+        return values[self.first] if len(self.shapes) == 1 else concatenated(values[name] for name in self.shapes)
+
+    def split(self, vector: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.shapes, in_shapes(vector, list(self.shapes.values()))))
+
+    def join_arrays(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([values[name] for name in self.shapes], axis=None).reshape(self.shape)
+
+    def split_arrays(self, vector: np.ndarray) -> Values:
+        return {name: np.ravel(vector)[span].reshape(self.shapes[name]) for name, span in self.spans.items()}
 
 
-class Vectors:
-    """Each of `groups` becomes one vector, which goes by its first member's name. A lone member keeps its shape.
-
-    An update sees such a vector as one large entry. The entries of no group share a vector too, but stay apart.
-    """
-
-    def __init__(self, layout: Layout, groups: Sequence[Sequence[str]]) -> None:
-        grouped = {name for names in groups for name in names}
-        others = group_by((name for name in layout if name not in grouped), lambda name: np.dtype(layout[name][1]))
-        self.buckets = {names[0]: Bucket({name: layout[name][0] for name in names}) for names in (*groups, *others)}
-        self.vector_of = {name: first for first, bucket in self.buckets.items() for name in bucket.shapes}
-        self.merged = {names[0] for names in groups}
-        self.layout: Layout = {
-            first: (layout[first][0] if len(bucket.shapes) == 1 else (sum(bucket.sizes),), layout[first][1])
-            for first, bucket in self.buckets.items()
-        }
-
-    def join(self, first: str, value_of: Callable[[str], Tensor]) -> Tensor:
-        bucket = self.buckets[first]
-        return value_of(first) if len(bucket.shapes) == 1 else bucket.pack(value_of)
-
-    def split(self, first: str, vector: Tensor) -> dict[str, Tensor]:
-        bucket = self.buckets[first]
-        return {first: vector} if len(bucket.shapes) == 1 else bucket.unpack(vector)
-
-    def split_arrays(self, vectors: Values) -> Values:
-        values: Values = {}
-        for first, vector in vectors.items():
-            bucket = self.buckets[first]
-            pieces = np.split(np.ravel(vector), np.cumsum(bucket.sizes)[:-1])
-            values |= {name: piece.reshape(shape) for (name, shape), piece in zip(bucket.shapes.items(), pieces)}
-        return values
+def concatenated(tensors: Iterable[Tensor]) -> Tensor:
+    return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
 
 
-class VectorState(Mapping[str, Tensor]):
-    """One replica's state, read through its variables' handles when it is first asked for.
-
-    Handles, unlike variables, can be a traced function's arguments, so one trace serves every replica.
-    """
-
-    def __init__(self, vectors: Vectors, handles: Mapping[str, Tensor], merged: bool) -> None:
-        """If `merged`, a group's first name gives its whole vector, and its other names are absent."""
-        self._vectors, self._handles, self._whole = vectors, handles, vectors.merged if merged else set()
-        self._names = {n: first for n, first in vectors.vector_of.items() if n == first or first not in self._whole}
-        self._entries: dict[str, Tensor] = {}
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._entries:
-            first = self._names[name]
-            shape, dtype = self._vectors.layout[first]
-            vector = tf.raw_ops.ReadVariableOp(resource=self._handles[first], dtype=dtype)
-            vector.set_shape(shape)
-            self._entries |= {first: vector} if first in self._whole else self._vectors.split(first, vector)
-        return self._entries[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def write(self, changes: Mapping[str, Tensor]) -> list[Any]:
-        """Returns the ops that write. They follow every read that was made."""
-
-        def value_of(name: str) -> Tensor:
-            return changes[name] if name in changes else self[name]
-
-        values = {
-            first: changes[first] if first in self._whole else self._vectors.join(first, value_of)
-            for first in dict.fromkeys(self._names[name] for name in changes)
-        }
-        with tf.control_dependencies([self._entries[first] for first in values if first in self._entries]):
-            return [tf.raw_ops.AssignVariableOp(resource=self._handles[n], value=value) for n, value in values.items()]
+def in_shapes(vector: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+    """Undoes `concatenated`."""
+    pieces = tf.split(vector, list(map(math.prod, shapes))) if len(shapes) > 1 else [vector]
+    return [piece if piece.shape == shape else tf.reshape(piece, shape) for piece, shape in zip(pieces, shapes)]
 
 
-class VectorVariables(Variables):
-    """A copy of the vectors on each device, read and written by name."""
+def group_by_kind(
+    shapes: Mapping[str, tuple[int, ...]], kind_of: Callable[[str], Hashable], most: float = LARGE
+) -> list[Vector]:
+    """Arrays of one kind share a vector, up to `most` numbers. A larger one is alone, so it is never copied."""
+    groups: list[dict[str, tuple[int, ...]]] = []
+    filling: dict[Hashable, dict[str, tuple[int, ...]]] = {}
+    for name, shape in shapes.items():
+        kind, size = kind_of(name), math.prod(shape)
+        if size >= most:
+            groups.append({name: shape})
+        elif kind in filling and Vector(filling[kind]).size + size <= most:
+            filling[kind][name] = shape
+        else:
+            filling[kind] = {name: shape}
+            groups.append(filling[kind])
+    return [Vector(group) for group in groups]
 
-    def __init__(self, vectors: Vectors, devices: Sequence[str]) -> None:
-        super().__init__(vectors.layout, [dict.fromkeys(vectors.layout, device) for device in devices])
-        self.vectors = vectors
 
-    def _by_name(self, stored: Values) -> Values:
-        vectors = {first: stored.pop(first) for first in self.vectors.layout if first in stored}
-        return self.vectors.split_arrays(vectors) | stored
+def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return tf.device(tensor.device) if tensor.device else contextlib.nullcontext()
 
-    def read(self, session: Any = None, replica: int = 0) -> Values:
-        return self._by_name(super().read(session, replica))
 
-    def write(self, values: Mapping[str, np.ndarray], session: Any = None) -> None:
-        """A vector is written if `values` has its members."""
-        vectors = self.vectors
-        joined = {
-            first: np.concatenate([np.ravel(values[name]) for name in vectors.buckets[first].shapes]).reshape(shape)
-            for first, (shape, _) in vectors.layout.items()
-            if first in values
-        }
-        super().write({**values, **joined}, session)
+def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
+    by_device = defaultdict(list)
+    for tensor in tensors:
+        by_device[tensor.device].append(tensor)
+    halves = []
+    for own in by_device.values():
+        with on_device_of(own[0]):  # only one number leaves each device
+            halves.append(tf.add_n([tf.nn.l2_loss(tensor) for tensor in own]))
+    return 2 * tf.add_n(halves) if halves else tf.constant(0.0)

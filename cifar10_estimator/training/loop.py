@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cifar10_estimator.errors import Interrupted, UserError, explained
-from cifar10_estimator.jobs import checkpoints, directory
-from cifar10_estimator.jobs.storage import check_claim
+from cifar10_estimator.jobs import checkpoints
+from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.training.contract import Callback, Run, StepReport
 from cifar10_estimator.training.signals import stop, stopping_if_output_closes
@@ -19,8 +19,8 @@ from cifar10_estimator.training.signals import stop, stopping_if_output_closes
 Metrics = dict[str, Any]
 
 
-class Storage(NamedTuple):
-    job_dir: Path
+class Saving(NamedTuple):
+    job_dir: JobDirectory
     folder: Path  # for this worker's own files; the chief's checkpoints go there
     keep: int
     is_chief: bool
@@ -32,19 +32,14 @@ class Loop(Run):
     def __init__(
         self,
         callbacks: Sequence[Callback],
-        storage: Storage,
+        saving: Saving,
         steps: range,
         read: Callable[[], Values],
         validate: Callable[[int], Metrics | None],
     ) -> None:
         """`validate` is called with the step of a fresh checkpoint. It gives None if that is another task's job."""
-        self._callbacks, self._storage, self._steps, self._read, self._validate = (
-            callbacks,
-            storage,
-            steps,
-            read,
-            validate,
-        )
+        self._callbacks, self._saving, self._steps = callbacks, saving, steps
+        self._read, self._validate = read, validate
         self._step = self._next_step = self._saved_step = self._evaluated_step = steps.start
         self._wants_details = self.is_stopped = False
         self._started = contextlib.ExitStack()
@@ -68,7 +63,7 @@ class Loop(Run):
 
     @property
     def folder(self) -> Path:
-        return self._storage.folder
+        return self._saving.folder
 
     def read_state(self) -> Values:
         return self._read()
@@ -80,17 +75,17 @@ class Loop(Run):
         self.is_stopped = True
 
     def _diverged(self, what: str, step: int) -> UserError:
-        kept = checkpoints.what_is_kept(self._storage.job_dir)
+        kept = checkpoints.what_is_kept(self._saving.job_dir.path)
         return UserError(f"{what} NaN or infinite at step {step}; {kept}. Lower --learning-rate.")
 
     def save(self) -> None:
         """Also ends the run, if a signal has asked for that."""
-        if self._storage.is_chief and self._step != self._saved_step:
+        if self._saving.is_chief and self._step != self._saved_step:
             values = self._read()
             if not all(np.isfinite(value).all() for value in values.values()):
                 raise self._diverged("The weights became", self._step)
             self.flush()
-            checkpoints.write(self.folder, values, self._storage.keep)
+            checkpoints.write(self.folder, values, self._saving.keep)
             self._saved_step, self._clock = self._step, time.perf_counter()
         stop.has_unsaved_steps = False
         if stop.requested:
@@ -98,7 +93,7 @@ class Loop(Run):
 
     def evaluate(self) -> None:
         self.save()
-        if self._storage.is_chief and self._step != self._evaluated_step:
+        if self._saving.is_chief and self._step != self._evaluated_step:
             self._evaluated_step = self._step
             if metrics := self._validate(self._step):
                 for callback in self._callbacks:
@@ -121,7 +116,7 @@ class Loop(Run):
         """Settles `next_step`, at most `most` steps on. Returns whether that step should bring its details."""
         due = [step for callback in self._callbacks if most > 1 and (step := callback.next_due(self)) is not None]
         self._next_step = max(self._step + 1, min(self._step + most, self.total_steps, *due))
-        stop.has_unsaved_steps, self._wants_details = self._storage.is_chief, False
+        stop.has_unsaved_steps, self._wants_details = self._saving.is_chief, False
         for callback in self._callbacks:
             with stopping_if_output_closes():
                 callback.before_steps(self)
@@ -133,7 +128,7 @@ class Loop(Run):
         now = time.perf_counter()
         report = StepReport(step - self._step, now - self._clock, history, details)
         self._step, self._clock, stop.call_secs = step, now, report.seconds
-        check_claim(self._storage.job_dir)
+        self._saving.job_dir.check_claim()
         for number, scalars in enumerate(history, step - len(history) + 1):
             if not math.isfinite(scalars["loss"]):
                 raise self._diverged("The loss became", number)
@@ -149,7 +144,7 @@ class Loop(Run):
         try:
             yield
         except (UserError, OSError) as fault:
-            if not self._storage.is_chief or self._step == self.first_step:
+            if not self._saving.is_chief or self._step == self.first_step:
                 raise
             self.save()
             cause = explained(fault) if isinstance(fault, OSError) else fault
@@ -161,11 +156,11 @@ class Loop(Run):
 
     def finish(self, read_step: Callable[[], int] | None = None) -> None:
         """Saves and validates the last step. Give `read_step` where other workers may have moved it on."""
-        if read_step and self._storage.is_chief:
+        if read_step and self._saving.is_chief:
             self._step = read_step()
         self.evaluate()
-        if self.is_stopped and self._storage.is_chief:
-            directory.record_stop(self._storage.job_dir, self._step)
+        if self.is_stopped and self._saving.is_chief:
+            self._saving.job_dir.record_stop(self._step)
 
     def close(self) -> None:
         """It may be called more than once."""

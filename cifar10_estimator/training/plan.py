@@ -5,38 +5,39 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from cifar10_estimator.compat import Tensor
 from cifar10_estimator.config import references
 from cifar10_estimator.config.choices import Execution, Subset
-from cifar10_estimator.config.fields import Trait, flag_name
-from cifar10_estimator.config.schema import FIELDS, Config, settings_with
-from cifar10_estimator.data.batches import Batches, InputShard
+from cifar10_estimator.config.fields import flag_name
+from cifar10_estimator.config.schema import Config
+from cifar10_estimator.data.batching.batches import Batches, InputShard
 from cifar10_estimator.data.dataset import DataSet, open_dataset
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.data.unseen import Seen, Unseen, unseen_subsets
+from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import lineage, original, storage
-from cifar10_estimator.jobs.directory import CONFIG_FILE, MODEL_FILE, read_history
+from cifar10_estimator.jobs import lineage, original
+from cifar10_estimator.jobs.directory import MODEL_FILE, JobDirectory
 from cifar10_estimator.jobs.extensions import create_extensions
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.jobs.resuming import Job
 from cifar10_estimator.jobs.warm_start import loaded_statistics
-from cifar10_estimator.models.classification import Loss
-from cifar10_estimator.models.contract import Model, Values, head_of, trainable_shapes
+from cifar10_estimator.models.contract import Model, Values, trainable_shapes
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.optim.contract import RunOutline, Step
 from cifar10_estimator.optim.schedules import LearningRate
 from cifar10_estimator.optim.update import NoiseSource, StatisticsDecay, Update, blank, make_update
+from cifar10_estimator.tasks.single_label import SingleLabel
+from cifar10_estimator.towers.averaging import tower_rows
 from cifar10_estimator.towers.devices import Devices, choose_devices, fitted_to, prepare_eager
-from cifar10_estimator.towers.inference import Classifier
+from cifar10_estimator.towers.inference import Predictor
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.strategy import Strategy
 
 _MOST_PIXELS_FOR_INITIALISERS = 2**28
+_USUAL_STEPS_PER_CALL = 100
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,7 @@ class Plan:
     devices: Devices
     strategy: Strategy
     history: History
-
-    @property
-    def job_dir(self) -> Path:
-        return storage.folder_of(self.config.job_dir)
+    job_dir: JobDirectory
 
     @property
     def seed(self) -> int:
@@ -94,23 +92,41 @@ class Plan:
         """By the last step."""
         return (self.total_steps + self._extra_steps) / self.steps_per_epoch
 
-    @property
-    def needs_single_steps(self) -> str:
-        """What keeps the run from training/replicated/, which takes many steps a call; empty if nothing does."""
-        config, devices = self.config, self.devices
-        obstacles = {
-            "a cluster": bool(self.strategy.name),
-            "--eager": devices.execution is not Execution.GRAPH,
-            f"--variable-strategy={devices.variable_strategy}": not devices.is_replicated,
-            "--sync-batch-norm": config.sync_batch_norm and len(devices.towers) > 1,
-            "a tower without examples": self.shard.size // config.accumulate_steps < len(devices.towers),
-        }
-        return next((obstacle for obstacle, applies in obstacles.items() if applies), "")
+    @cached_property
+    def _shares_batch_norm(self) -> bool:
+        return self.config.sync_batch_norm and any(spec.is_statistic for spec in self.model.weights.values())
 
     @cached_property
-    def classifier(self) -> Classifier:
+    def tower_rows(self) -> list[list[slice]]:
+        """For each tower that has examples, its rows of the batch in each round of gradient accumulation."""
+        # Shared batch norm needs a graph. One tower with the whole batch computes the same.
+        is_joined = self._shares_batch_norm and self.devices.execution is not Execution.GRAPH
+        return tower_rows(self.shard.size, self.config.accumulate_steps, 1 if is_joined else len(self.devices.towers))
+
+    @property
+    def synchronises_batch_norm(self) -> bool:
+        return self._shares_batch_norm and len(self.tower_rows) > 1
+
+    @property
+    def towers_gather(self) -> bool:
+        """Whether towers can pick their batch out of many. Outside XLA, a GPU would send all of them to the host."""
+        return not self.devices.on_gpus or (self.devices.xla and not self.synchronises_batch_norm)
+
+    @property
+    def steps_per_call(self) -> int:
+        """The most that a session takes at once. In a cluster, each waits for other workers anyway."""
+        if self.strategy.name or self.devices.execution is not Execution.GRAPH or not self.towers_gather:
+            return 1
+        return self.config.steps_per_call or (_USUAL_STEPS_PER_CALL if self.devices.is_replicated else 1)
+
+    @cached_property
+    def compiles_update(self) -> bool:
+        return self.devices.compiles_update(max(map(math.prod, trainable_shapes(self.model).values())))
+
+    @cached_property
+    def predictor(self) -> Predictor:
         """For every evaluation of the run."""
-        return Classifier(self.model, len(self.dataset.spec.class_names), self.devices.local())
+        return Predictor(self.model, self.devices.local(), self.config.eval_batch_size)
 
     @cached_property
     def seen(self) -> Seen:
@@ -118,7 +134,7 @@ class Plan:
         config, dataset = self.config, self.dataset
         if (own := dataset.subsets[config.train_subset].digests) is None:
             return Seen()
-        is_resumed = self.history.step and (self.job_dir / CONFIG_FILE).is_file()
+        is_resumed = self.history.step and self.job_dir.is_ours
         earlier = (
             lineage.seen_by(self.job_dir, dataset) if is_resumed else lineage.inherited(config.warm_start_from, dataset)
         )
@@ -130,8 +146,11 @@ class Plan:
         return unseen_subsets(self.dataset, self.seen)
 
     @cached_property
-    def validation(self) -> Examples:
+    def _validation(self) -> Examples:
         return self.dataset.in_memory(self.unseen[Subset.VALIDATION].examples)
+
+    def to_score(self, subset: str) -> Examples:
+        return self._validation if subset == Subset.VALIDATION else self.unseen[subset].examples
 
     @cached_property
     def batches(self) -> Batches:
@@ -164,7 +183,7 @@ class Plan:
 
     @cached_property
     def rate_factors(self) -> dict[str, float]:
-        head = dict.fromkeys(head_of(self.model), self.config.head_lr_factor)
+        head = dict.fromkeys(self.model.head, self.config.head_lr_factor)
         return {name: spec.rate * head.get(name, 1) for name, spec in self.model.weights.items()}
 
     def step(self, number: Tensor) -> Step:
@@ -178,7 +197,9 @@ class Plan:
         sizes, synchronous = self.strategy.batch_sizes, self.strategy.synchronous
         run = {"total_steps": self.total_steps, "batch_sizes": sizes, "synchronous": synchronous}
         history = replace(self.history, stretches=self.history.stretches_with(self.examples_per_step))
-        return Job(self.config, self.dataset, self.model, self.update.extensions, run, history, lambda: self.seen)
+        return Job(
+            self.job_dir, self.config, self.dataset, self.model, self.update.variant, run, history, lambda: self.seen
+        )
 
     def training_images(self) -> Iterator[np.ndarray]:
         """The training set in batches that each span it; of a very large one, a sample."""
@@ -207,9 +228,6 @@ def _check_fit(config: Config, model: Model) -> None:
         if not trainable_shapes(model, objective.prefix):
             fix = f"narrow --freeze={config.freeze}" if config.freeze else "make some of them trainable"
             raise UserError(f"--model={model.name} has no weights to train; {fix}.")
-    for setting in settings_with(Trait.NEEDS_LABELS) if model.is_gan else ():
-        if getattr(config, setting) != FIELDS[setting].default:
-            raise UserError(f"{flag_name(setting)} is for classifiers; drop it.")
 
 
 def make_plan(
@@ -218,33 +236,30 @@ def make_plan(
     strategy: Strategy | None = None,
     dataset: DataSet | None = None,
     history: History | None = None,
+    job_dir: JobDirectory | None = None,
 ) -> Plan:
     """Give `history` where the job directory may be another machine's."""
     references.refuse_while_importing(config.model)
-    config, job_dir = original.with_settings_of_source(config), storage.folder_of(config.job_dir)
-    history = history or (read_history(job_dir) if config.job_dir else History())
+    job_dir = job_dir or JobDirectory(config.job_dir)
+    config = original.with_settings_of_source(config, job_dir)
+    history = history or (job_dir.history() if config.job_dir else History())
     dataset, is_new = dataset or open_dataset(config, config.model, history.draw), history.loaded_statistics is None
     parent = lineage.parent_of(config.warm_start_from) if is_new else None
     if parent and (same := lineage.as_divided_by(parent, dataset)):  # so that its held-out images stay held out
         history = replace(history, draw=same.draw)
     dataset = dataset if dataset.draw is history.draw else dataset.drawn(history.draw)
-    if (
-        dataset.folder
-        and config.job_dir
-        and Path(config.job_dir).resolve().is_relative_to(Path(config.data_dir).resolve())
-    ):
+    if dataset.folder and config.job_dir and job_dir.path.resolve().is_relative_to(dataset.folder.resolve()):
         raise UserError(f"The job's pictures would become a class of {config.data_dir}; put --job-dir outside it.")
     devices = devices or choose_devices(config)  # before a Keras model's variables open them
     if devices.execution is not Execution.GRAPH:
         prepare_eager(devices)
     (shape, names), kept = (dataset.spec.shape, dataset.spec.class_names), job_dir / MODEL_FILE
-    loss = Loss.create(config, dataset.subsets[config.train_subset].labels, names)
-    model = create_model(config, shape, len(names), loss, kept if history.step else None)
+    task = SingleLabel(names, config, dataset.subsets[config.train_subset].labels)
+    model = create_model(config, shape, task, kept if history.step else None)
     _check_fit(config, model)
     if is_new:
         history = replace(history, loaded_statistics=loaded_statistics(model, config, names))
-    plan = Plan(
-        config, dataset, model, fitted_to(model, devices), strategy or Strategy([config.train_batch_size]), history
-    )
+    strategy = strategy or Strategy([config.train_batch_size])
+    plan = Plan(config, dataset, model, fitted_to(model, devices), strategy, history, job_dir)
     plan.update, plan.callbacks, is_new and plan.resumed_state  # noqa: B018 (they raise before the job is touched)
     return plan

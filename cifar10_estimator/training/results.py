@@ -13,18 +13,18 @@ from cifar10_estimator.config.choices import ExportFormat
 from cifar10_estimator.console import shown
 from cifar10_estimator.export import checked
 from cifar10_estimator.export.saved_model import is_our_export
-from cifar10_estimator.files import plain_path, read_json, replacing, write_json
+from cifar10_estimator.files import read_json, replacing, write_json
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.best import BEST, LATEST, beats_best, choose_checkpoint, read_best, record_best
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.jobs.sample import read_sample, sample_of
 from cifar10_estimator.models.contract import Values
+from cifar10_estimator.reporting import pictures
 from cifar10_estimator.reporting.metrics_file import MetricsFile
-from cifar10_estimator.reporting.samples import Sampler
 from cifar10_estimator.reporting.summaries import Summaries
+from cifar10_estimator.tasks.contract import Metric
+from cifar10_estimator.tasks.single_label_scores import confusion_pairs
 from cifar10_estimator.training.callbacks.progress import TOTALS_FILE
-from cifar10_estimator.training.estimator.building import evaluation_input_fn, inference_estimator
-from cifar10_estimator.training.estimator.model_fn import confusion_pairs
 from cifar10_estimator.training.loop import Metrics
 from cifar10_estimator.training.plan import Plan
 
@@ -40,7 +40,7 @@ class Results(Exporter):
 
     def __init__(self, plan: Plan, metrics_file: MetricsFile | None = None) -> None:
         self._plan, self._job_dir = plan, plan.job_dir
-        self._metrics_file = metrics_file or MetricsFile(plan.job_dir)
+        self._metrics_file = metrics_file or MetricsFile(plan.job_dir.path)
         self._validation: Metrics = {}
         self._exporter = checked.Exporter(plan.model, plan.dataset.spec)
 
@@ -51,34 +51,42 @@ class Results(Exporter):
         sample = sample_of(plan.dataset.subsets["validation"]) if sample is None else sample
         return self._exporter.export(ExportFormat.SAVED_MODEL, stored, target, sample)
 
+    @property
+    def _metric(self) -> Metric:
+        assert self._plan.model.task.best
+        return self._plan.model.task.best
+
     def _show(self, name: str, metrics: Metrics) -> None:
         step, caveat = int(metrics["global_step"]), self._plan.unseen["eval" if name == "test" else "validation"].caveat
-        doubt = " (too high, if they were trained on)" if caveat else ""
+        value, doubt = metrics[self._metric.name], " (too high, if they were trained on)" if caveat else ""
         logger.info(
-            f"step {step:,}  {name} accuracy {metrics['accuracy']:.2%}  loss {metrics['loss']:.4f}  "
+            f"step {step:,}  {name} {self._metric.shown(value)}  loss {metrics['loss']:.4f}  "
             f"on {metrics['examples']:,} examples{doubt}"
         )
-        self._metrics_file.add_evaluation(step, name, metrics["loss"], metrics["accuracy"])
+        self._metrics_file.add_evaluation(step, name, metrics["loss"], value)
         summaries = Summaries(self._job_dir / f"eval_{name}", shared=True)
         summaries.confusion(step, confusion_pairs(metrics), self._plan.dataset.spec.class_names)
         summaries.flush()
 
-    def _evaluate(self, subset: str, name: str, stored: Values) -> Metrics:
-        estimator = inference_estimator(self._plan.classifier, self._job_dir, stored)
-        checkpoint = checkpoints.prefix(plain_path(self._job_dir), int(stored["global_step"]))
-        return estimator.evaluate(evaluation_input_fn(self._plan, subset), checkpoint_path=str(checkpoint), name=name)
+    def _evaluate(self, subset: str, name: str, stored: Values, shows: bool = True) -> Metrics:
+        """It gives and writes what Estimator's evaluation would."""
+        plan, step = self._plan, int(stored["global_step"])
+        metrics = plan.predictor.evaluate(inference_weights(plan.model, stored), plan.to_score(subset)).metrics()
+        if shows:
+            checkpoint = checkpoints.prefix(self._job_dir.path, step)
+            Summaries(self._job_dir / f"eval_{name}", shared=True).evaluation(step, metrics, checkpoint)
+            self._show(name, metrics | {"global_step": step})
+        return metrics | {"global_step": step}
 
-    def _validated(self, metrics: Metrics, read: Callable[[], Values]) -> None:
-        self._validation = metrics
-        self._show("validation", metrics)
-        step, accuracy = int(metrics["global_step"]), float(metrics["accuracy"])
-        extensions = self._plan.update.extensions
-        if not beats_best(self._job_dir, step, accuracy, extensions):
+    def _keep_if_best(self, metrics: Metrics, read: Callable[[], Values]) -> None:
+        self._validation, step, value = metrics, int(metrics["global_step"]), float(metrics[self._metric.name])
+        entry = self._job_dir, step, value, self._metric, self._plan.update.variant
+        if not beats_best(*entry):
             return
         stored = read()
         checkpoints.write(self._job_dir / BEST, stored, keep=0)
         exported = self._export(BEST, stored)
-        record_best(self._job_dir, step, accuracy, extensions)
+        record_best(*entry)
         for older in set(exported.parent.iterdir()) - {exported}:
             if older.name.isdecimal() and is_our_export(older):
                 shutil.rmtree(older)
@@ -86,37 +94,38 @@ class Results(Exporter):
     def export(
         self, estimator: Any, export_path: str, checkpoint_path: str, eval_result: Metrics, is_the_final_export: bool
     ) -> None:
-        self._validated(eval_result, lambda: checkpoints.read(checkpoint_path))
+        self._show("validation", eval_result)
+        self._keep_if_best(eval_result, lambda: checkpoints.read(checkpoint_path))
 
-    def validate(self, step: int, stored: Values | None = None) -> Metrics | None:
-        """Give `stored` if that step's checkpoint has been read already."""
-        if self._plan.model.is_gan:
+    def validate(self, step: int, stored: Values | None = None, again: bool = False) -> Metrics | None:
+        """Give `stored` if that step's checkpoint has been read already. `again` shows nothing a second time."""
+        if not self._plan.model.task.best:
             return None
-        values = stored or checkpoints.read(checkpoints.prefix(self._job_dir, step))
-        self._validated(self._evaluate("validation", "validation", values), lambda: values)
+        values = stored or checkpoints.read(checkpoints.prefix(self._job_dir.path, step))
+        shows = not (again and self._metrics_file.has(step, "validation"))
+        self._keep_if_best(self._evaluate("validation", "validation", values, shows), lambda: values)
         return self._validation
 
     def watch(self, step: int) -> None:
         """Validates a checkpoint of a run that keeps its own best, and writes nothing but summaries."""
-        stored = checkpoints.read(checkpoints.prefix(self._job_dir, step))
-        self._show("evaluator", self._evaluate("validation", "evaluator", stored))
+        stored = checkpoints.read(checkpoints.prefix(self._job_dir.path, step))
+        self._evaluate("validation", "evaluator", stored)
 
-    def _scores(self, stored: Values, step: int) -> Metrics:
+    def _scores(self, stored: Values, step: int, metric: str) -> Metrics:
         if self._validation.get("global_step") != step:
             self.validate(step, stored)
         test, best = self._evaluate("eval", "test", stored), read_best(self._job_dir)
-        self._show("test", test)
         assert best
         return {
-            "accuracy": float(test["accuracy"]),
+            metric: float(test[metric]),
             "loss": float(test["loss"]),
             "eval_examples": int(test["examples"]),
             **self._plan.unseen["eval"].to_json(),
-            "validation_accuracy": float(self._validation["accuracy"]),
+            f"validation_{metric}": float(self._validation[metric]),
             **self._plan.unseen["validation"].to_json("validation_"),
             "best_step": best["global_step"],
-            "best_validation_accuracy": best["validation_accuracy"],
-            "best_export_dir": shown(self._job_dir.resolve() / "export" / BEST / str(best["global_step"])),
+            f"best_validation_{metric}": best[f"validation_{metric}"],
+            "best_export_dir": shown(self._job_dir.path.resolve() / "export" / BEST / str(best["global_step"])),
         }
 
     def finish(self) -> Metrics:
@@ -124,15 +133,14 @@ class Results(Exporter):
         model, totals = self._plan.model, self._job_dir / TOTALS_FILE
         _, stored = choose_checkpoint(self._job_dir, LATEST)
         result: Metrics = {"global_step": int(stored["global_step"])}
-        if model.is_gan:
+        if model.task.samples:
             with replacing(self._job_dir / "samples.png") as scratch:
-                Sampler(model).sheet(stored).save(scratch)
-        else:
-            result |= self._scores(stored, result["global_step"])
+                pictures.sheet(self._exporter.samples(stored)).save(scratch)
+        if model.task.best:
+            result |= self._scores(stored, result["global_step"], model.task.best.name)
         result |= read_json(totals, "delete it") if totals.exists() else {"examples_per_sec": None}
         result["export_dir"] = shown(self._export("final", stored).resolve())
-        for extension in self._plan.update.extensions:
-            result |= extension.results(inference_weights(model, stored))
+        result |= self._plan.update.variant.results(inference_weights(model, stored))
         if noise := result.get("gradient_noise_scale"):
             result["suggested_batch_size"] = 2 ** max(0, round(np.log2(noise)))
             logger.info(

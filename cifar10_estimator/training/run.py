@@ -5,8 +5,7 @@ import functools
 import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cifar10_estimator.compat import EvalSpec, TrainSpec, plain_file_errors, tf, train_and_evaluate
@@ -14,11 +13,13 @@ from cifar10_estimator.config.building import wrong_kind
 from cifar10_estimator.config.choices import Execution, Subset
 from cifar10_estimator.config.models import model_record
 from cifar10_estimator.config.schema import Config
+from cifar10_estimator.data.batching.input_fn import plain_input_errors
 from cifar10_estimator.data.dataset import describe
-from cifar10_estimator.data.input_fn import plain_input_errors
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import checkpoints, directory, resuming, storage
+from cifar10_estimator.jobs import checkpoints, resuming
+from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.models.contract import Model, Role, trainable_shapes
+from cifar10_estimator.tasks.generation import Generation
 from cifar10_estimator.training.callbacks.early_stopping import has_stalled, stops_early
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.eager import train_eagerly
@@ -26,7 +27,6 @@ from cifar10_estimator.training.estimator.building import (
     evaluation_input_fn,
     model_fn_of,
     training_estimator,
-    training_input_fn,
 )
 from cifar10_estimator.training.loop import Metrics
 from cifar10_estimator.training.plan import Plan, make_plan
@@ -37,19 +37,19 @@ from cifar10_estimator.training.state import starting_values
 logger = logging.getLogger(__name__)
 
 
-def _failure(error: Any, job_dir: Path) -> UserError:
+def _failure(error: Any, job_dir: JobDirectory) -> UserError:
     """TensorFlow puts the cause after a traceback, and before the nodes that it passed through."""
     cause = re.split(r"\n\s*\[\[", error.message)[0].strip().rpartition("\n")[2]
     cause = re.sub(r"^\s*\(0\) \w+: +|\{\{.*?\}\} *", "", cause).strip().rstrip(".")
     gpu = re.search(r"GPU[:_](\d+)", f"{getattr(error.node_def, 'device', '')} {cause}")
-    where, kept = f" on GPU {gpu[1]}" if gpu else "", checkpoints.what_is_kept(job_dir)
+    where, kept = f" on GPU {gpu[1]}" if gpu else "", checkpoints.what_is_kept(job_dir.path)
     if isinstance(error, tf.errors.ResourceExhaustedError):
         return UserError(f"Out of memory{where}, and {kept}; raise --accumulate-steps or lower the batch sizes.")
     return UserError(f"TensorFlow failed{where} ({cause[:500]}), and {kept}; mend that, and run the command again.")
 
 
 @contextlib.contextmanager
-def guarded(job_dir: Path) -> Iterator[None]:
+def guarded(job_dir: JobDirectory) -> Iterator[None]:
     """Signals save first, and faults that TensorFlow wraps come out as one line."""
     with saving_on_signals():
         try:
@@ -60,7 +60,7 @@ def guarded(job_dir: Path) -> Iterator[None]:
 
 
 def require_kind(model: Model, gan: bool) -> None:
-    if model.is_gan != gan:
+    if isinstance(model.task, Generation) != gan:
         raise wrong_kind(model.name, gan)
 
 
@@ -81,19 +81,19 @@ def announce(plan: Plan, step: int) -> None:
         logger.warning(warning)
     if step >= plan.total_steps:
         logger.info(f"{plan.job_dir} is already at step {step:,}; raise --train-steps or --train-epochs to go on.")
-    if (config.steps_per_call or 1) > 1 and plan.needs_single_steps:
-        logger.warning(f"--steps-per-call has no effect with {plan.needs_single_steps}: each call takes one step.")
-    for unseen in plan.unseen.values() if plan.strategy.is_chief and not plan.model.is_gan else ():
+    if (config.steps_per_call or 1) > 1 and plan.steps_per_call == 1:
+        logger.warning("--steps-per-call has no effect in a cluster, with --eager, or on GPUs without XLA.")
+    for unseen in plan.unseen.values() if plan.strategy.is_chief and plan.model.task.best else ():
         unseen.announce()
 
 
 def prepare(plan: Plan) -> int:
     """Readies the job directory, and returns the step to go on from."""
     step = resuming.prepare(plan.job, has_stalled=functools.partial(has_stalled, plan))
-    if plan.config.resume_from and not checkpoints.saved_steps(plan.job_dir):
-        checkpoints.write(plan.job_dir, starting_values(plan), keep=0)
-        (step,) = checkpoints.saved_steps(plan.job_dir)
-    storage.claim(plan.job_dir)
+    if plan.config.resume_from and not plan.job_dir.saved_steps():
+        checkpoints.write(plan.job_dir.path, starting_values(plan), keep=0)
+        (step,) = plan.job_dir.saved_steps()
+    plan.job_dir.claim()
     return step
 
 
@@ -103,7 +103,7 @@ def has_steps_left(plan: Plan, step: int, results: Results) -> bool:
     is_timed = config.eval_every_secs or not strategy.synchronous  # asynchronous workers may pass a due step
     pace = None if is_timed else plan.steps_per_evaluation or config.save_checkpoints_steps
     if 0 < step < plan.total_steps and strategy.evaluates and step % (pace or 1) == 0:
-        results.validate(step)
+        results.validate(step, again=True)
         return not stops_early(plan, step)
     return step < plan.total_steps
 
@@ -114,10 +114,9 @@ def take_steps(plan: Plan, results: Results | None, callbacks: Sequence[Callback
         train_eagerly(plan, results.validate if results else lambda step: None, callbacks)
         return
     with contextlib.ExitStack() as cleanup:
-        feeds_itself = not plan.needs_single_steps
-        estimator = training_estimator(plan, model_fn_of(plan, callbacks, cleanup, feeds_itself))
-        input_fn = (lambda: {}) if feeds_itself else training_input_fn(plan, ends_at_fault=plan.strategy.is_chief)
-        if not results or plan.model.is_gan or not (plan.strategy.is_chief and plan.strategy.evaluates):
+        estimator = training_estimator(plan, model_fn_of(plan, callbacks, cleanup, feeds_itself=True))
+        input_fn: Callable[[], Any] = lambda: {}  # noqa: E731
+        if not (results and plan.model.task.best and plan.strategy.is_chief and plan.strategy.evaluates):
             estimator.train(input_fn, max_steps=plan.total_steps)
             return
         # The loop decides when to evaluate, so Estimator does not throttle.
@@ -131,11 +130,11 @@ def train(config: Config, gan: bool | None = None, callbacks: Sequence[Callback]
     """Trains in this process, and returns what result.json holds. `gan` is the kind of model expected."""
     if not config.job_dir:
         raise UserError("There is nowhere to save the run; give --job-dir.")
-    with storage.writing(config.job_dir):
-        plan = make_plan(directory.with_seed(config))
+    with JobDirectory.for_run(config.job_dir) as job_dir:
+        plan = make_plan(job_dir.with_seed(config), job_dir=job_dir)
         if gan is not None:
             require_kind(plan.model, gan)
-        with directory.in_use(plan.job_dir), guarded(plan.job_dir):
+        with job_dir.in_use(), guarded(job_dir):
             step, results = prepare(plan), Results(plan)
             announce(plan, step)
             if has_steps_left(plan, step, results):

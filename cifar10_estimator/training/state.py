@@ -1,8 +1,10 @@
 """The names and first values of all that a checkpoint holds."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +13,9 @@ from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.jobs.warm_start import warm_start
 from cifar10_estimator.models.contract import Values, initial_weights, trainable_shapes
 from cifar10_estimator.optim.update import blank, owner_of
-from cifar10_estimator.towers.variables import GLOBAL_STEP, Layout, Variables
-from cifar10_estimator.towers.vectors import Vectors, group_by
+from cifar10_estimator.towers.replica import Layout
+from cifar10_estimator.towers.variables import GLOBAL_STEP, Variables
+from cifar10_estimator.towers.vectors import LARGE, Vector, group_by_kind
 from cifar10_estimator.training.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -28,41 +31,49 @@ def _besides_weights(plan: Plan, trainable: Values) -> Values:
     return plan.update.init(trainable) | {counter_name(worker): np.array(0, np.int64) for worker in workers}
 
 
-def _layout(plan: Plan) -> Layout:
-    layout = {name: (spec.shape, spec.dtype) for name, spec in plan.model.weights.items()}
+def state_layout(plan: Plan) -> tuple[Layout, list[dict[str, str]]]:
+    """Also gives each vector's device in each replica.
+
+    Weights that the update treats alike share a vector, and so does each of their slots, on the same device.
+    """
+    specs, devices = plan.model.weights, plan.devices
     besides = _besides_weights(plan, blank(trainable_shapes(plan.model)))
-    return layout | {name: (value.shape, value.dtype) for name, value in besides.items()}
-
-
-def state_vectors(plan: Plan) -> Vectors:
-    """Weights that the update treats alike share a vector, and so does each of their slots."""
-    specs, layout = plan.model.weights, _layout(plan)
+    entries: dict[str, Any] = {**specs, **besides}  # each has a shape and a dtype
+    owners, sizes = {name: owner_of(name, specs) for name in entries}, Counter({"": 0})
     slots: dict[str, list[str]] = {name: [] for name in specs}
-    for name, (shape, _) in layout.items():
-        if name not in specs and (owner := owner_of(name, specs)) and shape == specs[owner].shape:
+    for name, owner in owners.items():
+        sizes[owner] += math.prod(entries[name].shape)
+        if owner and name != owner and entries[name].shape == specs[owner].shape:
             slots[owner].append(name.removeprefix(owner))
+    placements = devices.place_variables(sizes)[: len(plan.tower_rows)]
 
     def kind_of(name: str) -> Hashable:
         spec, objectives = specs[name], tuple(name.startswith(each.prefix) for each in plan.model.objectives)
         treatment = (
             (plan.rate_factors[name], plan.update.kind_of(name, len(spec.shape))) if spec.trainable else spec.role
         )
-        return treatment, plan.update.fixed_decays.get(name), objectives, np.dtype(spec.dtype), tuple(slots[name])
+        place = placements[0][name], objectives, np.dtype(spec.dtype), tuple(slots[name])
+        return treatment, plan.update.fixed_decays.get(name), place
 
-    groups = group_by(specs, kind_of)
-    return Vectors(layout, [[name + slot for name in names] for names in groups for slot in ("", *slots[names[0]])])
+    # GPUs want few vectors. Elsewhere small ones save copies, and a cluster's workers must all have the same.
+    is_compact = devices.is_replicated and not plan.strategy.name
+    vectors = [
+        Vector({name + slot: shape for name, shape in own.shapes.items()}, entries[own.first + slot].dtype)
+        for own in group_by_kind(
+            {n: spec.shape for n, spec in specs.items()}, kind_of, math.inf if is_compact else LARGE
+        )
+        for slot in ("", *slots[own.first])
+    ]
+    grouped = {name for vector in vectors for name in vector.shapes}
+    others = {name: entry.shape for name, entry in entries.items() if name not in grouped}
+    for own in group_by_kind(others, lambda name: entries[name].dtype, math.inf if is_compact else 0):
+        vectors.append(Vector(own.shapes, entries[own.first].dtype, is_merged=False))
+    layout = {vector.first: vector for vector in vectors}
+    return layout, [{first: placed[owners[first]] for first in layout} for placed in placements]
 
 
 def create_variables(plan: Plan) -> Variables:
-    """One for each name. A weight's slots go on its device."""
-    specs, devices, layout = plan.model.weights, plan.devices, _layout(plan)
-    owners, sizes = {name: owner_of(name, specs) for name in layout}, Counter({"": 0})
-    for name, (shape, _) in layout.items():
-        sizes[owners[name]] += int(np.prod(shape))
-    placements = devices.place_variables(sizes)
-    if devices.servers:  # where the input looks for its counter
-        placements[0][""] = devices.servers[0]
-    return Variables(layout, [{name: placed[owners[name]] for name in layout} for placed in placements])
+    return Variables(*state_layout(plan))
 
 
 def starting_values(plan: Plan, stored: Values | None = None) -> Values:

@@ -104,7 +104,7 @@ def test_passing_errors_are_retried(s3, tiny, tmp_path):
 
 
 def test_training_goes_on_through_an_outage_with_one_warning(s3, data_dir, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("cifar10_estimator.jobs.uploader._RETRY_SECS", 0.05)
+    monkeypatch.setattr("cifar10_estimator.buckets.uploader._RETRY_SECS", 0.05)
     refusals = iter([403] * 3)
 
     class UntilUploaded(ce.Callback):
@@ -137,7 +137,7 @@ def test_what_a_failed_run_left_gives_way_to_a_later_run_elsewhere(s3, tiny, tmp
     refused(*flags, "--train-steps=5")
     s3.faults.rule = None
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr("cifar10_estimator.jobs.storage.cache_dir", lambda: tmp_path / "other-machine")
+        elsewhere.setattr("cifar10_estimator.buckets.storage.cache_dir", lambda: tmp_path / "other-machine")
         command(*flags, "--train-steps=2")
     command(*flags, "--train-steps=3")
     assert checkpoints.saved_steps(s3.get("job", tmp_path / "copy")) == [2, 3]

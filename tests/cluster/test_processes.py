@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -14,10 +13,12 @@ import pytest
 from cifar10_estimator import FlatWorker, create_network, make_config
 from cifar10_estimator.cluster import evaluator
 from cifar10_estimator.cluster.launcher import free_addresses
-from cifar10_estimator.jobs import checkpoints, directory
+from cifar10_estimator.jobs import checkpoints
+from cifar10_estimator.jobs.directory import JobDirectory
 from tests import rounding
 from tests.helpers import (
     MAIN,
+    PYTHON,
     ROOT,
     SMOOTH,
     SMOOTH_PLAIN,
@@ -121,7 +122,7 @@ def test_a_cluster_as_platforms_start_it(flags, data_dir, tmp_path, monkeypatch)
     cluster = {role: [address] for role, address in zip(("master", "worker", "ps"), addresses)}
     flags = [flag for flag in flags if not flag.startswith("--job-dir")]
     flags += [f"--model={SMOOTH_PLAIN}", "--sync", "--train-steps=10", "--train-batch-size=8"]
-    server = subprocess.Popen([sys.executable, "-c", BARE_SERVER, json.dumps(cluster)], stderr=subprocess.DEVNULL)
+    server = subprocess.Popen([PYTHON, "-c", BARE_SERVER, json.dumps(cluster)], stderr=subprocess.DEVNULL)
     monkeypatch.setenv("https_proxy", f"http://{proxy}")
     monkeypatch.delenv("no_proxy", raising=False)
     try:
@@ -169,7 +170,7 @@ def test_kubeflows_sparse_cluster(victim, flags, data_dir, tmp_path):
 def test_a_chief_that_starts_again_clears_a_bare_server(flags, data_dir, tmp_path):
     cluster = {role: [address] for role, address in zip(("chief", "worker", "ps"), free_addresses(3))}
     flags += [f"--model={SMOOTH_PLAIN}", "--sync", "--train-batch-size=8"]
-    server = subprocess.Popen([sys.executable, "-c", BARE_SERVER, json.dumps(cluster)], stderr=subprocess.DEVNULL)
+    server = subprocess.Popen([PYTHON, "-c", BARE_SERVER, json.dumps(cluster)], stderr=subprocess.DEVNULL)
     try:
         for steps in (4, 10):
             tasks = dict.fromkeys(("chief-0", "worker-0"), [f"--train-steps={steps}"])
@@ -185,7 +186,7 @@ def test_an_evaluator_waits_for_as_long_as_a_lone_chief_holds_the_job(flags, tmp
     monkeypatch.setenv("TF_CONFIG", json.dumps(given))
     polls = []
     with contextlib.ExitStack() as chief:
-        chief.enter_context(directory.in_use(tmp_path))
+        chief.enter_context(JobDirectory(tmp_path).in_use())
         clock = SimpleNamespace(
             monotonic=lambda: len(polls), sleep=lambda _: polls.append(len(polls) < 20 or chief.close())
         )

@@ -11,6 +11,7 @@ from cifar10_estimator import FlatWorker, make_config
 from cifar10_estimator.files import cache_dir
 from cifar10_estimator.jobs import checkpoints
 from tests.helpers import (
+    COLD_MAIN,
     MAIN,
     ROOT,
     SMOOTH,
@@ -42,10 +43,10 @@ def test_the_flat_worker_pads_assigns_and_differentiates():
     assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(np.linalg.norm(gradient), rel=0.02)
 
 
-def start(data_dir, job, *flags):
+def start(data_dir, job, *flags, program=MAIN):
     words = ["ray", "--workers=2", f"--data-dir={data_dir}", f"--job-dir={job}", f"--model={TINY}", "--seed=1"]
     words += ["--train-batch-size=8", "--learning-rate=0.01", *flags]
-    return subprocess.Popen([*MAIN, *words], cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen([*program, *words], cwd=ROOT, stderr=subprocess.PIPE, text=True)
 
 
 def finish(process):
@@ -111,7 +112,8 @@ def test_ray_takes_muon_float16_eager_workers_and_every_summary(data_dir, tmp_pa
 @pytest.mark.slow
 @pytest.mark.parametrize("actor", ["ray::Worker", "ray::Shard"])
 def test_asynchronous_training_survives_kill_9(actor, data_dir, tmp_path):
-    process = start(data_dir, tmp_path, "--train-steps=200", "--save-checkpoints-steps=20", "--eval-every-steps=999")
+    flags = ["--train-steps=200", "--save-checkpoints-steps=20", "--eval-every-steps=999"]
+    process = start(data_dir, tmp_path, *flags, program=COLD_MAIN)  # so that Ray's processes are its children
     wait_until(lambda: checkpoints.saved_steps(tmp_path), process)
     victim = next(pid for pid in descendants(process.pid) if Path(f"/proc/{pid}/cmdline").read_text().startswith(actor))
     os.kill(victim, signal.SIGKILL)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from cifar10_estimator import UserError, make_config
-from cifar10_estimator.cluster.layout import FlatLayout
 from cifar10_estimator.cluster.ray.actors import Order, Shard, ShardReport, Worker
-from cifar10_estimator.cluster.ray.sharding import Sharding
+from cifar10_estimator.cluster.ray.sharding import Sharding, cuts_of, pieces_of
 from cifar10_estimator.optim.contract import GradientTransform
 from cifar10_estimator.towers.sums import Sums
+from cifar10_estimator.towers.vectors import Vector
 from cifar10_estimator.training.plan import make_plan
 from tests.helpers import SMOOTH, SMOOTH_PLAIN, Steps
 
@@ -79,12 +79,12 @@ def test_pieces_cover_every_number_once():
     rng = np.random.default_rng(0)
     for _ in range(200):
         shapes = {f"w{number}": tuple(rng.integers(1, 5, rng.integers(3))) for number in range(rng.integers(1, 6))}
-        layout, shards, whole = FlatLayout(shapes), rng.integers(1, 9), rng.random() < 0.5
-        vector, cuts = np.arange(layout.size, dtype=np.float32), layout.cuts(shards, whole)
-        arrays, seen = layout.unflatten(vector), []
+        layout, shards, whole = Vector(shapes), rng.integers(1, 9), rng.random() < 0.5
+        vector, cuts = np.arange(layout.size, dtype=np.float32), cuts_of(layout, shards, whole)
+        arrays, seen = layout.split_arrays(vector), []
         assert len(cuts) <= shards + 1
         for low, high in zip(cuts, cuts[1:]):
-            for name, piece in layout.pieces(low, high).items():
+            for name, piece in pieces_of(layout, low, high).items():
                 np.testing.assert_array_equal(arrays[name].ravel()[piece.in_array], vector[low:high][piece.in_shard])
                 assert piece.shape == shapes[name] or not whole
                 seen += vector[low:high][piece.in_shard].tolist()

@@ -6,7 +6,6 @@ import os
 import pickle
 import shutil
 import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -15,10 +14,10 @@ from PIL import Image
 
 from cifar10_estimator import UserError, create_network, make_config
 from cifar10_estimator.compat import tf
-from cifar10_estimator.data import images
 from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.sources import download
-from tests.helpers import ROOT, cifar_batches, command, encoded, write_cifar_binary
+from tests.helpers import PYTHON, ROOT, cifar_batches, command, encoded, write_cifar_binary
 
 
 def convert(source, *flags):
@@ -33,7 +32,7 @@ def pixels(examples):
 
 def test_the_script_writes_the_originals_schema(tmp_path):
     write_cifar_binary(tmp_path / "raw")
-    script = [sys.executable, ROOT / "data_prep/generate_cifar10_tfrecords.py", "--data-dir=d", "--source=raw"]
+    script = [PYTHON, ROOT / "data_prep/generate_cifar10_tfrecords.py", "--data-dir=d", "--source=raw"]
     subprocess.run(script, cwd=tmp_path, check=True)
     schema = {"image": tf.io.FixedLenFeature([], tf.string), "label": tf.io.FixedLenFeature([], tf.int64)}
     parsed = tf.io.parse_example(list(tf.data.TFRecordDataset(tmp_path / "d/validation.tfrecords")), schema)

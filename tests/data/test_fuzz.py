@@ -20,7 +20,7 @@ from cifar10_estimator.compat import tf
 from cifar10_estimator.data.dataset import open_dataset
 from cifar10_estimator.data.sources import cifar, folder, idx
 from cifar10_estimator.data.sources.source import ReadOptions
-from tests.helpers import ROOT, encoded, example_of, write_records
+from tests.helpers import PYTHON, ROOT, encoded, example_of, write_records
 
 ROUNDS, MOST_MORE_BYTES, MOST_CPU_SECS_A_CASE = 150, 2**30, 10
 PIECES = [b"", b"\0", b"\xff" * 4, b"\x7f\xff\xff\xff", b"9" * 5000, b'"', b"\n", b",", b"[" * 2000, b"-1", b"1e999"]
@@ -127,7 +127,7 @@ def fuzz(rounds):
 
 def test_damaged_input_never_crashes_a_parser(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    done = subprocess.run([sys.executable, "-m", __name__, str(ROUNDS)], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run([PYTHON, "-m", __name__, str(ROUNDS)], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

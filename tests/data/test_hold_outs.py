@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 import cifar10_estimator as ce
-from cifar10_estimator.data import splits
 from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.subsets import splits
 from tests.formats import record
 from tests.helpers import ROOT, command, latest, result_of, write_records
 

@@ -7,7 +7,8 @@ import pytest
 from PIL import Image, ImageOps
 
 import cifar10_estimator as ce
-from cifar10_estimator.data import augment, images
+from cifar10_estimator.data.batching import augment
+from cifar10_estimator.data.photos import images
 from cifar10_estimator.kernels import loading, photos
 from cifar10_estimator.training.plan import make_plan
 from tests.helpers import TINY, assert_same, latest, write_records

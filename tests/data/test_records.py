@@ -5,11 +5,11 @@ import pytest
 
 from cifar10_estimator import UserError, make_config, make_input_fn
 from cifar10_estimator.compat import v1
-from cifar10_estimator.data import records
-from cifar10_estimator.data.augment import DRAWS, Draws, crop_flip
-from cifar10_estimator.data.batches import Batches, InputShard
+from cifar10_estimator.data.batching.augment import DRAWS, Draws, crop_flip
+from cifar10_estimator.data.batching.batches import Batches, InputShard
 from cifar10_estimator.data.dataset import open_dataset
-from cifar10_estimator.data.features import FeatureNames
+from cifar10_estimator.data.records import tfrecord
+from cifar10_estimator.data.records.features import FeatureNames
 from tests.helpers import TINY, command, result_of, slim_example, write_records
 
 RNG = np.random.default_rng(0)
@@ -60,7 +60,7 @@ def test_a_remembered_index_saves_the_scan_until_the_file_changes(tmp_path, monk
     monkeypatch.setattr(v1.io, "tf_record_iterator", lambda path: scans.append(path) or read(path))
     for version, labels in enumerate(([1, 2], [1, 2, 3]), 1):
         write_records(tmp_path / "file", [{"image": b"x", "label": label} for label in labels])
-        assert [records.index(tmp_path / "file", True, FeatureNames()).labels.tolist() for _ in range(2)] == [
+        assert [tfrecord.index(tmp_path / "file", True, FeatureNames()).labels.tolist() for _ in range(2)] == [
             labels
         ] * 2
         assert len(scans) == version

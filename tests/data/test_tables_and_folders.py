@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from cifar10_estimator import make_config
-from cifar10_estimator.data import splits
 from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.subsets import splits
 from tests.helpers import command, encoded, write_cifar_binary, write_records
 
 NAMES = ("café", "dog, big", "zebra")

@@ -145,7 +145,7 @@ def record(release, target):
         surface = {"signatures": public_signatures()}
         write_data(home / "data")
         surface["batches"] = batch_digests(home / "data")
-        surface["flags"] = {name: flags_in(_run(release, [*name.split(), "--help"], home)) for name in COMMANDS}
+        surface["flags"] = {name: flags_in(_run(release, [*name.split(), "--helpfull"], home)) for name in COMMANDS}
         runpy.run_path(str(home / "tests/formats/additions.py"))["keras_model"]().save(home / "saved.keras")
         _run(release, ["convert", "--dataset=folder", "--source=data/folder", "--image-size=8", "--data-dir=out"], home)
         shutil.copytree(home / "out", target / "converted", ignore=shutil.ignore_patterns(".*"))

@@ -106,6 +106,6 @@ def test_public_functions_keep_their_parameters():
 @pytest.mark.parametrize("name", record.COMMANDS)
 def test_commands_keep_their_flags(name, capsys):
     with pytest.raises(SystemExit):
-        command(*name.split(), "--help")
+        command(*name.split(), "--helpfull")
     now = set(record.flags_in(capsys.readouterr().out))
     assert all(surface["flags"][name] and set(surface["flags"][name]) <= now for surface in SURFACES)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests import warm
 from tests.gpu import standin
 from tests.helpers import MAIN, ROOT
 
@@ -37,6 +38,7 @@ def on_gpus(tmp_path_factory):
     """Runs main.py, or another `program`, on four stand-in GPUs."""
     if sys.platform != "linux" or not shutil.which("gcc") or not importlib.util.find_spec("nvidia"):
         pytest.skip("stand-in GPUs need Linux, gcc and the `dev` extra")
+    warm.start(standin.environment())
 
     def run(*words, program=MAIN, **variables):
         log = tmp_path_factory.mktemp("standin") / "events.tsv"

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.gpu import standin
-from tests.helpers import ROOT, TINY, assert_same, command, latest, result_of
+from tests.helpers import COLD_MAIN, ROOT, TINY, assert_same, command, latest, result_of
 
 GIB = 2**30
 
@@ -44,8 +44,7 @@ def test_each_workers_gpus_meet_by_nccl_before_the_workers_do(servers, on_gpus, 
     cluster = ["--workers=2", f"--ps={servers}", *["--evaluator"] * servers]
     ran = on_gpus("launch", *cluster, "--", *tiny, "--num-gpus=2", "--sync", "--require-gpus").succeeded()
     assert ran.count("open context") == {0: 2, 1: 2}  # each process counts its own GPUs from 0
-    buckets = 1 if servers else 2  # without servers, each GPU holds half of the variables
-    assert ran.count("all-reduce") == dict.fromkeys((0, 1), 2 * 4 * buckets) and result_of(tmp_path)["global_step"] == 4
+    assert ran.count("all-reduce") == dict.fromkeys((0, 1), 2 * 4) and result_of(tmp_path)["global_step"] == 4
 
 
 @pytest.mark.slow
@@ -118,5 +117,6 @@ def test_a_tensorflow_1_script_trains_and_evaluates_on_a_gpu(on_gpus, data_dir, 
     if not importlib.util.find_spec("tf_slim"):
         pytest.skip("needs the `tf1` extra")
     script = ROOT / "tests/tf1/resnet_script.py"
-    ran = on_gpus("run", script, f"--data_dir={data_dir}", f"--job_dir={tmp_path}/job", "--hparams=device=/gpu:3")
+    flags = [f"--data_dir={data_dir}", f"--job_dir={tmp_path}/job", "--hparams=device=/gpu:3"]
+    ran = on_gpus("run", script, *flags, program=COLD_MAIN)
     assert ran.succeeded().out.startswith("4 ") and ran.count("launch cuDNN")[3] > 4 * 20

@@ -8,11 +8,10 @@ import cifar10_estimator as ce
 from cifar10_estimator.compat import tf
 from cifar10_estimator.compat.keras import building, keras
 from cifar10_estimator.models.contract import Context, RandomContext, initial_weights
-from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.tools.tower_check import replicas_after
 from cifar10_estimator.towers.devices import choose_devices, fitted_to
 from tests import rounding
-from tests.helpers import Steps, assert_same, command, events, infer, latest, result_of, serve
+from tests.helpers import Steps, assert_same, command, events, infer, latest, model_named, result_of, serve
 from tests.keras_models import builders
 
 SHAPE = 32, 32, 3
@@ -20,7 +19,7 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (4, *SHAPE), np.uint8)
 
 
 def model_and_weights(model, shape=SHAPE, classes=10, **settings):
-    made = create_model(ce.make_config(model=model, seed=1, **settings), shape, classes)
+    made = model_named(model, shape, classes, seed=1, **settings)
     return made, initial_weights(made, 1, list)
 
 
@@ -49,7 +48,7 @@ def test_towers_and_the_gpu_step_equal_one_tower():
     plain = Steps(2, model=builders.smooth, num_gpus=2, freeze="norm/mov")
     np.testing.assert_array_equal(plain.after["norm/moving_mean"], 0)
     compiled = Steps(0, model=builders.smooth, num_gpus=2, freeze="norm/mov", variable_strategy="replicated", xla=True)
-    assert not compiled.plan.needs_single_steps
+    assert compiled.plan.devices.xla and compiled.plan.devices.is_replicated
     for replica in replicas_after(compiled.plan, 2):
         rounding.assert_same_update(replica, plain.after, plain.before, rounding.SMOOTH, ["conv/kernel", "out/kernel"])
 
@@ -167,7 +166,7 @@ def test_an_application_gets_its_weights_its_own_preprocessing_and_a_new_head(na
     assert {each.partition("/")[0] for each in weights} == {"backbone", "logits"}
 
     model.keep_source(tmp_path / "kept.keras")
-    again = create_model(ce.make_config(model=f"keras:{name}"), SHAPE, 10, kept=tmp_path / "kept.keras")
+    again = model_named(f"keras:{name}", SHAPE, kept=tmp_path / "kept.keras")
     np.testing.assert_array_equal(infer(again, weights, IMAGES).outputs["embeddings"], found)
 
 

@@ -2,20 +2,23 @@
 
 import shutil
 import subprocess
-import sys
 
 import pytest
 
 from cifar10_estimator.compat import tf
+from cifar10_estimator.files import cache_dir
 from cifar10_estimator.kernels import compiler, loading
-from tests.helpers import ROOT
+from tests.helpers import PYTHON, ROOT
 
 pytestmark = pytest.mark.skipif(compiler.PHOTOS not in loading.usable(), reason="needs x86-64 Linux with AVX2")
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    return compiler.build(compiler.PHOTOS, tf, tmp_path_factory.mktemp("built"))
+def built():
+    """The cache's own build, so that the tests compile it only once."""
+    assert loading.photo_library()
+    found = (compiler.find(compiler.PHOTOS, tf, folder) for folder in cache_dir().glob("kernels-*"))
+    return next(filter(None, found), None) or pytest.skip("the kernels came in a wheel")
 
 
 @pytest.fixture
@@ -41,10 +44,13 @@ def test_a_wheel_for_another_tensorflow_is_passed_over_with_one_warning(built, w
     assert capsys.readouterr().err.count("no-such-compiler is not installed") == 2
 
 
-def test_a_damaged_library_in_the_cache_is_built_again(wheel):
+def test_a_damaged_library_in_the_cache_is_built_again(built, wheel, monkeypatch):
+    (wheel / "cxx").write_text(f'for output; do :; done; cp "{built}" "$output"')
+    monkeypatch.setenv("CXX", f"sh {wheel / 'cxx'}")
+
     def load_compiles():
         program = "from cifar10_estimator.kernels import loading; assert loading.photo_library().CutOutJpeg"
-        done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+        done = subprocess.run([PYTHON, "-c", program], cwd=ROOT, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return "Compiling" in done.stderr
 

@@ -5,16 +5,15 @@ import pytest
 
 from cifar10_estimator import create_network, make_config, make_input_fn, train
 from cifar10_estimator.compat import tf
+from cifar10_estimator.config.choices import ExportFormat
 from cifar10_estimator.config.models import MODELS
-from cifar10_estimator.export.saved_model import export_saved_model, exported_weights
-from cifar10_estimator.jobs import checkpoints
+from cifar10_estimator.export.checked import Exporter
+from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.contract import Context
 from cifar10_estimator.models.layers import Layers
-from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.models.recorder import Recorder
-from cifar10_estimator.training.estimator.building import evaluation_input_fn, inference_estimator
-from tests.helpers import SMOOTH, Steps, infer, latest, logits_of, serve, untied
+from tests.helpers import SMOOTH, Steps, infer, logits_of, model_named, serve, untied
 
 CLASSIFIERS = [{"model": name} for name in MODELS if name not in ("dcgan", "vgg16", "resnet18", "resnet34", "resnet50")]
 LARGE = [{"model": "vgg16", "optimizer": "sgd", "learning_rate": 1e-4}, {"model": "resnet18", "image_size": 64}]
@@ -35,13 +34,9 @@ def test_towers_agree_with_one_and_the_export_with_evaluate(settings, data_dir, 
     assert [n for n, spec in specs.items() if spec.trainable and np.array_equal(one.after[n], one.before[n])] == []
 
     plan, examples = three.plan, three.plan.dataset.subsets["eval"]
-    checkpoints.write(tmp_path, three.after, keep=1)
-    metrics = inference_estimator(plan.classifier, tmp_path, latest(tmp_path)).evaluate(
-        evaluation_input_fn(plan, "eval")
-    )
-    export = export_saved_model(
-        plan.model, plan.dataset.spec, exported_weights(plan.model, three.after), tmp_path / "e"
-    )
+    metrics = plan.predictor.evaluate(inference_weights(plan.model, three.after), examples).metrics()
+    exporter = Exporter(plan.model, plan.dataset.spec)
+    export = exporter.export(ExportFormat.SAVED_MODEL, three.after, tmp_path / "export", examples.read(np.arange(2)))
     served = serve(export, image=examples.read(np.arange(37)))
     assert metrics["accuracy"] == pytest.approx(np.mean(served["classes"] == examples.labels))
     loss = -np.log(served["probabilities"][np.arange(37), examples.labels]).mean()
@@ -53,7 +48,7 @@ def test_towers_agree_with_one_and_the_export_with_evaluate(settings, data_dir, 
     [("resnet", 32, 10, 75_290), ("vgg16", 224, 1000, 138_357_544), ("cifarnet", 32, 10, 1_068_298)],
 )
 def test_parameter_counts_are_the_published_ones(model, shape, classes, parameters):
-    specs = create_model(make_config(model=model, num_layers=8), (shape, shape, 3), classes).weights
+    specs = model_named(model, (shape, shape, 3), classes, num_layers=8).weights
     assert sum(math.prod(spec.shape) for spec in specs.values() if spec.trainable) == parameters
 
 

@@ -12,7 +12,7 @@ from cifar10_estimator.compat import tf
 from cifar10_estimator.tools.tower_check import replicas_after
 from examples.lion import Lion
 from examples.top_k import TopK
-from tests.helpers import ROOT, SMOOTH_PLAIN, Steps, assert_same, command, latest
+from tests.helpers import PYTHON, ROOT, SMOOTH_PLAIN, Steps, assert_same, command, latest
 from tests.optim.test_update import LINEAR, NAMES, loss_gradients
 
 A_THIRD = TopK(1 / 3)
@@ -171,7 +171,7 @@ if __name__ == "__main__":
 def test_a_job_of_a_scripts_own_classes_opens_elsewhere(tmp_path, capsys, refused, monkeypatch):
     (tmp_path / "my_script.py").write_text(SCRIPT)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    subprocess.run([sys.executable, "my_script.py"], cwd=tmp_path, check=True)
+    subprocess.run([PYTHON, "my_script.py"], cwd=tmp_path, check=True)
     command("evaluate", f"--job-dir={tmp_path / 'job'}")
     assert json.loads(capsys.readouterr().out)["global_step"] == 1
 

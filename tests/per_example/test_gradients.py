@@ -7,10 +7,10 @@ import pytest
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.models.adapters import model_of
-from cifar10_estimator.models.classification import cross_entropy
 from cifar10_estimator.models.contract import Context, Role
 from cifar10_estimator.reporting.meters import NoiseScale
-from cifar10_estimator.training.gradients import noise_terms
+from cifar10_estimator.tasks.single_label import cross_entropy
+from cifar10_estimator.training.step.measures import noise_terms
 from tests.helpers import TINY, TINY_PLAIN, assert_same, cifar_batches, command, events, untied, write_records
 
 LABELS = np.array([3, 1, 4, 1, 5])
@@ -39,7 +39,8 @@ def problem(model, data_format="channels_last"):
             loss = tf.reduce_mean(cross_entropy(logits, LABELS[rows]))
         return tape.gradient(loss, {name: own[name] for name in own if specs[name].trainable})
 
-    each = tf.nest.map_structure(lambda *rows: np.stack(rows), *(gradient([row]) for row in range(5)))
+    # Each is given twice, as oneDNN is very slow on a batch of one.
+    each = tf.nest.map_structure(lambda *rows: np.stack(rows), *(gradient([row, row]) for row in range(5)))
     return (
         (network, weights | {f"{name}/mask": mask for name, mask in masks.items()}, images, LABELS),
         each,
@@ -130,8 +131,10 @@ def test_the_noise_scale_of_a_problem_built_to_have_one():
     for _ in range(1000):
         examples = 0.2 + np.sqrt(2) * rng.standard_normal((32, 100), np.float32)
         towers = [part.sum(0) / 32 for part in np.split(examples, np.cumsum(sizes)[:-1])]
-        terms = noise_terms([np.float32(g @ g) for g in towers], sizes, np.float32(sum(towers) @ sum(towers)))
+        terms = noise_terms(
+            tf.constant([g @ g for g in towers], tf.float32), sizes, np.float32(sum(towers) @ sum(towers))
+        )
         scale.add({name: float(value) for name, value in terms.items()})
     assert scale.value == pytest.approx(50, rel=0.05)
-    two = noise_terms([np.float32(25), np.float32(4)], [1, 1], np.float32(41))  # (3, 4) and (2, 0)
+    two = noise_terms(tf.constant([25.0, 4.0]), [1, 1], np.float32(41))  # (3, 4) and (2, 0)
     assert float(two["gradient_noise/tower_agreement"]) == pytest.approx(0.6)

@@ -3,14 +3,12 @@ import json
 import numpy as np
 import pytest
 
-from cifar10_estimator import make_config
 from cifar10_estimator.export import litert
 from cifar10_estimator.export.saved_model import exported_weights
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.extensions import inference_weights
-from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.pruning.channels import find_links
-from tests.helpers import TINY, TINY_PLAIN, Steps, assert_same, command, events, infer, result_of, serve
+from tests.helpers import TINY, TINY_PLAIN, Steps, assert_same, command, events, infer, model_named, result_of, serve
 
 QUICK = "sparsity_function_end_step=4,pruning_frequency=2"
 
@@ -43,7 +41,7 @@ def test_masked_weights_take_no_part_and_get_no_gradient():
     ],
 )
 def test_channels_that_can_be_cut(model, producers):
-    links = find_links(create_model(make_config(model=model, num_layers=8), (32, 32, 3), 10))
+    links = find_links(model_named(model, num_layers=8))
     assert [link.producer for link in links] == [f"{name}/kernel" for name in producers]
 
 

@@ -1,16 +1,14 @@
 import numpy as np
 import pytest
 
-from cifar10_estimator import make_config
 from cifar10_estimator.compat import tf
-from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.pruning.pruner import Pruner
 from cifar10_estimator.pruning.settings import parse_pruning
-from tests.helpers import TINY_PLAIN, Steps
+from tests.helpers import TINY_PLAIN, Steps, model_named
 
 
 def pruner_of(hparams):
-    return Pruner(parse_pruning(hparams), create_model(make_config(model="lenet"), (28, 28, 1), 10), 100)
+    return Pruner(parse_pruning(hparams), model_named("lenet", (28, 28, 1)), 100)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +51,7 @@ def test_wrong_settings_get_one_line(hparams, said, refused, tmp_path):
 
 
 def test_what_is_said_of_the_schedule_agrees_with_its_steps():
-    rng, model = np.random.default_rng(0), create_model(make_config(model=TINY_PLAIN), (32, 32, 3), 10)
+    rng, model = np.random.default_rng(0), model_named(TINY_PLAIN)
     for _ in range(200):
         begin, length, frequency, end, last = map(int, rng.integers([0, -8, 1, 0, 1], [12, 30, 12, 30, 40]))
         hparams = f"begin_pruning_step={begin},end_pruning_step={begin + length if length >= 0 else -1},"

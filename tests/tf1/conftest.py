@@ -1,21 +1,28 @@
 import importlib.util
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests import warm
 from tests.helpers import MAIN
 
 SCRIPT = Path(__file__).with_name("resnet_script.py")
+KERAS_2 = {"TF_USE_LEGACY_KERAS": "1"}  # the command sets it, which is too late where TensorFlow is already imported
 
 
 @pytest.fixture(scope="session")
 def run():
     if not importlib.util.find_spec("tf_slim"):
         pytest.skip("needs the `tf1` extra")
-    return lambda *words, **options: subprocess.run(
-        [*MAIN, "run", *map(str, words)], capture_output=True, text=True, **options
-    )
+    warm.start(os.environ | KERAS_2)
+
+    def run(*words, env=os.environ, program=MAIN, **options):
+        words, env = [*program, "run", *map(str, words)], env | (KERAS_2 if program is MAIN else {})
+        return subprocess.run(words, env=env, capture_output=True, text=True, **options)
+
+    return run
 
 
 def train(run, data_dir, job, hparams=""):

@@ -13,7 +13,7 @@ import pytest
 
 from cifar10_estimator.cluster.launcher import free_addresses
 from cifar10_estimator.compat.tf1.hparams import HParams
-from tests.helpers import ROOT
+from tests.helpers import COLD_MAIN, ROOT
 from tests.tf1.conftest import SCRIPT
 
 
@@ -65,7 +65,7 @@ def test_a_module_gets_version_1_in_every_way_of_importing_it(run, tmp_path):
         sys.exit(3)
         """,
     )
-    done = run("-m", "cifar10_estimator.task", "--help", "-m", cwd=tmp_path)
+    done = run("-m", "cifar10_estimator.task", "--help", "-m", cwd=tmp_path, program=COLD_MAIN)
     assert done.stdout.splitlines() == ["no rnn", "[0, 1, 1, 1, 0]", "9.0 7 ['--help', '-m'] __main__"], done.stderr
     assert (done.returncode, done.stderr) == (3, "")
 

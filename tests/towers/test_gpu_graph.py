@@ -1,59 +1,63 @@
 """The graph that four GPUs would get. It is built and read, never run."""
 
+import contextlib
 from collections import Counter
+from unittest import mock
 
 import pytest
 
 from cifar10_estimator import UserError, make_config
-from cifar10_estimator.compat import tf, v1
+from cifar10_estimator.compat import tf
 from cifar10_estimator.towers.devices import balance, choose_devices, session_config
-from cifar10_estimator.towers.prefetch import DevicePrefetch
 from cifar10_estimator.training.plan import make_plan
-from cifar10_estimator.training.state import create_variables
-from cifar10_estimator.training.step import TrainingStep
+from cifar10_estimator.training.step.calls import Calls
 
 GPUS = [f"/device:GPU:{number}" for number in range(4)]
 
 
-def build(**settings):
+def build(capability=(8, 0), **settings):
+    """As the main command builds it, by default on A100s."""
     config = make_config(synthetic=True, num_layers=8, num_gpus=4, **settings)
-    plan = make_plan(config, choose_devices(config, gpus_found=4))
-    with tf.Graph().as_default() as graph:
-        variables = create_variables(plan)
-        batch = {"image": v1.placeholder(tf.uint8, [128, 32, 32, 3]), "label": v1.placeholder(tf.int32, [128])}
-        TrainingStep(plan, variables)(batch, DevicePrefetch())
-    return graph, [replica.variables for replica in variables.replicas]
+    with (
+        mock.patch.object(tf.config, "get_visible_devices", return_value=GPUS),
+        mock.patch.object(tf.config.experimental, "get_device_details", lambda _: {"compute_capability": capability}),
+    ):
+        devices = choose_devices(config, gpus_found=4)
+    plan = make_plan(config, devices)
+    with tf.Graph().as_default() as graph, tf.device(devices.host), contextlib.closing(Calls(plan)) as calls:
+        return graph, calls.variables
 
 
-def test_by_default_each_gpu_has_one_compiled_float16_tower_and_nccl_joins_them():
-    graph, replicas = build()
+def nodes_of_functions(graph):
+    return {function.signature.name: function.node_def for function in graph.as_graph_def().library.function}
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((8, 0), tf.bfloat16), ((7, 0), tf.float16)], ids=["A100", "V100"])
+def test_by_default_each_gpu_has_a_replica_and_a_compiled_tower_and_nccl_joins_them(capability, dtype):
+    graph, variables = build(capability)
     calls = [op for op in graph.get_operations() if op.type.endswith("PartitionedCall")]
     assert all(call.get_attr("_XlaMustCompile") for call in calls)
-    for part in ("pack", "update", "tower"):
-        assert [call.device for call in calls if call.name.startswith(part)] == GPUS
-    assert len(calls) == 3 * len(GPUS)
-    calls = [call for call in calls if call.name.startswith("tower")]
-    (name,) = {call.get_attr("f").name for call in calls}  # traced once
-    assert [next(x for x in call.inputs if x.dtype == tf.uint8).device for call in calls] == GPUS
-    slices = [op.inputs[0] for op in graph.get_operations() if op.type == "Stage" and op.device in GPUS]
-    assert [tf.get_static_value(x.op.inputs[1])[0] for x in slices] == [0, 32, 64, 96]
+    towers, updates = ([call for call in calls if call.name.startswith(part)] for part in ("tower", "update"))
+    # Once in the loop, and once for a call's last step.
+    assert [call.device for call in towers] == [call.device for call in updates] == 2 * GPUS
+    assert [op.device for op in graph.get_operations() if op.type == "CollectiveReduceV2"] == 2 * GPUS
+    assert all(x.device == call.device for call in towers + updates for x in call.inputs)
+    (tower,), (_,) = ({call.get_attr("f").name for call in each} for each in (towers, updates))  # each is traced once
 
-    (tower,) = (function for function in graph.as_graph_def().library.function if function.signature.name == name)
-    spatial = [node for node in tower.node_def if node.op.startswith(("Conv2D", "FusedBatchNorm", "AvgPool"))]
-    assert {(node.attr["data_format"].s, node.attr["T"].type) for node in spatial} == {
-        (b"NCHW", tf.float16.as_datatype_enum)
-    }
-    assert Counter(op.device for op in graph.get_operations() if op.type == "CollectiveReduceV2") == dict.fromkeys(
-        GPUS, 1
-    )
-    assert [{v.device for v in replica.values()} for replica in replicas] == [{gpu} for gpu in GPUS]
+    nodes = nodes_of_functions(graph)[tower]
+    spatial = [node for node in nodes if node.op.startswith(("Conv2D", "FusedBatchNorm", "AvgPool"))]
+    formats = {(node.attr["data_format"].s, node.attr["T"].type) for node in spatial}
+    assert formats == {(b"NCHW", dtype.as_datatype_enum)}
+    assert [{v.device for v in replica.values()} for replica in variables.replicas] == [{gpu} for gpu in GPUS]
 
 
 @pytest.mark.parametrize(("strategy", "devices"), [("CPU", {"/device:CPU:0"}), ("GPU", set(GPUS))])
 def test_one_copy_of_the_variables_lives_where_the_strategy_says(strategy, devices):
-    (replica,) = build(variable_strategy=strategy)[1]
+    variables = build(variable_strategy=strategy)[1]
+    (replica,) = variables.replicas
     assert {variable.device for variable in replica.values()} == devices
-    assert replica["logits/kernel/momentum"].device == replica["logits/kernel"].device
+    device_of = {name: replica[first].device for first, vector in variables.layout.items() for name in vector.shapes}
+    assert device_of["logits/kernel/momentum"] == device_of["logits/kernel"]
 
 
 def test_a_spread_update_moves_no_weight_or_slot_between_gpus():
@@ -61,15 +65,17 @@ def test_a_spread_update_moves_no_weight_or_slot_between_gpus():
     update = [op for op in graph.get_operations() if op.name.startswith("update/")]
     assert {op.device for op in update if op.type == "MatMul"} == set(GPUS)
     arrays = [(x, op) for op in update for x in op.inputs if x.dtype == tf.float32 and x.shape.num_elements() > 1]
-    # Vectors may cross only where they hold batch norm's measured statistics, which are no variable.
-    held = [(x, op) for x, op in arrays if x.shape.rank > 1 or x.op.type == "ReadVariableOp"]
+    # Vectors may cross only where they hold gradients or batch norm's measured statistics, which are no variable.
+    held = [
+        (x, op) for x, op in arrays if x.op.type == "ReadVariableOp" or (x.shape.rank > 1 and op.type != "Identity")
+    ]
     assert len(held) > 100 and [op.name for x, op in held if x.device != op.device or op.device not in GPUS] == []
 
 
 def test_synchronised_towers_keep_their_convolutions_and_gradients_on_their_own_gpu():
-    graph, _ = build(sync_batch_norm=True)
+    nodes = [node for own in nodes_of_functions(build(sync_batch_norm=True)[0]).values() for node in own]
     for kind in ("Conv2D", "Conv2DBackpropFilter"):
-        assert Counter(op.device for op in graph.get_operations() if op.type == kind) == dict.fromkeys(GPUS, 7)
+        assert Counter(node.device for node in nodes if node.op == kind) == dict.fromkeys(GPUS, 7)
 
 
 def test_balance_gives_each_variable_to_the_emptiest_device():

@@ -78,7 +78,7 @@ class Failing(ce.Network):
 @MODES
 def test_a_callback_ends_even_when_a_step_fails(eager, config):
     witness = Witness()
-    with pytest.raises(tf.errors.InvalidArgumentError):
+    with pytest.raises(ce.UserError, match="Tensor had Inf and NaN values"):
         ce.train(config(eager=eager, model=f"{__name__}:Failing"), [witness])
     assert witness.heard == ["start 0 to 80000", "end"]
 

@@ -10,11 +10,10 @@ import pytest
 from PIL import Image
 
 import cifar10_estimator as ce
-from cifar10_estimator.data.batches import Batches, InputShard
+from cifar10_estimator.data.batching.batches import Batches, InputShard
 from cifar10_estimator.data.dataset import open_dataset
-from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.tools.tower_check import replicas_after
-from tests.helpers import SMOOTH_PLAIN, Steps, assert_same, command, latest, result_of, serve
+from tests.helpers import SMOOTH_PLAIN, Steps, assert_same, command, latest, model_named, result_of, serve
 
 safetensors = pytest.importorskip("safetensors.numpy")
 CLASSES = "blue", "green", "red"
@@ -123,7 +122,7 @@ def test_a_revision_may_be_a_pull_request(rest, file, revision, monkeypatch, ref
 
 @pytest.mark.parametrize(("depth", "parameters"), [(18, 11_689_512), (34, 21_797_672), (50, 25_557_032)])
 def test_parameter_counts_are_torchvisions(depth, parameters):
-    specs = create_model(ce.make_config(model=f"resnet{depth}"), (224, 224, 3), 1000).weights
+    specs = model_named(f"resnet{depth}", (224, 224, 3), 1000).weights
     assert sum(np.prod(spec.shape) for spec in specs.values() if spec.trainable) == parameters
 
 

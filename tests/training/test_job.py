@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from cifar10_estimator.data.images import load
+from cifar10_estimator.data.photos.images import load
 from cifar10_estimator.jobs import checkpoints
 from tests.helpers import TINY, cifar_batches, command, encoded, events, result_of, serve, write_records
 

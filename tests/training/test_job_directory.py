@@ -59,7 +59,7 @@ def test_files_that_others_put_in_a_job_stay(tiny, job):
     for name in names:
         put(job / name)
     put(job / "best/best.json", json.dumps({"global_step": 4, "validation_accuracy": -1}))
-    command(*tiny, f"--job-dir={job}", "--train-steps=6", "--keep-checkpoint-max=1")
+    command(*tiny, f"--job-dir={job}", "--train-steps=6", "--keep-checkpoint-max=1", "--eval-every-steps=6")
     assert all((job / name).read_text() == "theirs" for name in names)
     assert checkpoints.saved_steps(job) == [6] == checkpoints.saved_steps(job / "best")
     assert not (job / "export/best/4").exists()
@@ -115,6 +115,8 @@ def test_a_job_of_the_first_release_keeps_the_examples_that_it_held_out(tmp_path
     command(*flags, "--train-steps=1")
     record = json.loads((tmp_path / "job/config.json").read_text())
     del record["history"], record["data"]["fingerprints"]
+    record["data"]["counts"] |= {"train": 45, "validation": 5}
+    (tmp_path / "job/examples-used.csv").unlink()
     put(tmp_path / "job/config.json", json.dumps(record))
     command(*flags, "--train-steps=2")
     command("gradients", "score", flags[1], "--subset=validation", f"--output={tmp_path}/scores.csv")
@@ -191,7 +193,8 @@ def test_a_full_disk_is_named_and_leaves_nothing_partial(small, trained, tmp_pat
         lines = [refused(*words) for words in commands]
     assert all("free some space" in line for line in lines), lines
     left = {path.name for path in tmp_path.rglob("*") if not path.name.startswith("events.")}
-    assert left <= {"data", ".converting-lock", "job", ".lock", "config.json", "training.json", "metrics.csv"}
+    whole = {"config.json", "training.json", "metrics.csv", "examples-used.csv", "export-check.png"}
+    assert left <= {"data", ".converting-lock", "job", ".lock", *whole}
 
 
 def test_evaluate_and_predict_outlive_the_checkpoint_that_they_opened(job, finished, data_dir, monkeypatch, capsys):

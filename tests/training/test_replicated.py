@@ -1,4 +1,4 @@
-"""The GPUs' step on logical CPU devices, where its numbers can be checked."""
+"""The step as GPUs take it, on logical CPU devices, where its numbers can be checked."""
 
 import dataclasses
 import functools
@@ -10,14 +10,14 @@ import pytest
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.config.tables import AUGMENTATIONS, look_up
-from cifar10_estimator.data.batches import Batches, InputShard
+from cifar10_estimator.data.batching.batches import Batches, InputShard
+from cifar10_estimator.data.batching.on_device import GATHERS
 from cifar10_estimator.data.dataset import DataSet, DataSpec
 from cifar10_estimator.data.examples import from_arrays
-from cifar10_estimator.data.on_device import GATHERS
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.tools.tower_check import replicas_after
 from cifar10_estimator.training.plan import make_plan
-from cifar10_estimator.training.state import starting_values, state_vectors
+from cifar10_estimator.training.state import starting_values, state_layout
 from tests import rounding
 from tests.formats import record
 from tests.formats.test_released import V1, assert_reached, assert_same_tags
@@ -38,7 +38,7 @@ def config(data_dir):
 def test_a_device_makes_the_hosts_batches(name, shape):
     rng, augmentation = np.random.default_rng(0), look_up(AUGMENTATIONS, name, "")
     examples = from_arrays(rng.integers(1, 256, (70, *shape), np.uint8), rng.integers(0, 10, 70))
-    dataset = DataSet(DataSpec(shape, ("a", "b")), augmentation, {"train": examples})
+    dataset = DataSet(DataSpec(shape, ("a", "b")), augmentation, {}, subsets={"train": examples})
     batches = Batches(dataset, "train", InputShard(50, 0, 50), seed=3, distort=True)
     gather = tf.function(GATHERS[augmentation], jit_compile=True, autograph=False)
     for step in range(5):
@@ -47,7 +47,7 @@ def test_a_device_makes_the_hosts_batches(name, shape):
 
 def test_the_compiled_step_matches_the_plain_one_and_replicas_stay_equal_for_50_steps(config):
     plain, compiled = make_plan(config()), make_plan(config(**LIKE_GPUS, steps_per_call=16))
-    assert plain.needs_single_steps and not compiled.needs_single_steps
+    assert (plain.steps_per_call, compiled.steps_per_call) == (1, 16)
     (expected,), replicas = replicas_after(plain, 50), replicas_after(compiled, 50)
     assert len(replicas) == 3 and set(replicas[0]) == set(expected) and replicas[0]["global_step"] == 50
     rounding.assert_same_update(replicas[0], expected, starting_values(plain), 50**0.5 * rounding.SMOOTH)
@@ -61,6 +61,7 @@ def test_the_compiled_step_matches_the_plain_one_and_replicas_stay_equal_for_50_
         {"cache_mb": 0},
         {"preprocessing": "cifarnet"},
         {"num_gpus": 1},
+        {"sync_batch_norm": True},
         {"num_gpus": 2, "accumulate_steps": 3},
         {"model": "resnet_theta", "num_layers": 8, "center": True, "optimizer": "nesterov"},
         {"model": SMOOTH_PLAIN, "pruning_hparams": "pruning_frequency=3,sparsity_structure=2:4", "per_example_clip": 1},
@@ -85,7 +86,7 @@ def released_data(tmp_path_factory):
     [
         pytest.param(job, marks=() if job in ("muon", "pruning", "gan", "mixed") else pytest.mark.slow)
         for job in record.JOBS
-        if job != "ray"
+        if job != "ray" and (V1 / job).is_dir()
     ],
 )
 def test_a_released_job_resumes_on_it_to_the_released_weights(job, released_data, tmp_path, monkeypatch):
@@ -94,13 +95,13 @@ def test_a_released_job_resumes_on_it_to_the_released_weights(job, released_data
     # XLA draws other normal numbers, and rounds less often.
     compiled = [] if job in ("noise", "gan", "mixed") else ["--xla"]
     command(*record.words_of(job, released_data, job_dir), "--variable-strategy=replicated", *compiled)
-    assert_reached(job, job_dir, record.LAST_STEP)
-    assert_same_tags(job, job_dir)
+    assert_reached(V1 / job, job_dir, record.LAST_STEP)
+    assert_same_tags(V1 / job, job_dir)
 
 
 def test_weights_that_are_treated_alike_share_one_vector(config):
     def vectors(**settings):
-        return len(state_vectors(make_plan(config(model="resnet", num_layers=20, **settings))).layout)
+        return len(state_layout(make_plan(config(model="resnet", num_layers=20, **REPLICATED, **settings)))[0])
 
     assert vectors() == 4  # weights, momentum, means, variances
     assert vectors(optimizer="adam", weight_decay_pattern="kernel") == 8
@@ -200,8 +201,6 @@ def test_callbacks_and_hooks_of_your_own_see_every_step(config, tmp_path):
 
 
 def test_calls_grow_no_longer_than_a_second(config, tmp_path, monkeypatch):
-    from cifar10_estimator.training.replicated import steps
-
     class SlowClock:
         """Each call seems to take a quarter of a second for each step."""
 
@@ -216,14 +215,14 @@ def test_calls_grow_no_longer_than_a_second(config, tmp_path, monkeypatch):
             next_steps.append(run.next_step)
 
     next_steps = [0]
-    monkeypatch.setattr(steps, "time", SlowClock())
+    monkeypatch.setattr("cifar10_estimator.training.step.calls.time", SlowClock())
     ce.train(config(job_dir=tmp_path, train_steps=14, model=TINY, **REPLICATED), [Watch()])
     assert next_steps == [0, 1, 5, 9, 13, 14]
 
 
 def test_where_the_flag_cannot_apply_it_says_why(config, tmp_path, capfd):
-    ce.train(config(job_dir=tmp_path, train_steps=1, model=TINY, steps_per_call=9, sync_batch_norm=True, **REPLICATED))
-    assert "--steps-per-call has no effect with --sync-batch-norm" in capfd.readouterr().err
+    ce.train(config(job_dir=tmp_path, train_steps=1, model=TINY, steps_per_call=9, eager=True))
+    assert "--steps-per-call has no effect in a cluster, with --eager" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("settings", [{}, LIKE_GPUS], ids=str)

@@ -1,3 +1,5 @@
+import contextlib
+import os
 import signal
 import subprocess
 
@@ -24,10 +26,11 @@ def test_killed_and_interrupted_runs_end_with_the_same_bits(flags, tmp_path, ref
     for number, code in ((signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)):
         known, process = checkpoints.saved_steps(job), start(*flags)
         wait_until(lambda known=known: checkpoints.saved_steps(job)[-1:] > known[-1:], process)
-        process.send_signal(signal.SIGSTOP)
-        assert f"in use by process {process.pid}" in refused(*flags)
-        process.send_signal(number)
-        process.send_signal(signal.SIGCONT)
+        os.kill(pid := int((job / ".lock").read_text().split()[1]), signal.SIGSTOP)
+        assert f"in use by process {pid}" in refused(*flags)
+        os.kill(pid, number)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
         log = process.communicate()[1]
         assert process.returncode == code and "Traceback" not in log
         assert not (job / "result.json").exists()

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from cifar10_estimator.compat import tf
-from cifar10_estimator.data import images
+from cifar10_estimator.data.photos import images
 from cifar10_estimator.export import decoding
 
 RNG = np.random.default_rng(0)

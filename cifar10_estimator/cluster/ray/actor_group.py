@@ -23,11 +23,10 @@ from cifar10_estimator.towers.sums import Sums
 from cifar10_estimator.towers.variables import GLOBAL_STEP
 from cifar10_estimator.training.callbacks.standard import make_loop
 from cifar10_estimator.training.contract import Callback, Run, StepReport
-from cifar10_estimator.training.gradients import MODIFIED
 from cifar10_estimator.training.loop import Metrics
 from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.state import counter_name, starting_values
-from cifar10_estimator.training.step import GRADIENT_SECS, STALENESS, WAITING_SECS, watched_weights
+from cifar10_estimator.training.step.measures import GRADIENT_SECS, MODIFIED, STALENESS, WAITING_SECS, watched_weights
 
 
 class Workforce(NamedTuple):
@@ -69,14 +68,15 @@ class _WorkerTimings(Callback):
 class ActorGroup:
     def __init__(self, plan: Plan, sharding: Sharding, workforce: Workforce) -> None:
         self._plan, self._sharding, self._timings = plan, sharding, _WorkerTimings()
-        newest = checkpoints.newest_whole(plan.job_dir)
+        newest = checkpoints.newest_whole(plan.job_dir.path)
         values = starting_values(plan, newest[1] if newest else None)
         self._state = sharding.on_driver(values)
         same_for_all = sharding.update, Sums(plan.model.objectives[0], plan.model.weights), plan.rate_factors
-        xla = plan.devices.compiles_update(max(map(math.prod, trainable_shapes(plan.model).values())))
         shard = ray.remote(Shard).options(num_cpus=0)
         self._shards = [
-            shard.remote(*same_for_all, pieces, sharding.on_shard(number, values), sharding.shared, xla)
+            shard.remote(
+                *same_for_all, pieces, sharding.on_shard(number, values), sharding.shared, plan.compiles_update
+            )
             for number, pieces in enumerate(sharding.pieces)
         ]
         worker = ray.remote(Worker).options(num_cpus=1, num_gpus=workforce.gpus_each)

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cifar10_estimator.cluster.layout import Piece
+from cifar10_estimator.cluster.ray.sharding import Piece
 from cifar10_estimator.cluster.worker import GradientWorker
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.models.contract import Values
-from cifar10_estimator.optim.contract import State, Step, Tensors
+from cifar10_estimator.optim.contract import Step
 from cifar10_estimator.optim.update import Update, Updated
-from cifar10_estimator.towers.replica import Replica
 from cifar10_estimator.towers.sums import Sums
 
 
@@ -47,11 +46,11 @@ class Worker:
     def work(self, step: int, batch: int, detailed: bool, state: Values, *weight_shards: np.ndarray) -> list[Any]:
         """Returns a report, then one piece of the gradient for each shard, which goes straight there."""
         began, worker = time.monotonic(), self._worker
-        worker.write(state | worker.layout.unflatten(np.concatenate(weight_shards)))
+        worker.write(state | worker.vector.split_arrays(np.concatenate(weight_shards)))
         computed = worker.compute(step, batch, detailed)
-        pieces = np.split(worker.layout.flatten(computed.gradients), self._inner_cuts)
-        scalars, now = {tag: float(value) for tag, value in computed.scalars.items()}, time.monotonic()
-        return [WorkerReport(scalars, computed.sums, computed.details, computed.state, now, now - began), *pieces]
+        pieces, now = np.split(computed.gradient, self._inner_cuts), time.monotonic()
+        report = WorkerReport(computed.scalars, computed.sums, computed.details, computed.state, now, now - began)
+        return [report, *pieces]
 
 
 class Order(NamedTuple):
@@ -69,18 +68,11 @@ class ShardReport(NamedTuple):
     modified: Values  # its pieces of <variable>_MODIFIED, if they were asked for
 
 
-class _SumNeeded(BaseException):
-    """It is no fault, and so must pass through the handlers around a user's transform."""
-
-    def __init__(self, own: Tensor) -> None:
-        self.own = own
-
-
 class Shard:
     """A part of the weights with their slots, and its own copy of the update's other state.
 
-    Where the update needs a sum over all shards, as a global norm does, the shard stops and returns its own term.
-    The driver adds the terms up and calls again. The update is pure, so it can simply start over.
+    Where the update needs a sum over all shards, as a global norm does, the shard writes nothing and returns its
+    own term. The driver adds the terms up and calls again. The update is pure, so it can simply start over.
     """
 
     def __init__(
@@ -96,29 +88,26 @@ class Shard:
         tf.config.set_visible_devices([], "GPU")
         self._pieces, self._shared = pieces, shared
         self._variables = {name: tf.Variable(value) for name, value in values.items()}
-        replica = Replica(self._variables)
 
         # Not a method: Ray changes the signatures of an actor's methods.
         def advance(
             flat: Tensor, packed: Tensor, number: Tensor, rate: Tensor, keep: bool, totals: list[Tensor]
         ) -> Any:
-            known = iter(totals)
+            terms: list[Tensor] = []
 
             def sum_over_shards(own: Tensor) -> Tensor:
-                if (total := next(known, None)) is None:
-                    raise _SumNeeded(own)
-                return total
+                terms.append(own)
+                return totals[len(terms) - 1] if len(terms) <= len(totals) else own
 
-            def apply(state: State) -> tuple[Tensors, Updated]:
-                gradients = {name: tf.reshape(flat[piece.in_shard], piece.shape) for name, piece in pieces.items()}
-                step = Step(number, rate, rate_factors, sum_over_shards)
-                updated = update.apply(state, gradients, sums.unpack(packed)[1], step)
-                return updated.changes, Updated({}, updated.modified if keep else {}, updated.scalars)
-
-            try:
-                return replica.run(apply)[0]
-            except _SumNeeded as needed:
-                return needed.own
+            state = {name: variable.read_value() for name, variable in self._variables.items()}
+            gradients = {name: tf.reshape(flat[piece.in_shard], piece.shape) for name, piece in pieces.items()}
+            step = Step(number, rate, rate_factors, sum_over_shards)
+            updated = update.apply(state, gradients, sums.unpack(packed)[1], step)
+            if len(terms) > len(totals):  # what follows that term is never computed
+                return terms[len(totals)]
+            for name, value in updated.changes.items():
+                self._variables[name].assign(value)
+            return Updated({}, updated.modified if keep else {}, updated.scalars)
 
         self._advance = tf.function(advance, autograph=False, jit_compile=xla or None)
         self._arguments: list[Tensor] = []

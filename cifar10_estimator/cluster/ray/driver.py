@@ -15,7 +15,8 @@ from cifar10_estimator.config.choices import AUTO, Execution, Precision
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.threads import count_cores
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import checkpoints, directory, original
+from cifar10_estimator.jobs import original
+from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.towers.devices import choose_devices
 from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.results import Results
@@ -27,18 +28,21 @@ logger = logging.getLogger(__name__)
 _MOST_RESTARTS = 3
 
 
-def train_on_ray(config: Config, sizes: list[int], scales: list[float | str], shards: int, address: str) -> None:
+def train_on_ray(
+    config: Config, job_dir: JobDirectory, sizes: list[int], scales: list[float | str], shards: int, address: str
+) -> None:
     """There is a worker for each batch size and gradient scale."""
-    workers, config = len(sizes), original.with_settings_of_source(directory.with_seed(config))
+    workers, config = len(sizes), original.with_settings_of_source(job_dir.with_seed(config), job_dir)
     if config.precision == AUTO:  # the job is planned before Ray says whether it has GPUs
         config = dataclasses.replace(config, precision=Precision.FLOAT32.value)
     strategy = Strategy(sizes, synchronous=config.sync or workers == 1)
     # The driver only evaluates, and leaves the GPUs to the workers.
-    plan = make_plan(config, choose_devices(dataclasses.replace(config, num_gpus=0, require_gpus=False), 0), strategy)
+    devices = choose_devices(dataclasses.replace(config, num_gpus=0, require_gpus=False), 0)
+    plan = make_plan(config, devices, strategy, job_dir=job_dir)
     require_kind(plan.model, gan=False)
     sharding = Sharding(plan.model, plan.update, shards)
     tf.config.set_visible_devices([], "GPU")
-    with directory.in_use(plan.job_dir):
+    with plan.job_dir.in_use():
         step, results = prepare(plan), Results(plan)
         # What an eager network prints is shown. Our signal handlers go on top of Ray's.
         with (
@@ -64,7 +68,7 @@ def train_on_ray(config: Config, sizes: list[int], scales: list[float | str], sh
 
 
 def _train_through_failures(plan: Plan, sharding: Sharding, workforce: Workforce, results: Results) -> None:
-    failures, saved = 0, checkpoints.saved_steps(plan.job_dir)
+    failures, saved = 0, plan.job_dir.saved_steps()
     while not saved or saved[-1] < plan.total_steps:
         actors = ActorGroup(plan, sharding, workforce)
         try:
@@ -75,11 +79,11 @@ def _train_through_failures(plan: Plan, sharding: Sharding, workforce: Workforce
                 raise cause from None
             if cause and not isinstance(cause, ray.exceptions.RayError):  # a fault in the code, not a lost actor
                 raise
-            failures = failures + 1 if checkpoints.saved_steps(plan.job_dir) == saved else 1
+            failures = failures + 1 if plan.job_dir.saved_steps() == saved else 1
             reason = str(error).strip().splitlines()[-1]
             if failures > _MOST_RESTARTS:
                 raise UserError(f"Ray's actors keep failing ({reason}); see Ray's logs.") from None
             logger.warning("lost a Ray actor; starting again from the last checkpoint.")
         finally:
             actors.close()
-        saved = checkpoints.saved_steps(plan.job_dir)
+        saved = plan.job_dir.saved_steps()

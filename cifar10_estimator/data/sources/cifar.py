@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.data.manifest import CIFAR10_CLASSES, CIFAR10_SHAPE
+from cifar10_estimator.data.records.manifest import CIFAR10_CLASSES, CIFAR10_SHAPE
 from cifar10_estimator.data.sources.source import RawSubset, Source, read_files
 from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.files import decode_text

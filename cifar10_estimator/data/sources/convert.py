@@ -17,13 +17,15 @@ from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.buckets.mirror import Mirror
 from cifar10_estimator.compat import plain_file_errors, tf
 from cifar10_estimator.config.choices import DataSetKind
-from cifar10_estimator.data import copies, record_folder, records, splits
-from cifar10_estimator.data.features import MOST_CLASSES
-from cifar10_estimator.data.images import UnreadableImage, files_under
-from cifar10_estimator.data.manifest import FILE_NAME, SUBSETS, Manifest, read_manifest
+from cifar10_estimator.data.contract import SUBSETS
+from cifar10_estimator.data.photos.images import UnreadableImage, files_under
+from cifar10_estimator.data.records import record_folder, tfrecord
+from cifar10_estimator.data.records.features import MOST_CLASSES
+from cifar10_estimator.data.records.manifest import FILE_NAME, Manifest, read_manifest
 from cifar10_estimator.data.sources import cifar, download, folder, idx, parquet, replacing, shapes
 from cifar10_estimator.data.sources.source import ARCHIVES, RawSubset, ReadOptions, Source
-from cifar10_estimator.data.splits import Draw
+from cifar10_estimator.data.subsets import copies, splits
+from cifar10_estimator.data.subsets.splits import Draw
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.files import flush_to_disk, locked, plain_path
 
@@ -105,7 +107,7 @@ def _write_shard(path: Path, part: Part, each: Callable[..., Iterable[bytes | st
     def serialized(position: int) -> bytes | str:
         name, digest = raw.ids[position] if raw.ids else None, None if digests is None else int(digests[position])
         try:
-            return records.serialize(raw.image(position), int(raw.labels[position]), name, digest)
+            return tfrecord.serialize(raw.image(position), int(raw.labels[position]), name, digest)
         except UnreadableImage as error:
             return f"{name}: {error}"
 

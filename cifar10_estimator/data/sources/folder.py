@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cifar10_estimator.data import images
+from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.sources.source import (
     RawSubset,
     ReadOptions,
@@ -18,7 +18,7 @@ from cifar10_estimator.data.sources.source import (
     sorted_classes,
 )
 from cifar10_estimator.data.sources.table import ImageFinder, Row, Table
-from cifar10_estimator.data.splits import SUBSET_OF, split_word_in, subset_named, words_of
+from cifar10_estimator.data.subsets.splits import SUBSET_OF, split_word_in, subset_named, words_of
 from cifar10_estimator.errors import UserError, listed
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cifar10_estimator.data.features import MOST_CLASSES
+from cifar10_estimator.data.records.features import MOST_CLASSES
 from cifar10_estimator.data.sources.source import RawSubset, Source, read_files
 from cifar10_estimator.errors import UserError, first_line
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.data import images
-from cifar10_estimator.data.manifest import SUBSETS
+from cifar10_estimator.data.contract import SUBSETS
+from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.sources.source import (
     RawSubset,
     ReadOptions,
@@ -23,7 +23,7 @@ from cifar10_estimator.data.sources.source import (
     converted,
     sorted_classes,
 )
-from cifar10_estimator.data.splits import (
+from cifar10_estimator.data.subsets.splits import (
     SUBSET_OF,
     check_shards,
     split_word_in,

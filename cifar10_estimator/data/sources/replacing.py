@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from cifar10_estimator.config.choices import DataSetKind
-from cifar10_estimator.data import records
-from cifar10_estimator.data.copies import Listing
-from cifar10_estimator.data.features import FeatureNames
-from cifar10_estimator.data.manifest import Manifest
-from cifar10_estimator.data.splits import Draw
+from cifar10_estimator.data.records import tfrecord
+from cifar10_estimator.data.records.features import FeatureNames
+from cifar10_estimator.data.records.manifest import Manifest
+from cifar10_estimator.data.subsets.copies import Listing
+from cifar10_estimator.data.subsets.splits import Draw
 from cifar10_estimator.errors import UserError
 
 OF_IMAGE_FILES = (DataSetKind.FOLDER, DataSetKind.PARQUET)
@@ -36,8 +36,8 @@ def check_before(
         raise _of_another_source(data_dir, previous)
 
 
-def _index(paths: Sequence[Path]) -> records.Index:
-    return records.Index(*map(np.concatenate, zip(*(records.index(path, False, FeatureNames()) for path in paths))))
+def _index(paths: Sequence[Path]) -> tfrecord.Index:
+    return tfrecord.Index(*map(np.concatenate, zip(*(tfrecord.index(path, False, FeatureNames()) for path in paths))))
 
 
 def drawn_by_position(data_dir: Path, previous: Manifest | None) -> Listing | None:
@@ -51,7 +51,7 @@ def drawn_by_position(data_dir: Path, previous: Manifest | None) -> Listing | No
     return None
 
 
-def _same_examples(old: records.Index, new: records.Index) -> bool:
+def _same_examples(old: tfrecord.Index, new: tfrecord.Index) -> bool:
     return np.array_equal(old.labels, new.labels) and np.array_equal(old.checksums, new.checksums)
 
 

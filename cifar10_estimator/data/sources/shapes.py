@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cifar10_estimator.data.manifest import CIFAR10_SHAPE
+from cifar10_estimator.data.records.manifest import CIFAR10_SHAPE
 from cifar10_estimator.data.sources.source import RawSubset, Source
 
 _NAMES = ("disc", "ring", "square", "frame", "diamond", "triangle", "plus", "cross", "bar", "post")

@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from cifar10_estimator.data.copies import digest_of
-from cifar10_estimator.data.images import UnreadableImage, as_png_or_jpeg, files_under, is_hidden, load, peek
-from cifar10_estimator.data.manifest import Shape
+from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.data.photos.images import UnreadableImage, as_png_or_jpeg, files_under, is_hidden, load, peek
+from cifar10_estimator.data.subsets.copies import digest_of
 from cifar10_estimator.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)

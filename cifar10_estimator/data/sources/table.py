@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cifar10_estimator.data.images import EXTENSIONS
+from cifar10_estimator.data.photos.images import EXTENSIONS
 from cifar10_estimator.data.sources.source import ReadOptions
-from cifar10_estimator.data.splits import subset_named, words_of
+from cifar10_estimator.data.subsets.splits import subset_named, words_of
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.files import read_text
 

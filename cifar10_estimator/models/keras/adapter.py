@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from warnings import catch_warnings
@@ -14,32 +14,15 @@ from cifar10_estimator.compat.keras import before_activation, keras
 from cifar10_estimator.config.fields import flag_name
 from cifar10_estimator.config.models import KERAS_APPLICATION, KERAS_FILE
 from cifar10_estimator.config.schema import Config
-from cifar10_estimator.data.contract import IMAGE, Batch
-from cifar10_estimator.data.manifest import Shape
+from cifar10_estimator.data.contract import IMAGE, Batch, Shape
 from cifar10_estimator.errors import UserError, as_users_fault, first_line, where_raised
 from cifar10_estimator.files import replacing
 from cifar10_estimator.models.backend import Backend
-from cifar10_estimator.models.classification import (
-    LOGITS,
-    PENALTY,
-    Loss,
-    classifier_signatures,
-    embeddings_of,
-)
-from cifar10_estimator.models.contract import (
-    Applied,
-    Context,
-    Model,
-    Objective,
-    RandomContext,
-    Role,
-    Signature,
-    Values,
-    WeightSpec,
-)
+from cifar10_estimator.models.classifying import embeddings_of, last_layer, outputs_over_views, signatures_of
+from cifar10_estimator.models.contract import Applied, Context, Model, RandomContext, Role, Values, WeightSpec
 from cifar10_estimator.models.declaration import ops_with_gradient
 from cifar10_estimator.models.keras.template import Pass, Template, only_output
-from cifar10_estimator.models.views import outputs_over_views
+from cifar10_estimator.tasks.contract import LOGITS, PENALTY, Task
 
 _NEED_OUR_LAYERS = ("per_example_clip", "activation_summaries", "batch_norm_epsilon")
 _RESHAPE_OR_AVERAGE = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape", "Pack", "ConcatV2"}
@@ -70,10 +53,10 @@ def _are_probabilities(found: Tensor, activation: str) -> bool:
 
 
 class KerasModel(Model):
-    is_gan = False
+    channels_first_fault = "Keras chooses its own layout"
 
-    def __init__(self, model: Any, config: Config, shape: Shape, classes: int, loss: Loss) -> None:
-        self._config, self._shape, self._classes = config, shape, classes
+    def __init__(self, model: Any, config: Config, shape: Shape, task: Task) -> None:
+        self._config, self.name, self.shape, self.task = config, config.model, shape, task
         for name in (name for name in _NEED_OUR_LAYERS if getattr(config, name) != getattr(Config, name)):
             raise UserError(f"{flag_name(name)} does not apply to a Keras model; drop it.")
         size = "×".join(map(str, shape))
@@ -90,11 +73,15 @@ class KerasModel(Model):
             if self._activation and before_activation(traced.output) is None:
                 output = only_output(model(np.random.default_rng(0).uniform(0, 255, (2, *shape)).astype(np.float32)))
                 self._activation = self._activation if _are_probabilities(output, self._activation) else ""
-        self._has_embeddings = embeddings_of(traced.last_dense, traced.output) is not None
-        self._objective = loss.objective(has_penalty=bool(traced.losses))
+        if self._activation:
+            self.warnings = [
+                f"the model ends in a {self._activation.lower()}, so what goes into that is taken as its logits."
+            ]
+        self.signatures = signatures_of(self, embeddings_of(traced.last_dense, traced.output) is not None)
+        self.objectives = task.objectives(has_penalty=bool(traced.losses))
         reached = ops_with_gradient([traced.output, *filter(tf.is_tensor, traced.losses)])
         trainable = set(map(id, model.trainable_variables))
-        self._specs = {
+        specs = {
             name: dataclasses.replace(
                 self._spec(name, v, id(v) in trainable), has_gradient=stand_ins[name].op in reached
             )
@@ -103,18 +90,17 @@ class KerasModel(Model):
         for layer in traced.moments:
             mean, variance = map(self._template.name_of, (layer.moving_mean, layer.moving_variance))
             decay = layer.momentum if config.batch_norm_decay == Config.batch_norm_decay else config.batch_norm_decay
-            self._specs[mean] = dataclasses.replace(self._specs[mean], role=Role.MEAN, decay=decay)
-            self._specs[variance] = dataclasses.replace(
-                self._specs[variance], role=Role.VARIANCE, decay=decay, mean=mean
-            )
+            specs[mean] = dataclasses.replace(specs[mean], role=Role.MEAN, decay=decay)
+            specs[variance] = dataclasses.replace(specs[variance], role=Role.VARIANCE, decay=decay, mean=mean)
+        self.weights, self.head = specs, last_layer(specs)
 
     def _check(self, traced: Pass) -> None:
         is_one = tf.is_tensor(traced.output)
-        allowed = [[2, self._classes], *[[2, 1]] * (self._classes == 2)]
+        allowed = [[2, self.task.outputs], *[[2, 1]] * (self.task.outputs == 2)]
         if not (is_one and traced.output.shape.rank == 2 and list(traced.output.shape) in allowed):
             found = f"shape {traced.output.shape[1:]} for each image" if is_one else "several outputs"
             raise UserError(
-                f"--model={self.name} gives {found}; make it give one logit for each of {self._classes} classes."
+                f"--model={self.name} gives {found}; make it give one logit for each of {self.task.outputs} classes."
             )
         for name in traced.assigned:
             raise UserError(
@@ -129,52 +115,22 @@ class KerasModel(Model):
         first = variable.numpy()  # now, as it is asked for within a graph
         return WeightSpec(tuple(variable.shape), lambda _: first, role if is_trained else Role.FROZEN)
 
-    @property
-    def name(self) -> str:
-        return self._config.model
-
-    @property
-    def shape(self) -> Shape:
-        return self._shape
-
-    @property
-    def weights(self) -> Mapping[str, WeightSpec]:
-        return self._specs
-
-    @property
-    def objectives(self) -> Sequence[Objective]:
-        return [self._objective]
-
-    @property
-    def signatures(self) -> Mapping[str, Signature]:
-        return classifier_signatures(self.shape, self._has_embeddings)
-
-    @property
-    def warnings(self) -> list[str]:
-        if not self._activation:
-            return []
-        return [f"the model ends in a {self._activation.lower()}, so what goes into that is taken as its logits."]
-
-    @property
-    def channels_first_fault(self) -> str:
-        return "Keras chooses its own layout"
-
     def training_fault(self, backend: Backend, compiled: bool) -> str:
         for layer in (layer for layer in self._template.layers if compiled and not layer.supports_jit):
             return f"its layer {type(layer).__name__} does not support that"
 
         @tf.function(autograph=False, jit_compile=compiled)
         def gradients(images: Tensor, step: Tensor, *flat: Tensor) -> list[Tensor]:
-            weights = dict(zip(self._specs, flat))
-            trained = [weights[name] for name, spec in self._specs.items() if spec.trainable]
+            weights = dict(zip(self.weights, flat))
+            trained = [weights[name] for name, spec in self.weights.items() if spec.trainable]
             with tf.GradientTape() as tape:
                 tape.watch(trained)
-                context = Context(backend, self._objective, RandomContext(0, step, 0, 2))
+                context = Context(backend, self.objectives[0], RandomContext(0, step, 0, 2))
                 outputs = self.apply(weights, {IMAGE: images}, context).outputs
             return tape.gradient(outputs, trained, unconnected_gradients="zero")
 
         specs = [tf.TensorSpec((2, *self.shape), tf.uint8), tf.TensorSpec([], tf.int64)]
-        specs += [tf.TensorSpec(spec.shape) for spec in self._specs.values()]
+        specs += [tf.TensorSpec(spec.shape) for spec in self.weights.values()]
         try:
             gradients.get_concrete_function(*specs)
             if compiled:
@@ -183,16 +139,13 @@ class KerasModel(Model):
             return f"{type(error).__name__}{where_raised(error)} ({first_line(error)})"
         return ""
 
-    def foreign_names(self) -> Mapping[str, str]:
-        return {}
-
     def _logits(self, output: Tensor) -> Tensor:
         inside = before_activation(output) if self._activation else output
         logits = tf.cast(output if inside is None else inside, tf.float32)
         if inside is None:
             rest = tf.math.log(tf.maximum(1 - logits, _TINY)) if self._activation == _SIGMOID else 0
             logits = tf.math.log(tf.maximum(logits, _TINY)) - rest
-        return logits if logits.shape[1] == self._classes else tf.pad(logits, [(0, 0), (1, 0)])
+        return logits if logits.shape[1] == self.task.outputs else tf.pad(logits, [(0, 0), (1, 0)])
 
     def apply(self, weights: Mapping[str, Tensor], batch: Batch, context: Context) -> Applied:
         def classify(images: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -201,7 +154,9 @@ class KerasModel(Model):
 
         images = tf.cast(batch[IMAGE], tf.float32)
         if context.random is None:
-            return Applied(outputs_over_views(classify, images, self._config.test_time_augmentation, context), {}, {})
+            return Applied(
+                outputs_over_views(self, classify, images, self._config.test_time_augmentation, context), {}, {}
+            )
         found = self._template(weights, images, context)
         logits = self._logits(found.output)
         statistics: dict[str, Tensor] = {}

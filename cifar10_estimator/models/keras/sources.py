@@ -12,7 +12,7 @@ import numpy as np
 
 from cifar10_estimator.compat.keras import keras
 from cifar10_estimator.config.models import KERAS_APPLICATION
-from cifar10_estimator.data.manifest import Shape
+from cifar10_estimator.data.contract import Shape
 from cifar10_estimator.errors import UserError, as_users_fault, did_you_mean
 
 _IMAGENET_DEVIATIONS = 0.229, 0.224, 0.225

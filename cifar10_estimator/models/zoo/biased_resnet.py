@@ -6,7 +6,7 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.models import initializers
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.network import Network
-from cifar10_estimator.models.zoo.resnet import WIDTHS, head, stages
+from cifar10_estimator.models.zoo.resnet import WIDTHS, stages
 
 _MOMENT_AFTER_RELU = 0.5
 
@@ -35,7 +35,7 @@ class _BiasedResNet(Network):
 
     def logits(self, net: Layers, x: Tensor) -> Tensor:
         x = stages(net, self.conv(net, "stem", x, WIDTHS[0], 3, 1), self.config.num_layers, self.block)
-        return head(net, net.relu(net.bias("head", x)), self.num_classes)
+        return net.head("logits", net.global_pool(net.relu(net.bias("head", x))), self.num_classes)
 
 
 class ScaleNormResNet(_BiasedResNet):

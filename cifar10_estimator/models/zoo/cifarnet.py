@@ -3,7 +3,7 @@
 import math
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.models.initializers import LOGITS, fan_in
+from cifar10_estimator.models.initializers import fan_in
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.network import Network
 from cifar10_estimator.models.zoo.slim import slim_names
@@ -26,7 +26,7 @@ class CifarNet(Network):
         x = net.flatten(net.max_pool(norm(x), 3))
         x = net.record("local3", net.relu(net.dense("local3", x, 384)))
         x = net.record("local4", net.relu(net.dense("local4", x, 192)))
-        return net.dense("softmax_linear", x, self.num_classes, init=LOGITS)
+        return net.head("softmax_linear", x, self.num_classes)
 
     def foreign_names(self) -> dict[str, str]:
         return slim_names(self, "")

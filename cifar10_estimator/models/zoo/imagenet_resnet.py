@@ -6,7 +6,6 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.network import Network
-from cifar10_estimator.models.zoo.resnet import head
 
 _MEANS, _DEVIATIONS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _TORCH_NAMES = {
@@ -49,7 +48,7 @@ class ResNet18(Network):
                 with net.scope(f"stage{stage}/block{number}"):
                     x = self.block(net, x, 32 * 2**stage, 2 if stage > 1 and number == 1 else 1)
             net.record(f"stage{stage}", x)
-        return head(net, x, self.num_classes)
+        return net.head("logits", net.global_pool(x), self.num_classes)
 
     def foreign_names(self) -> dict[str, str]:
         def in_torch(name: str) -> str:

@@ -1,7 +1,6 @@
 """The network of tensorpack's MNIST example."""
 
 from cifar10_estimator.compat import Tensor
-from cifar10_estimator.models.initializers import LOGITS
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.network import Network
 
@@ -15,4 +14,4 @@ class MnistConvNet(Network):
             x = net.conv(f"conv{number}", x, 32, bias=True)
             x = net.record(f"conv{number}", net.relu(net.max_pool(x) if number in (0, 2) else x))
         x = net.record("fc0", net.relu(net.dense("fc0", net.flatten(x), 512)))
-        return net.dense("fc1", net.dropout("dropout", x), self.num_classes, init=LOGITS)
+        return net.head("fc1", net.dropout("dropout", x), self.num_classes)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from cifar10_estimator.compat import Tensor
 from cifar10_estimator.models.adapters import model_of
-from cifar10_estimator.models.initializers import LOGITS
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.network import Network
 
@@ -23,10 +22,6 @@ def stages(net: Layers, x: Tensor, num_layers: int, block: Block) -> Tensor:
     return x
 
 
-def head(net: Layers, x: Tensor, classes: int) -> Tensor:
-    return net.dense("logits", net.global_pool(x), classes, init=LOGITS)
-
-
 class ResNet(Network):
     def block(self, net: Layers, x: Tensor, channels: int, stride: int, number: int) -> Tensor:
         shortcut = x if stride == 1 else net.pad_channels(net.average_pool(x), channels)
@@ -35,7 +30,7 @@ class ResNet(Network):
 
     def logits(self, net: Layers, x: Tensor) -> Tensor:
         x = net.norm("stem/norm", net.conv("stem/conv", x, WIDTHS[0]), relu=True)
-        return head(net, stages(net, x, self.config.num_layers, self.block), self.num_classes)
+        return net.head("logits", net.global_pool(stages(net, x, self.config.num_layers, self.block)), self.num_classes)
 
     def foreign_names(self) -> dict[str, str]:
         """The TensorFlow 1 example numbers its layers in the order that it makes them."""
@@ -57,4 +52,4 @@ class ResNetV2(Network):
 
     def logits(self, net: Layers, x: Tensor) -> Tensor:
         x = stages(net, net.conv("stem/conv", x, WIDTHS[0]), self.config.num_layers, self.block)
-        return head(net, net.norm("head/norm", x, relu=True), self.num_classes)
+        return net.head("logits", net.global_pool(net.norm("head/norm", x, relu=True)), self.num_classes)

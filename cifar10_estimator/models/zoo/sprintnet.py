@@ -28,7 +28,7 @@ class SprintNet(Network):
                 x = net.norm("norm2", net.conv("conv2", x, channels, init=identity_first), relu=True, scale=False)
                 net.record("output", x)
         x = net.global_pool(x, maximum=True)
-        return net.dense("logits", x, self.num_classes, bias=False, init=fan_in(8)) * _LOGIT_SCALE
+        return net.head("logits", x, self.num_classes, bias=False, init=fan_in(8)) * _LOGIT_SCALE
 
 
 class WideSprintNet(Network):
@@ -47,4 +47,4 @@ class WideSprintNet(Network):
                 x = net.gelu(net.norm("norm2", net.conv("conv2", x, channels, init=identity_first), scale=False))
                 net.record("output", x)
         x = net.global_pool(x, maximum=True)
-        return net.dense("logits", x, self.num_classes, bias=False, init=fan_in(8)) * _LOGIT_SCALE
+        return net.head("logits", x, self.num_classes, bias=False, init=fan_in(8)) * _LOGIT_SCALE

@@ -1,7 +1,7 @@
 """Simonyan and Zisserman 2014 (arXiv 1409.1556), with TF-slim's layer names."""
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.models.initializers import LOGITS, fan_in
+from cifar10_estimator.models.initializers import fan_in
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.network import Network
 from cifar10_estimator.models.zoo.slim import slim_names
@@ -23,7 +23,7 @@ class Vgg16(Network):
         x = net.flatten(x)
         for name in ("fc6", "fc7"):
             x = net.dropout(f"{name}/dropout", net.record(name, net.relu(net.dense(name, x, 4096))))
-        return net.dense("fc8", x, self.num_classes, init=LOGITS)
+        return net.head("fc8", x, self.num_classes)
 
     def foreign_names(self) -> dict[str, str]:
         return slim_names(self, "vgg_16/")

@@ -15,7 +15,7 @@ def has_stalled(plan: Plan, step: int) -> bool:
     """Ask once this step has been validated."""
     patience, pace = plan.config.early_stopping_patience, plan.steps_per_evaluation
     best = read_best(plan.job_dir) if patience else None
-    opens = max((extension.settled_step for extension in plan.update.extensions), default=0)
+    opens = plan.update.variant.settled_step
     if not (patience and pace and best and step < plan.total_steps and best["global_step"] >= opens):
         return False
     return step // pace - best["global_step"] // pace >= patience
@@ -24,10 +24,11 @@ def has_stalled(plan: Plan, step: int) -> bool:
 def stops_early(plan: Plan, step: int) -> bool:
     """The same, and says why."""
     best = read_best(plan.job_dir) if has_stalled(plan, step) else None
-    if best:
+    if best and (metric := plan.model.task.best):
         logger.info(
-            f"Stopping early at step {step:,}: the validation accuracy has not passed "
-            f"{best['validation_accuracy']:.2%} since step {best['global_step']:,}, whose model is in export/best."
+            f"Stopping early at step {step:,}: the validation {metric.name} has not passed "
+            f"{best[f'validation_{metric.name}']:{metric.style}} since step {best['global_step']:,}, whose model is in "
+            "export/best."
         )
     return bool(best)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from cifar10_estimator.compat import tf
 from cifar10_estimator.config.schema import Config
+from cifar10_estimator.export.checked import Exporter
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.reporting.meters import Meters
 from cifar10_estimator.reporting.metrics_file import MetricsFile
-from cifar10_estimator.reporting.samples import Sampler
 from cifar10_estimator.reporting.summaries import Summaries
 from cifar10_estimator.training.callbacks.early_stopping import EarlyStopping
 from cifar10_estimator.training.callbacks.metrics import TrainingRows
@@ -18,9 +18,9 @@ from cifar10_estimator.training.callbacks.pace import SaveAndEvaluate
 from cifar10_estimator.training.callbacks.profile import Profile
 from cifar10_estimator.training.callbacks.progress import Progress, Totals
 from cifar10_estimator.training.callbacks.skips import SkippedSteps
-from cifar10_estimator.training.callbacks.tensorboard import GanSamples, InputPicture, TensorBoard
+from cifar10_estimator.training.callbacks.tensorboard import InputPicture, Samples, TensorBoard
 from cifar10_estimator.training.contract import Callback
-from cifar10_estimator.training.loop import Loop, Metrics, Storage
+from cifar10_estimator.training.loop import Loop, Metrics, Saving
 from cifar10_estimator.training.plan import Plan
 
 
@@ -34,20 +34,20 @@ def make_loop(
     graph: Any = None,
 ) -> Loop:
     """`others` hear of a step before it is saved and evaluated. `folder` is the job directory unless it is given."""
-    config, folder, meters = plan.config, folder or plan.job_dir, Meters(plan.examples_per_step)
+    config, folder, meters = plan.config, folder or plan.job_dir.path, Meters(plan.examples_per_step)
     callbacks: list[Callback] = [SkippedSteps(meters)] if plan.devices.backend.dtype == tf.float16 else []
     callbacks.append(Progress(meters))
     if config.save_summary_steps:
         summaries = Summaries(folder)
         callbacks.append(TensorBoard(summaries, meters, config.save_summary_steps, dataclasses.asdict(config), graph))
         callbacks.append(InputPicture(summaries, plan.batches, plan.dataset.spec.class_names))
-        if plan.model.is_gan:
-            callbacks.append(GanSamples(summaries, Sampler(plan.model)))
+        if plan.model.task.samples:
+            callbacks.append(Samples(summaries, Exporter(plan.model, plan.dataset.spec).samples))
     if config.profile_range:
         callbacks.append(Profile(*config.profile_range))
     callbacks += [*plan.callbacks, *others]
     if plan.strategy.is_chief:
         rows = TrainingRows(MetricsFile(folder), config.save_summary_steps or Config.save_summary_steps)
         callbacks += [rows, Totals(meters), EarlyStopping(plan), SaveAndEvaluate(config, plan.steps_per_evaluation)]
-    storage = Storage(plan.job_dir, folder, config.keep_checkpoint_max, plan.strategy.is_chief)
-    return Loop(callbacks, storage, range(step, plan.total_steps), read, validate)
+    saving = Saving(plan.job_dir, folder, config.keep_checkpoint_max, plan.strategy.is_chief)
+    return Loop(callbacks, saving, range(step, plan.total_steps), read, validate)

@@ -1,13 +1,15 @@
 """What a run writes for TensorBoard."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cifar10_estimator.data.batches import Batches
+import numpy as np
+
+from cifar10_estimator.data.batching.batches import Batches
 from cifar10_estimator.data.contract import IMAGE, LABEL
+from cifar10_estimator.models.contract import Values
 from cifar10_estimator.reporting import pictures
 from cifar10_estimator.reporting.meters import Meters
-from cifar10_estimator.reporting.samples import Sampler
 from cifar10_estimator.reporting.summaries import Summaries
 from cifar10_estimator.training.callbacks.pace import Every
 from cifar10_estimator.training.contract import Callback, Run, StepReport
@@ -76,13 +78,15 @@ class InputPicture(Callback):
             self._summaries.picture(run.step, "inputs", pictures.sheet(batch[IMAGE][:_INPUTS_SHOWN], names))
 
 
-class GanSamples(Callback):
-    def __init__(self, summaries: Summaries, sampler: Sampler) -> None:
-        self._summaries, self._sampler = summaries, sampler
+class Samples(Callback):
+    """Shows the images that a generator makes."""
+
+    def __init__(self, summaries: Summaries, samples: Callable[[Values], np.ndarray]) -> None:
+        self._summaries, self._samples = summaries, samples
 
     def next_due(self, run: Run) -> None:
         return None
 
     def after_steps(self, run: Run, report: StepReport) -> None:
         if report.details is not None:
-            self._summaries.picture(run.step, "samples", self._sampler.sheet(run.read_state()))
+            self._summaries.picture(run.step, "samples", pictures.sheet(self._samples(run.read_state())))

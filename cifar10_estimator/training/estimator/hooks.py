@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from cifar10_estimator.compat import last_evaluation, saving_listeners, v1
-from cifar10_estimator.data.input_fn import raise_input_fault
-from cifar10_estimator.training.calls import Calls
 from cifar10_estimator.training.loop import Loop, Metrics
+from cifar10_estimator.training.step.calls import Calls
 
 
 class LoopHook(v1.train.CheckpointSaverHook):
@@ -37,7 +36,7 @@ class LoopHook(v1.train.CheckpointSaverHook):
     def before_run(self, run_context: Any) -> Any:
         loop = self._loop
         with loop.saving_on_faults():
-            most = self._calls.most_steps(run_context.session, loop.step)
+            most = self._calls.most_steps(run_context.session)
         detailed = loop.before_steps(most)
         return self._calls.arguments(loop.next_step - loop.step, detailed)
 
@@ -57,9 +56,6 @@ class LoopHook(v1.train.CheckpointSaverHook):
         loop = self._loop
         self._calls.close()
         try:
-            if loop.goes_on:  # the input has ended first
-                with loop.saving_on_faults():
-                    raise_input_fault()
             loop.finish(lambda: int(session.run(self._variables.step)))
         finally:
             loop.close()

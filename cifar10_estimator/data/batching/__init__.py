@@ -1,0 +1,1 @@
+"""From examples to augmented batches."""

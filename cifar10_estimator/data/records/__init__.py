@@ -1,0 +1,1 @@
+"""TFRecord files, ours and anyone's."""

@@ -1,0 +1,210 @@
+"""Checked and indexed record files. Only the index is held in memory."""
+
+import contextlib
+import io
+import logging
+import math
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cifar10_estimator import console
+from cifar10_estimator.config.choices import AUTO, DataFormat
+from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.data.examples import Examples, of_any_size
+from cifar10_estimator.data.photos import images
+from cifar10_estimator.data.records import tfrecord
+from cifar10_estimator.data.records.features import NO_LABEL, Encoding, FeatureNames
+from cifar10_estimator.data.records.manifest import CIFAR10_SHAPE
+from cifar10_estimator.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_REMEMBER_INDEX_ABOVE_BYTES = 2**30
+_SAMPLED = 32
+_CLEARLY_ROUGHER = 1.15
+
+
+def _as_image(content: bytes, shape: Sequence[int], planar: bool) -> np.ndarray:
+    rows, columns, channels = shape
+    values = np.frombuffer(content, np.uint8)
+    return values.reshape(channels, rows, columns).transpose(1, 2, 0) if planar else values.reshape(shape)
+
+
+def _roughness(image: np.ndarray) -> int:
+    return sum(int(np.abs(np.diff(image.astype(np.int16), axis=axis)).sum()) for axis in (0, 1))
+
+
+class RecordFiles:
+    def __init__(self, paths: Sequence[Path], names: FeatureNames) -> None:
+        self._paths = paths
+        large = sum(path.stat().st_size for path in paths if os.path.isfile(path)) > _REMEMBER_INDEX_ABOVE_BYTES
+        self._unpacked, self._stamps, indexes, status = [], [], [], console.StatusLine()
+        for number, path in enumerate(paths, 1):
+            if large:
+                status.show(f"Indexing {path.name}: file {number} of {len(paths)}", last=number == len(paths))
+            self._unpacked.append(tfrecord.unpacked(path))
+            self._stamps.append(tfrecord.stamp(self._unpacked[-1].stat()))
+            indexes.append(tfrecord.index(path, large, names))
+            if not len(indexes[-1].labels):
+                raise UserError(f"{path} is empty; {tfrecord.REMAKE}.")
+        self._starts = np.cumsum([0] + [len(index.labels) for index in indexes])
+        self.index = tfrecord.Index(*map(np.concatenate, zip(*indexes)))
+        # By the majority, as raw pixels now and then begin as a JPEG file does.
+        self.encoded = bool(np.mean(self.index.encodings == Encoding.FILE) > 0.5)
+
+    def __len__(self) -> int:
+        return len(self.index.labels)
+
+    def _file_of(self, positions: np.ndarray | int) -> np.ndarray:
+        return np.asarray(np.searchsorted(self._starts, positions, side="right") - 1)
+
+    def describe(self, position: int) -> str:
+        file = int(self._file_of(position))
+        return f"Record {position - self._starts[file]} of {self._paths[file]}"
+
+    @property
+    def _sample(self) -> np.ndarray:
+        return np.linspace(0, len(self) - 1, _SAMPLED).astype(int)
+
+    # Bytes.
+
+    def _read(self, file: int, positions: np.ndarray) -> list[bytes]:
+        places = zip(self.index.lengths[positions].tolist(), self.index.offsets[positions].tolist())
+        with io.FileIO(self._unpacked[file]) as stream:
+            payloads = [os.pread(stream.fileno(), *place) for place in places]
+            is_touched = tfrecord.stamp(os.fstat(stream.fileno())) != self._stamps[file]
+        if is_touched and list(map(zlib.crc32, payloads)) != self.index.checksums[positions].tolist():
+            raise UserError(f"{self._paths[file]} was changed during the run; put it back, or start another job.")
+        return payloads
+
+    def _payloads(self, positions: np.ndarray) -> list[bytes]:
+        payloads, files = [b""] * len(positions), self._file_of(positions)
+        for file in np.unique(files).tolist():
+            slots = np.flatnonzero(files == file)
+            for slot, payload in zip(slots.tolist(), self._read(file, positions[slots])):
+                payloads[slot] = payload
+        return payloads
+
+    @contextlib.contextmanager
+    def _decoding(self, position: int) -> Iterator[None]:
+        try:
+            yield
+        except images.UnreadableImage as error:
+            raise UserError(f"{self.describe(position)} cannot be decoded ({error}); remove it.") from None
+
+    # Shapes and byte order.
+
+    def raw_shapes(self, usual: Shape | None) -> np.ndarray:
+        """Each raw image's. `usual` is for the records that state none; without it, the images must be square."""
+        shapes, lengths = self.index.shapes.copy(), self.index.lengths
+        is_stated = shapes[:, :2].all(1)
+        if not is_stated.all():
+            shapes[~is_stated] = usual or self._square_shape(int(np.argmin(is_stated)))
+        pixels = shapes[:, 0] * shapes[:, 1]
+        shapes[:, 2] = np.where(shapes[:, 2], shapes[:, 2], np.where(lengths == pixels, 1, 3))
+        sizes = shapes.prod(1, np.float64)
+        for position in np.flatnonzero((lengths != sizes) | ~np.isin(shapes[:, 2], (1, 3)))[:1]:
+            shape, length = "×".join(map(str, shapes[position])), lengths[position]
+            if length in (sizes[position], 2 * sizes[position], 4 * sizes[position], 8 * sizes[position]):
+                raise UserError(
+                    f"{self.describe(position)} holds {length} image bytes for {shape} values; write grey or RGB "
+                    "images of one byte a value, or PNG or JPEG files."
+                )
+            raise UserError(
+                f"{self.describe(position)} holds {length} image bytes, but {shape} needs {sizes[position]:.0f}; "
+                "correct --image-shape, or convert the data again."
+            )
+        return shapes
+
+    def _square_shape(self, position: int) -> Shape:
+        length, advice = int(self.index.lengths[position]), "give --image-shape=ROWS,COLUMNS,CHANNELS"
+        for channels in (3, 1):
+            if (side := math.isqrt(length // channels)) and side * side * channels == length:
+                if (side, side, channels) != CIFAR10_SHAPE:
+                    logger.warning(
+                        f"{self._paths[0]} states no shape, so its {length:,} bytes an image are read as "
+                        f"{side}×{side}×{channels}; if that is wrong, {advice}."
+                    )
+                return side, side, channels
+        raise UserError(f"{self.describe(position)} holds {length} image bytes, and states no shape; {advice}.")
+
+    def stored_shapes(self) -> set[Shape]:
+        """The shapes of a sample of the PNG or JPEG images."""
+        shapes = set()
+        for position, payload in zip(self._sample, self._payloads(self._sample)):
+            with self._decoding(position):
+                shapes.add(images.peek(payload))
+        return shapes
+
+    def is_planar(self, shapes: np.ndarray, byte_order: str) -> bool:
+        """Whether raw images are stored a colour at a time. Read the wrong way, pictures are rougher."""
+        if byte_order != AUTO or (shapes[:, 2] == 1).all() or self.index.encodings[0] == Encoding.TENSOR:
+            return byte_order == DataFormat.CHANNELS_FIRST
+        sample, usual = (
+            list(zip(self._payloads(self._sample), shapes[self._sample])),
+            bool(self.index.encodings[0] == Encoding.ORIGINAL),
+        )
+        as_usual, otherwise = (sum(_roughness(_as_image(*each, way)) for each in sample) for way in (usual, not usual))
+        planar = usual != (as_usual > _CLEARLY_ROUGHER * otherwise)
+        chosen, other = (DataFormat.CHANNELS_FIRST, DataFormat.CHANNELS_LAST)[:: 1 if planar else -1]
+        if planar != usual:
+            logger.info(f"The images in {self._paths[0]} look right as --byte-order={chosen}, and are read so.")
+        elif otherwise <= _CLEARLY_ROUGHER * as_usual:
+            logger.warning(
+                f"the byte order of {self._paths[0]} cannot be told from its images, and is taken to be {chosen}; "
+                f"if that is wrong, give --byte-order={other}."
+            )
+        return planar
+
+    # Labels and examples.
+
+    @property
+    def is_unlabelled(self) -> bool:
+        return bool((self.index.labels == NO_LABEL).all() and (self.index.label_names == "").all())
+
+    def checked_labels(self, offset: int, names: Sequence[str]) -> np.ndarray:
+        stored, texts = self.index.labels, self.index.label_names
+        for position in np.flatnonzero((stored == NO_LABEL) & (texts == ""))[:1]:
+            raise UserError(f"{self.describe(position)} has no label; correct it, or name it with --label-feature.")
+        if (texts != "").any():
+            numbers, texts = {name: n for n, name in enumerate(names)}, np.where(texts == "", stored.astype(str), texts)
+            for position in np.flatnonzero(~np.isin(texts, names))[:1]:
+                raise UserError(
+                    f"{self.describe(position)} has the class {str(texts[position])!r}, which neither labels.txt "
+                    "nor the training records name; correct it, or list every class in labels.txt."
+                )
+            return np.array([numbers[text] for text in texts.tolist()], np.int32)
+        for position in np.flatnonzero((stored < offset) | (stored >= offset + len(names)))[:1]:
+            raise UserError(
+                f"{self.describe(position)} has label {stored[position]}, outside the range {offset} to "
+                f"{offset + len(names) - 1}; correct the records or --labels-offset."
+            )
+        return (stored - offset).astype(np.int32)
+
+    def examples(
+        self, labels: np.ndarray, shape: Shape, crop_fraction: float, raw: np.ndarray | None = None, planar: bool = True
+    ) -> Examples:
+        """`raw` is what `raw_shapes` gave, unless the images are files."""
+        (rows, columns, channels), sizes = shape, np.zeros((len(self), 2), np.int32)
+
+        def fill(position: int, choose_box: images.ChooseBox, out: np.ndarray) -> None:
+            (payload,) = self._read(int(self._file_of(position)), np.array([position]))
+            if raw is not None:
+                images.cut_out_pixels(_as_image(payload, raw[position], planar), choose_box, out)
+                return
+            with self._decoding(position):
+                images.cut_out(payload, choose_box, out, sizes[position])
+
+        def read_raw(positions: np.ndarray) -> np.ndarray:
+            values = np.frombuffer(b"".join(self._payloads(positions)), np.uint8)
+            if not planar:
+                return values.reshape(-1, *shape).copy()
+            return np.stack(list(values.reshape(-1, channels, rows, columns).swapaxes(0, 1)), axis=-1)
+
+        is_as_stored = raw is not None and (raw == shape).all()
+        read, cut_out = (read_raw, None) if is_as_stored else of_any_size(fill, shape, crop_fraction)
+        return Examples(labels, self.index.ids, read, cut_out, self.index.checksums, self.index.digests)

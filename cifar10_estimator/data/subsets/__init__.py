@@ -1,0 +1,1 @@
+"""Which examples train, and which an accuracy may be measured on."""

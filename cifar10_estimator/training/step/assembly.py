@@ -1,0 +1,244 @@
+"""Puts a step together from its functions: on which devices they run, and how their results meet."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.config.choices import Execution
+from cifar10_estimator.models.contract import Values, trainable_shapes
+from cifar10_estimator.optim.contract import PeriodicExtension, Tensors
+from cifar10_estimator.towers.averaging import sum_onto
+from cifar10_estimator.towers.repeat import repeat
+from cifar10_estimator.towers.replica import Handles, Replica, beside, is_spread
+from cifar10_estimator.towers.variables import Variables, fed_variable
+from cifar10_estimator.training.plan import Plan
+from cifar10_estimator.training.state import counter_name
+from cifar10_estimator.training.step import measures
+from cifar10_estimator.training.step.feed import Sources
+from cifar10_estimator.training.step.functions import Applied, Contribution, Message, StepFunctions
+
+
+class _Fixed(NamedTuple):
+    """The tensors that no step replaces."""
+
+    replicas: list[Handles]
+    logs: list[list[Tensor | None]]  # for each objective, a variable's handle for each replica
+    sources: Sources
+
+
+class Details(NamedTuple):
+    """For summary steps."""
+
+    activations: Tensors
+    histograms: list[dict[str, Tensors]]  # each objective's
+
+
+class Outputs(NamedTuple):
+    """Of a call. Computing `step` makes the updates."""
+
+    step: Tensor  # the job's steps so far
+    first: Tensor  # as many, before the call
+    rows: list[Tensor]  # for each objective, the steps' scalars; step n has row n, modulo their count
+    scalars: Tensor  # those that only the last step has
+    details: Details | tuple[()]
+
+    def wanted(self, detailed: bool) -> "Outputs":
+        return self if detailed else self._replace(details=())
+
+
+class Taken(NamedTuple):
+    """The same on the host, by tag."""
+
+    step: int
+    history: list[dict[str, float]]  # the scalars of each step of the call
+    details: dict[str, Any] | None  # of its last step
+
+
+class TrainingStep:
+    def __init__(self, plan: Plan, variables: Variables, loops: bool = False) -> None:
+        """One that `loops` can take up to the plan's `steps_per_call` at once."""
+        self._plan, self._devices, self.variables = plan, plan.devices, variables
+        spread = is_spread(variables.handles[0])
+        self.functions = [StepFunctions(plan, each, variables.layout, spread) for each in plan.model.objectives]
+        homes = self._devices.towers if self._devices.is_replicated else [self._devices.host]
+        self._homes = homes[: len(variables.replicas)]  # where each replica's number and message go
+        self.logs: list[list[Any]] = [[] for _ in self.functions]
+        for (logs, functions), home in itertools.product(zip(self.logs, self.functions), self._homes if loops else ()):
+            with tf.device(home):
+                logs.append(fed_variable("log", (plan.steps_per_call, functions.most_tags), tf.float32))
+        self._tags: list[str] = []  # of `Outputs.scalars`
+
+    def _fixed(self, sources: Sources) -> _Fixed:
+        logs = [[log.handle for log in own] or [None] * len(self._homes) for own in self.logs]
+        return _Fixed(self.variables.handles, logs, sources)
+
+    def _at_homes(self, number: Tensor) -> list[Tensor]:
+        return sum_onto([number], self._homes, nccl=False)
+
+    def _messages(
+        self, functions: StepFunctions, numbers: list[Tensor], fixed: _Fixed
+    ) -> tuple[list[Message], Tensors]:
+        """Each tower's, and the first one's activations."""
+        devices, count, states = self._devices.towers, len(fixed.sources), []
+        for handles, number in zip(fixed.replicas, numbers):
+            with beside(handles):
+                reads_itself = self._devices.is_replicated and not self._plan.synchronises_batch_norm
+                states.append(handles if reads_itself else functions.read(handles, number))
+        states, numbers, totals = (states * count)[:count], (numbers * count)[:count], [Message()] * count
+        for turn in range(len(fixed.sources[0])):
+            # A round of gradient accumulation waits for the one before, whose activations are then free.
+            sources, results = [own[turn] for own in fixed.sources if turn < len(own)], []
+            if self._plan.synchronises_batch_norm:
+                with tf.device(devices[0]), tf.control_dependencies(tf.nest.flatten(totals)):
+                    results = functions.synchronised_towers(states[: len(sources)], sources)
+            for tower, source in enumerate(sources):
+                with tf.device(devices[tower]), tf.control_dependencies(totals[tower]):
+                    if not self._plan.synchronises_batch_norm:
+                        results.append(functions.tower(states[tower], source, numbers[tower]))
+                    message = [tf.identity(part) for part in results[tower][0]]
+                    totals[tower] = functions.accumulate(totals[tower], message, source.tower) if turn else message
+        return totals, results[0][1]
+
+    def _towers_sum(
+        self, functions: StepFunctions, numbers: list[Tensor], fixed: _Fixed, replicas: int
+    ) -> tuple[list[Message], Tensors]:
+        """For each of the first `replicas`. Towers meet on their own machine, so only one sum crosses a network."""
+        nccl = self._devices.on_gpus and self._devices.execution is Execution.GRAPH
+        with tf.name_scope("tower"):
+            messages, activations = self._messages(functions, numbers, fixed)
+        with tf.name_scope("average"):
+            by_part = [sum_onto(parts, self._homes[:replicas], nccl) for parts in zip(*messages)]
+        return [list(parts) for parts in zip(*by_part)], activations
+
+    def contribution(self, sources: Sources, number: Tensor) -> tuple[Contribution, Tensors]:
+        """A worker's half of a step, for an engine that makes the update elsewhere. Also gives the activations."""
+        (functions,), fixed, numbers = self.functions, self._fixed(sources), self._at_homes(number)
+        (message,), activations = self._towers_sum(functions, numbers, fixed, 1)
+        with beside(fixed.replicas[0]):
+            return functions.prepare(fixed.replicas[0], message, numbers[0]), activations
+
+    def _workers_sum(self, own: Contribution) -> Contribution:
+        """Each worker's state travels with the gradients, so that a checkpoint has all of it from one step."""
+        plan, layout, handles = self._plan, self.variables.layout, self.variables.handles[0]
+        share, on_worker = plan.shard.size / plan.shard.total, plan.update.on_worker
+        carried = [name for index in range(on_worker.workers) for name in on_worker.names_on(index) if name in layout]
+        with beside(handles):
+            parts = {name: gradient * share for name, gradient in own.gradients.items()}
+            parts |= {name: own.state[name] if name in own.state else tf.zeros(layout[name].shape) for name in carried}
+            own_sums = own.sums * share
+        devices = [*(handles[name].device for name in parts), self._devices.host]
+        *totals, sums = plan.strategy.reduce_sum([*parts.values(), own_sums], devices)
+        summed = dict(zip(parts, totals))
+        with tf.control_dependencies([*totals, sums]):
+            sums = tf.identity(sums if plan.strategy.makes_updates else own.sums)
+        gradients, state = ({name: summed[name] for name in names} for names in (own.gradients, carried))
+        return own._replace(gradients=gradients, sums=sums, state=state)
+
+    def _step(self, numbers: list[Tensor], fixed: _Fixed) -> tuple[list[Tensor], list[Applied], Tensors, Message]:
+        """Each replica has the step's number, and gives the next. All else is the first replica's."""
+        is_shared, applied, activations = self._plan.shard.size < self._plan.shard.total, [], Tensors()
+        for functions, logs in zip(self.functions, fixed.logs):  # a GAN's second update sees its first
+            messages, measured = self._towers_sum(functions, numbers, fixed, 1 if is_shared else len(numbers))
+            update, given, results = functions.update, list[Any](messages), []
+            if is_shared:
+                with beside(fixed.replicas[0]), tf.name_scope("update"):
+                    own = functions.prepare(fixed.replicas[0], messages[0], numbers[0])
+                update, given = functions.apply, [self._workers_sum(own)] * len(numbers)
+            for handles, log, total, number in zip(fixed.replicas, logs, given, numbers):
+                with beside(handles), tf.name_scope("update"):
+                    results.append(update(handles, log, total, number))
+            numbers, activations = [result.number for result in results], activations | measured
+            applied.append(results[0])
+        return numbers, applied, activations, messages[0]
+
+    def first_calls(self, sources: Sources) -> list[Any]:
+        """Ops that compile each tower program once. The other GPUs then load it."""
+        devices = self._devices
+        if not (devices.on_gpus and devices.is_replicated and len(sources) > 1) or self._plan.synchronises_batch_norm:
+            return []
+        shapes, calls = [str([each.chunk[name].shape for each in own for name in each.chunk]) for own in sources], []
+        numbers = self._at_homes(self.variables.step.read_value())
+        for tower, functions in itertools.product(sorted(set(map(shapes.index, shapes))), self.functions):
+            with tf.device(devices.towers[tower]):
+                handles = self.variables.handles[tower]
+                calls += [functions.tower(handles, source, numbers[tower])[0][0].op for source in sources[tower]]
+        return calls
+
+    def _run_if_due(self, extension: PeriodicExtension, handles: Handles, taken: Tensor) -> Tensor:
+        """By name, and outside XLA."""
+
+        def run() -> Tensor:
+            with beside(handles):
+                state = Replica(self.variables.layout, handles, merged=False)
+                weights = {name: state[name] for name in trainable_shapes(self._plan.model)}
+                writes = state.write(extension.update(state, weights, self._plan.step(taken - 1)))
+            with tf.control_dependencies(writes):
+                return tf.identity(taken)
+
+        return tf.cond(extension.is_due(taken), run, lambda: tf.identity(taken))
+
+    def _count(self, count: Tensor) -> Tensor:
+        """Counts the steps, and runs the periodic extensions that are then due. Returns the steps taken."""
+        variables, strategy = self.variables, self._plan.strategy
+        done = [taken := tf.identity(variables.step.assign_add(count))]  # other workers may have stepped meanwhile
+        for extension in self._plan.update.periodic:
+            with tf.control_dependencies(done):
+                done = [self._run_if_due(extension, handles, taken) for handles in variables.handles]
+        with tf.control_dependencies(done):
+            done = [] if strategy.synchronous else [variables.saved[counter_name(strategy.index)].assign_add(1)]
+            with tf.control_dependencies(done):
+                return tf.identity(taken)
+
+    def __call__(self, sources: Sources, count: Tensor = 1) -> Outputs:
+        plan, fixed, host = self._plan, self._fixed(sources), self._devices.host
+        numbers = self._at_homes(first := tf.identity(self.variables.step))
+        if any(self.logs):  # the last step stands outside the loop, where its details can be fetched
+            numbers = repeat(count - 1, lambda *inputs: self._step(*inputs)[0], numbers, fixed)
+        numbers, applied, activations, message = self._step(numbers, fixed)
+        with tf.control_dependencies(numbers):
+            taken = plan.strategy.release(self._count(count) if plan.strategy.makes_updates else first + 1)
+        with tf.device(self._homes[0]), tf.control_dependencies(numbers[:1]):
+            rows = [logs[0].read_value() if logs else each.row[None] for logs, each in zip(self.logs, applied)]
+        with tf.control_dependencies([taken]):
+            scalars = plan.update.scalars(Replica(self.variables.layout, fixed.replicas[0], merged=False), taken)
+        if plan.strategy.name:
+            began, computed, ended = (measures.clock(each, host) for each in (first, message[0], taken))
+            scalars |= {measures.GRADIENT_SECS: computed - began, measures.WAITING_SECS: ended - computed}
+            scalars[measures.STALENESS] = taken - first - 1
+        self._tags, values = list(scalars), tf.stack([tf.cast(value, tf.float64) for value in scalars.values()])
+        return Outputs(taken, first, rows, values, Details(activations, [each.histograms for each in applied]))
+
+    def last_loss(self, outputs: Outputs) -> Tensor:
+        columns = [each.tags.index(each.objective.prefix + "loss") for each in self.functions]
+        last = outputs.step - 1
+        return tf.add_n([rows[last % rows.shape[0], column] for rows, column in zip(outputs.rows, columns)])
+
+    # On the host.
+
+    def by_name(self, entries: Values) -> Values:
+        """From entries as an update sees them, with some merged into vectors."""
+        layout, named = self.variables.layout, Values()
+        for name, value in entries.items():
+            named |= layout[name].split_arrays(value) if name in layout and layout[name].is_merged else {name: value}
+        return named
+
+    def taken(self, outputs: Outputs, count: int, seconds: float, read: Callable[[], Values]) -> Taken:
+        """`outputs` are arrays, of `count` steps that took `seconds`."""
+        history: list[dict[str, float]] = [{} for _ in range(count)]
+        for functions, rows in zip(self.functions, outputs.rows):
+            for scalars, row in zip(history, rows[(outputs.first + np.arange(count)) % len(rows)].tolist()):
+                scalars.update(zip(functions.tags, row))
+        for scalars in history if "loss" not in history[0] else ():
+            scalars["loss"] = sum(scalars[each.objective.prefix + "loss"] for each in self.functions)
+        history[-1] |= {measures.GRADIENT_SECS: seconds / count} | dict(zip(self._tags, outputs.scalars.tolist()))
+        if not outputs.details:
+            return Taken(int(outputs.step), history, None)
+        details = dict(outputs.details.activations)
+        for suffix, vectors in (item for objective in outputs.details.histograms for item in objective.items()):
+            details |= {name + suffix: value for name, value in self.by_name(vectors).items()}
+        if watched := measures.watched_weights(self._plan.config.param_histograms, self._plan.model.weights):
+            details |= {name: value for name, value in read().items() if name in watched}
+        return Taken(int(outputs.step), history, details)

@@ -1,0 +1,68 @@
+"""Steps in a session. The host sends a count, and gets back a row of scalars for each step."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from cifar10_estimator.compat import tf, v1
+from cifar10_estimator.data.contract import Batch
+from cifar10_estimator.towers.variables import assign_arrays
+from cifar10_estimator.training.plan import Plan
+from cifar10_estimator.training.state import counter_name, create_variables
+from cifar10_estimator.training.step.assembly import Taken, TrainingStep
+from cifar10_estimator.training.step.feed import Feed, sources_of
+
+_LONGEST_CALL_SECS = 1.0  # so that Ctrl-C, progress and timed checkpoints are never kept waiting
+
+
+class Calls:
+    def __init__(self, plan: Plan, batch: Batch | None = None) -> None:
+        """With a `batch` from an input_fn, a call is one step on that. Otherwise it feeds itself."""
+        self.variables = variables = create_variables(plan)
+        plan.strategy.attach(variables)
+        self._counter = variables.saved.get(counter_name(plan.strategy.index))
+        self._feed = None if batch else Feed(plan, self._counter)
+        sources = self._feed.sources if self._feed else sources_of(plan, batch or {})
+        self._most = plan.steps_per_call if self._feed else 1
+        self._step = TrainingStep(plan, variables, loops=self._most > 1)
+        self._compilations = self._step.first_calls(sources) if self._feed else []
+        self._count = v1.placeholder_with_default(np.int64(1), [])
+        self._outputs = self._step(sources, self._count)
+        self.train_op, self.loss = self._outputs.step.op, self._step.last_loss(self._outputs)
+        upcoming = variables.step + 1 + tf.range(self._most, dtype=tf.int64)
+        periodic = plan.update.periodic if self._most > 1 else ()
+        self._due = [tf.broadcast_to(extension.is_due(upcoming), [self._most]) for extension in periodic]
+        self._secs_per_step, self._batches_taken = np.inf, 0
+
+    def start(self, session: Any, step: int) -> None:
+        """The variables hold the state after `step` steps."""
+        assign_arrays(session, [(log, np.zeros(log.shape)) for own in self._step.logs for log in own])
+        self._batches_taken = step if self._counter is None else int(session.run(self._counter))
+        if self._feed:
+            self._feed.start(session, self._batches_taken)
+
+    def most_steps(self, session: Any) -> int:
+        """Gets the next call ready, and returns how many steps it can take. It ends where an extension is due."""
+        self._began = time.perf_counter()
+        at_hand = self._feed.advance(session, self._batches_taken) if self._feed else 1
+        if self._compilations:
+            session.run(self._compilations)
+            self._compilations = []
+        due = [int(steps.argmax()) + 1 for steps in (session.run(self._due) if self._due else ()) if steps.any()]
+        return min(self._most, at_hand, max(1, int(_LONGEST_CALL_SECS / self._secs_per_step)), *due)
+
+    def arguments(self, count: int, detailed: bool) -> Any:
+        """The SessionRunArgs that go with `train_op`."""
+        self._steps_in_call = count
+        return v1.train.SessionRunArgs(self._outputs.wanted(detailed), {self._count: count})
+
+    def taken(self, session: Any, results: Any) -> Taken:
+        """`results` are those of `arguments`."""
+        count, seconds = self._steps_in_call, time.perf_counter() - self._began
+        self._secs_per_step, self._batches_taken = seconds / count, self._batches_taken + count
+        return self._step.taken(results, count, seconds, lambda: self.variables.read(session))
+
+    def close(self) -> None:
+        if self._feed:
+            self._feed.close()

@@ -1,0 +1,181 @@
+"""The parts of a step for one objective. Each is traced once, however many towers and replicas call it.
+
+    [gather, augment, forward, backward] → sum over towers → [prepare] → sum over workers → [apply]
+
+A lone worker prepares and applies in one call. So on a GPU, a step is two XLA calls and one all-reduce.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.config.choices import Execution
+from cifar10_estimator.models.contract import Objective, mask_name, masks_in, trainable_shapes
+from cifar10_estimator.optim.contract import State, Tensors
+from cifar10_estimator.optim.update import Updated
+from cifar10_estimator.per_example.clipping import clip_factors
+from cifar10_estimator.towers.replica import Handles, Layout, Replica
+from cifar10_estimator.towers.step import Slice, TowerInput, TowerOutput, TowerStep
+from cifar10_estimator.towers.sums import Sums
+from cifar10_estimator.towers.vectors import concatenated, in_shapes, on_device_of, squared_norm
+from cifar10_estimator.training.plan import Plan
+from cifar10_estimator.training.step.feed import Source, batch_of
+from cifar10_estimator.training.step.measures import MODIFIED, ORIGINAL, activation_details, noise_terms, with_loss
+
+_MOST_OWN_SCALARS = 12  # besides an objective's metrics
+
+Message = list[Tensor]
+"""What towers add up: gradients, sums, the penalty, and each tower's squared norm. For NCCL, it is one vector."""
+
+
+class Contribution(NamedTuple):
+    """A worker's part of an update. Workers add up the first three."""
+
+    gradients: Tensors  # by vector
+    sums: Tensor
+    state: Tensors  # of the worker's own transforms, anew
+    scalars: Tensors
+    original: Tensors  # the gradients before those transforms, if their histograms are wanted
+
+
+class Applied(NamedTuple):
+    number: Tensor  # for the next update
+    row: Tensor | None  # the scalars, unless a log took them
+    histograms: dict[str, Tensors]  # gradients by their tags' suffix, and then by vector
+
+
+class StepFunctions:
+    def __init__(self, plan: Plan, objective: Objective, layout: Layout, is_spread: bool = False) -> None:
+        config, model, devices = plan.config, plan.model, plan.devices
+        self._plan, self.objective, self._layout = plan, objective, layout
+        self._shapes = trainable_shapes(model, objective.prefix)
+        self._trained = {name: layout[name] for name in self._shapes if name in layout}
+        self.sums = Sums(objective, model.weights)
+        factors = clip_factors(model, devices.backend, config.per_example_clip) if config.per_example_clip else None
+        vectors = list(self._trained.values())
+        self._tower = TowerStep(model, objective, vectors, self.sums, devices.backend, plan.shard, plan.seed, factors)
+        self._sizes = [sum(each.stop - each.start for each in own) for own in plan.tower_rows]
+        self._parts = [*(vector.shape for vector in vectors), (self.sums.size,), (), (len(self._sizes),)]
+        self.tags: list[str] = []  # of a row's scalars, once `apply` is traced
+        self.most_tags = len(objective.metrics) + _MOST_OWN_SCALARS
+
+        def traced(function: Callable[..., Any], xla: bool, inline: bool = False) -> Any:
+            is_inline = inline or devices.execution is Execution.EAGER
+            return function if is_inline else tf.function(function, autograph=False, jit_compile=xla or None)
+
+        self.tower, self.accumulate = traced(self._run_tower, devices.xla), traced(self._accumulate, devices.xla)
+        self.synchronised_towers = traced(self._run_synchronised, xla=False)
+        # One call cannot follow variables that are spread over devices.
+        self.prepare, self.apply, self.update = (
+            traced(function, plan.compiles_update, is_spread) for function in (self._prepare, self._apply, self._update)
+        )
+
+    # Pure functions of the state.
+
+    def tower_input(self, merged: State, named: State, number: Tensor) -> TowerInput:
+        update, specs = self._plan.update, self._plan.model.weights
+        frozen = [name for name, spec in specs.items() if not (spec.is_statistic or name in self._shapes)]
+        others = update.tower_weights(named, frozen)
+        if self._plan.config.per_example_clip:  # an example's norm counts only the gradients that will be applied
+            others |= {mask_name(name): mask for name, mask in masks_in(named, specs).items()}
+        # Within the update, XLA would copy the weights to measure them.
+        penalty = update.decay.penalty(merged, self._trained, number)
+        trained = list(update.tower_weights(merged, self._trained).values())
+        return TowerInput(trained, others, number, update.loss_scale(merged), penalty)
+
+    def _message(self, gradients: list[Tensor], sums: Tensor, penalty: Tensor, tower: Tensor) -> Message:
+        norm = squared_norm(gradients) if len(self._sizes) > 1 else 0.0
+        parts = [*gradients, sums, penalty, tf.one_hot(tower, len(self._sizes)) * norm]
+        return [concatenated(parts)] if self._plan.devices.on_gpus else parts
+
+    def _parts_of(self, message: Message) -> list[Tensor]:
+        return in_shapes(message[0], self._parts) if len(message) == 1 else message
+
+    def _reported(self, output: TowerOutput, source: Source) -> tuple[Message, Tensors]:
+        message = self._message(output.gradients, output.sums, output.penalty, source.tower)
+        return message, activation_details(self._plan.config.activation_summaries, output.activations)
+
+    def _slice(self, source: Source, number: Tensor) -> Slice:
+        return Slice(batch_of(self._plan.batches, source, number), source.start)
+
+    def gradients(self, given: TowerInput, source: Source) -> tuple[Message, Tensors]:
+        """One slice's message, and its activations' measures."""
+        return self._reported(self._tower(given, self._slice(source, given.step)), source)
+
+    def prepared(self, state: State, message: Message, number: Tensor) -> Contribution:
+        """From the sum of the towers' messages."""
+        *summed, sums, penalty, norms = self._parts_of(message)
+        gradients = {}
+        for first, gradient in zip(self._trained, summed):
+            with on_device_of(state[first]):
+                gradients[first] = tf.identity(gradient)
+        prepared = self._plan.update.prepare(state, gradients, self._plan.step(number))
+        scalars = prepared.scalars | {"weight_decay": penalty}
+        if len(self._sizes) > 1:
+            scalars |= noise_terms(norms, self._sizes, squared_norm(gradients.values()))
+        original = prepared.original if self._plan.config.gradient_histograms else {}
+        return Contribution(prepared.gradients, sums, prepared.state, scalars, original)
+
+    def applied(self, state: State, total: Contribution, number: Tensor) -> Updated:
+        """From the sum of the workers' contributions."""
+        plan, step, (metrics, named) = self._plan, self._plan.step(number), self.sums.unpack(total.sums)
+        statistics = {first: self._layout[first].join(named) for first in named if first in self._layout}
+        updated = Updated({}, total.gradients, {})
+        if plan.strategy.makes_updates:
+            updated = plan.update.apply(state, total.gradients, statistics, step, total.state)
+        scalars = with_loss(self.objective, metrics | total.scalars | updated.scalars)
+        return updated._replace(scalars=scalars | {"learning_rate": step.learning_rate})
+
+    # The same on a replica's variables. Each waits for `number`, which the last update gave.
+
+    def read(self, handles: Handles, number: Tensor) -> TowerInput:
+        with tf.control_dependencies([number]):
+            merged, named = (Replica(self._layout, handles, merged) for merged in (True, False))
+            return self.tower_input(merged, named, number)
+
+    def _run_tower(self, state: Handles | TowerInput, source: Source, number: Tensor) -> tuple[Message, Tensors]:
+        """A tower reads its own replica. One that is shared has been read for it."""
+        with tf.control_dependencies([number]):
+            return self.gradients(state if isinstance(state, TowerInput) else self.read(state, number), source)
+
+    def _run_synchronised(self, given: list[TowerInput], sources: list[Source]) -> list[tuple[Message, Tensors]]:
+        devices, slices, results = self._plan.devices.towers, [], []
+        for device, inputs, source in zip(devices, given, sources):
+            with tf.device(device):
+                slices.append(self._slice(source, inputs.step))
+        for device, output, source in zip(devices, self._tower.synchronised(devices, given, slices), sources):
+            with tf.device(device):
+                results.append(self._reported(output, source))
+        return results
+
+    def _accumulate(self, earlier: Message, later: Message, tower: Tensor) -> Message:
+        *gradients, sums, penalty, _ = self._parts_of([a + b for a, b in zip(earlier, later)])
+        return self._message(gradients, sums, penalty, tower)
+
+    def _prepare(self, handles: Handles, message: Message, number: Tensor) -> Contribution:
+        with tf.control_dependencies(message):
+            return self.prepared(Replica(self._layout, handles, merged=True), message, number)
+
+    def _apply(self, handles: Handles, log: Tensor | None, total: Contribution, number: Tensor) -> Applied:
+        """Writes the new state. Where a call takes many steps, each also writes its scalars to a row of `log`."""
+        plan, state = self._plan, Replica(self._layout, handles, merged=True)
+        with tf.control_dependencies([*total.gradients.values(), total.sums]):
+            updated = self.applied(state, total, number)
+            self.tags, row = list(updated.scalars), tf.stack(list(updated.scalars.values()))
+        with tf.control_dependencies([row]):
+            writes = state.write(updated.changes, contended=not plan.strategy.synchronous)
+            writes += [] if log is None else [self._write_row(log, row, number)]
+        with tf.control_dependencies([row, *writes]):
+            following = number + int(self.objective == plan.model.objectives[-1])
+        histograms = {ORIGINAL: total.original, MODIFIED: updated.modified} if total.original else {}
+        return Applied(following, row if log is None else None, histograms)
+
+    def _write_row(self, log: Tensor, row: Tensor, number: Tensor) -> Any:
+        steps = self._plan.steps_per_call
+        is_current = tf.equal(tf.range(steps, dtype=tf.int64), number % steps)[:, None]
+        row = tf.pad(row, [(0, self.most_tags - len(self.tags))])
+        rows = tf.where(is_current, row, tf.raw_ops.ReadVariableOp(resource=log, dtype=tf.float32))
+        return tf.raw_ops.AssignVariableOp(resource=log, value=rows)
+
+    def _update(self, handles: Handles, log: Tensor | None, message: Message, number: Tensor) -> Applied:
+        return self._apply(handles, log, self._prepare(handles, message, number), number)

@@ -76,7 +76,7 @@ class Membership:
             for name, note in (notes or {}).items():
                 if note != self._notes.get(name):
                     self._heard[name] = time.monotonic()
-            self._notes = notes or self._notes
+            self._notes = self._notes | (notes or {})  # clearing a bare server wipes the board too
             if self._note["state"] != _ENDED:
                 self._react(answered=notes is not None)
             time.sleep(_BEAT_SECS)

@@ -131,6 +131,7 @@ def test_a_cluster_as_platforms_start_it(flags, data_dir, tmp_path, monkeypatch)
     finally:
         server.kill()
     assert_all_succeed(outcomes)
+    assert not any("starting again" in log for _, log in outcomes.values())
     assert "Exported" in outcomes["master-0"][1] and "Exported" not in outcomes["evaluator-0"][1]
     assert events(tmp_path / "eval_evaluator").Scalars("accuracy")[-1].step == 10
     settings = {"data_dir": data_dir, "model": SMOOTH_PLAIN, "learning_rate": 0.01}

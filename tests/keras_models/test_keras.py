@@ -101,7 +101,7 @@ def test_probabilities_are_noticed(build, classes):
 
 
 def test_logits_that_a_softmax_only_gates_stay_logits():
-    assert model_and_weights(builders.gated)[0].warnings == []
+    assert not model_and_weights(builders.gated)[0].warnings
 
 
 @pytest.mark.parametrize(("build", "precision"), [(builders.pinned, "bfloat16"), (builders.erased, "mixed")])

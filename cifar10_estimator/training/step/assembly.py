@@ -201,7 +201,7 @@ class TrainingStep:
         with tf.control_dependencies(numbers):
             taken = plan.strategy.release(self._count(count) if plan.strategy.makes_updates else first + 1)
         with tf.device(self._homes[0]), tf.control_dependencies(numbers[:1]):
-            rows = [logs[0].read_value() if logs else each.row[None] for logs, each in zip(self.logs, applied)]
+            rows = [logs[0].read_value() if logs else tf.stack([each.row]) for logs, each in zip(self.logs, applied)]
         with tf.control_dependencies([taken]):
             scalars = plan.update.scalars(Replica(self.variables.layout, fixed.replicas[0], merged=False), taken)
         if plan.strategy.name:

@@ -43,7 +43,7 @@ def _failure(error: Any, job_dir: JobDirectory) -> UserError:
     cause = re.sub(r"^\s*\(0\) \w+: +|\{\{.*?\}\} *", "", cause).strip().rstrip(".")
     gpu = re.search(r"GPU[:_](\d+)", f"{getattr(error.node_def, 'device', '')} {cause}")
     where, kept = f" on GPU {gpu[1]}" if gpu else "", checkpoints.what_is_kept(job_dir.path)
-    if isinstance(error, tf.errors.ResourceExhaustedError):
+    if isinstance(error, tf.errors.ResourceExhaustedError) or "RESOURCE_EXHAUSTED" in cause:  # as cuDNN's tuner has it
         return UserError(f"Out of memory{where}, and {kept}; raise --accumulate-steps or lower the batch sizes.")
     return UserError(f"TensorFlow failed{where} ({cause[:500]}), and {kept}; mend that, and run the command again.")
 

@@ -119,4 +119,4 @@ def test_a_tensorflow_1_script_trains_and_evaluates_on_a_gpu(on_gpus, data_dir, 
     script = ROOT / "tests/tf1/resnet_script.py"
     flags = [f"--data_dir={data_dir}", f"--job_dir={tmp_path}/job", "--hparams=device=/gpu:3"]
     ran = on_gpus("run", script, *flags, program=COLD_MAIN)
-    assert ran.succeeded().out.startswith("4 ") and ran.count("launch cuDNN")[3] > 4 * 20
+    assert ran.succeeded().out.startswith("4 ") and ran.count("launch cuDNN")[3] >= 4 * 7  # steps × convolutions

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -29,6 +30,11 @@ MAIN, COLD_MAIN = ([python, str(ROOT / "main.py")] for python in (PYTHON, sys.ex
 BATCH_FILES = [f"data_batch_{number}" for number in range(1, 6)] + ["test_batch"]
 TINY, TINY_PLAIN = "tests.networks:Tiny", "tests.networks:Plain"
 SMOOTH, SMOOTH_PLAIN = "tests.networks:Smooth", "tests.networks:SmoothPlain"
+
+
+def with_slow(usual, further):
+    """A test's cases. The `further` ones run with `-m slow`, and in CI."""
+    return [*usual, *(pytest.param(*(c if isinstance(c, tuple) else [c]), marks=pytest.mark.slow) for c in further)]
 
 
 def command(*words):

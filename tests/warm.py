@@ -82,7 +82,8 @@ def next_caller(listener):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         sys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))
-        __import__("cifar10_estimator.compat")
+        for module in ("cluster.task", "tools.trained"):
+            __import__(f"cifar10_estimator.{module}")
         del sys.path[0]
         gc.freeze()
         connection = listener.accept()[0]
@@ -111,7 +112,7 @@ def serve(listener):
     os.environ.update(environment)
     sys.orig_argv, paths = [sys.executable, *words], filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     sys.path[:0] = [folder if words[0] in ("-c", "-m") else os.path.dirname(os.path.abspath(words[0])), *paths]
-    if "launch" in words:  # so that a cluster's tasks start warm too
+    if "launch" in words or "TF_CONFIG" in environment:  # so that a cluster's tasks start, and start again, warm too
         sys.executable = executable()
     if words[0] == "-c":
         sys.argv = ["-c", *words[2:]]

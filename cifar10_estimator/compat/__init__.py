@@ -1,6 +1,7 @@
 """TensorFlow and Estimator, made to fit together. Every use of a private name of either lives in this folder."""
 
 import contextlib
+import copy
 import errno
 import importlib
 import importlib.util
@@ -125,13 +126,18 @@ class OneProcessConfig(RunConfig):
         return self._target
 
 
+def _without_optimisers(config: Any) -> Any:
+    """They cost more than they gain on a small graph, or on a few runs."""
+    config = copy.deepcopy(config)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+    return config
+
+
 def cpu_session(plain: bool = False) -> Any:
-    """On the default graph. A `plain` one skips the optimisers, which cost more than they gain on a few runs."""
+    """On the default graph. A `plain` one skips the optimisers."""
     config = v1.ConfigProto(device_count={"GPU": 0})
-    if plain:
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
-    return v1.Session(config=config)
+    return v1.Session(config=_without_optimisers(config) if plain else config)
 
 
 def set_default_device(estimator: Estimator, placement: Any) -> None:
@@ -143,12 +149,19 @@ def set_default_device(estimator: Estimator, placement: Any) -> None:
 
 
 def evaluate_on_host(estimator: Any) -> None:
-    """Estimator gives its own counters and mean loss no device, so they would land on the first GPU."""
+    """Estimator gives its own counters and mean loss no device, so they would land on the first GPU.
+
+    They are all that its evaluation's graph holds, as the towers run in the predictor's session.
+    """
 
     def on_host(method: Any) -> Any:
         def call(*arguments: Any, **keywords: Any) -> Any:
-            with tf.device("/device:CPU:0"):
-                return method(*arguments, **keywords)
+            usual, estimator._session_config = estimator._session_config, _without_optimisers(estimator._session_config)
+            try:
+                with tf.device("/device:CPU:0"):
+                    return method(*arguments, **keywords)
+            finally:
+                estimator._session_config = usual
 
         return call
 

@@ -98,7 +98,7 @@ def write_tensors(checkpoint: Path, values: Mapping[str, np.ndarray]) -> None:
         feeds = {v1.placeholder(np.asarray(value).dtype): value for value in values.values()}
         target, slices = str(plain_path(checkpoint.parent) / checkpoint.name), [""] * len(values)
         save = tf.raw_ops.SaveV2(prefix=target, tensor_names=list(values), shape_and_slices=slices, tensors=list(feeds))
-        with cpu_session() as session:
+        with cpu_session(plain=True) as session:
             session.run(save, feeds)
 
 

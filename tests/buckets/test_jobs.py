@@ -9,7 +9,19 @@ import pytest
 
 import cifar10_estimator as ce
 from cifar10_estimator.jobs import checkpoints
-from tests.helpers import MAIN, ROOT, TINY, assert_same, command, events, latest, result_of, serve, wait_until
+from tests.helpers import (
+    MAIN,
+    ROOT,
+    TINY,
+    assert_same,
+    command,
+    events,
+    latest,
+    result_of,
+    serve,
+    wait_until,
+    with_slow,
+)
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
 
@@ -32,6 +44,7 @@ def config_of(data_dir, job_dir, **settings):
     return ce.make_config(data_dir=data_dir, job_dir=job_dir, model=TINY, train_batch_size=8, seed=1, **settings)
 
 
+@pytest.mark.parametrize("bucket", with_slow(["s3"], ["gs"]), indirect=True)
 def test_a_job_in_a_bucket_is_the_job_on_a_disk(bucket, tiny, data_dir, cache, tmp_path, capsys):
     job, flags = f"{bucket.url}/runs/a", [*tiny, "--save-checkpoints-steps=2"]
     command(*flags, f"--job-dir={tmp_path}/local", "--train-steps=8")

@@ -10,7 +10,7 @@ import pytest
 
 from cifar10_estimator.compat import tf
 from tests.formats import record
-from tests.helpers import MAIN, ROOT, command, result_of
+from tests.helpers import MAIN, ROOT, command, result_of, with_slow
 
 V1, SECOND = RELEASES = ROOT / "tests/formats/v1", ROOT / "tests/formats/c4704b1"
 SURFACES = [json.loads((release / "surface.json").read_text()) for release in RELEASES]
@@ -54,9 +54,14 @@ def assert_reached(recorded, job_dir, step):
         np.testing.assert_allclose(actual[name], value, rtol=0, atol=tolerance, err_msg=name)
 
 
+USUAL = [V1 / job for job in ("momentum", "pruning", "gan")] + [
+    SECOND / job for job in ("adamw", "muon", "mixed", "folder", "unsplit", "keras")
+]
+
+
 @pytest.mark.parametrize(
     "recorded",
-    [pytest.param(each, marks=[pytest.mark.slow] * (each.name == "ray")) for each in RECORDED],
+    with_slow(USUAL, [each for each in RECORDED if each not in USUAL]),
     ids=lambda each: f"{each.parent.name}-{each.name}",
 )
 def test_a_released_job_resumes_to_the_released_weights(recorded, data, tmp_path, monkeypatch, capfd):

@@ -11,7 +11,7 @@ from cifar10_estimator.models.contract import Context, RandomContext, initial_we
 from cifar10_estimator.tools.tower_check import replicas_after
 from cifar10_estimator.towers.devices import choose_devices, fitted_to
 from tests import rounding
-from tests.helpers import Steps, assert_same, command, events, infer, latest, model_named, result_of, serve
+from tests.helpers import Steps, assert_same, command, events, infer, latest, model_named, result_of, serve, with_slow
 from tests.keras_models import builders
 
 SHAPE = 32, 32, 3
@@ -149,11 +149,15 @@ def test_efficientnets_file_gives_what_kerass_own_download_does(tmp_path, monkey
 
 @pytest.mark.parametrize(
     ("name", "module"),
-    [("MobileNetV3Small", "mobilenet_v3"), ("VGG16", "vgg16"), ("MobileNet", "mobilenet")]
-    + [
-        pytest.param(*each, marks=pytest.mark.slow)
-        for each in [("DenseNet121", "densenet"), ("EfficientNetV2B0", "efficientnet_v2"), ("ConvNeXtTiny", "convnext")]
-    ],
+    with_slow(
+        [("VGG16", "vgg16"), ("MobileNet", "mobilenet")],
+        [
+            ("MobileNetV3Small", "mobilenet_v3"),
+            ("DenseNet121", "densenet"),
+            ("EfficientNetV2B0", "efficientnet_v2"),
+            ("ConvNeXtTiny", "convnext"),
+        ],
+    ),
 )
 def test_an_application_gets_its_weights_its_own_preprocessing_and_a_new_head(name, module, tmp_path):
     reference = getattr(keras.applications, name)(include_top=False, weights=None, input_shape=SHAPE)

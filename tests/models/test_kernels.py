@@ -242,6 +242,7 @@ def test_wrong_shapes_are_refused_and_not_read():
         ops.conv(tf.zeros([1, 4, 4, 8]), tf.zeros([3, 3, 16, 8]), 1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(compiler.AVX512 not in loading.usable(), reason="the tests above have run the narrowest vectors")
 def test_the_avx2_kernels_pass_the_same_tests():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]

@@ -13,12 +13,14 @@ from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.contract import Context
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.recorder import Recorder
-from tests.helpers import SMOOTH, Steps, infer, logits_of, model_named, serve, untied
+from tests.helpers import SMOOTH, Steps, infer, logits_of, model_named, serve, untied, with_slow
 
-CLASSIFIERS = [{"model": name} for name in MODELS if name not in ("dcgan", "vgg16", "resnet18", "resnet34", "resnet50")]
-LARGE = [{"model": "vgg16", "optimizer": "sgd", "learning_rate": 1e-4}, {"model": "resnet18", "image_size": 64}]
-CLASSIFIERS += [pytest.param(each, marks=pytest.mark.slow) for each in LARGE] + [{"model": "examples.my_net:MyNet"}]
-CLASSIFIERS += [{"model": "resnet_theta", "center": True}]
+USUAL = ["resnet", "cifarnet", "sprintnet", "examples.my_net:MyNet"]
+FURTHER = [
+    {"model": name} for name in MODELS if name not in (*USUAL, "dcgan", "vgg16", "resnet18", "resnet34", "resnet50")
+]
+FURTHER += [{"model": "vgg16", "optimizer": "sgd", "learning_rate": 1e-4}, {"model": "resnet18", "image_size": 64}]
+CLASSIFIERS = with_slow([{"model": name} for name in USUAL], [*FURTHER, {"model": "resnet_theta", "center": True}])
 
 
 @pytest.mark.parametrize("settings", CLASSIFIERS, ids=lambda settings: "-".join(map(str, settings.values())))
@@ -88,7 +90,7 @@ def test_theta_at_zero_makes_each_block_its_shortcut():
     np.testing.assert_array_equal(details["activation_histogram/stage1"], details["activation_histogram/stem"])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", with_slow([0], [1, 2]))
 def test_theta_keeps_its_activations_level_through_110_layers(seed, data_dir):
     config = make_config(model="resnet_theta", num_layers=110, theta_init=math.pi / 4, data_dir=data_dir, seed=seed)
     network, weights = create_network(config)

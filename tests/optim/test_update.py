@@ -8,7 +8,7 @@ from cifar10_estimator.compat import tf
 from cifar10_estimator.config.tables import OPTIMIZERS
 from cifar10_estimator.optim import schedules
 from cifar10_estimator.optim.optimizers import orthogonalise
-from tests.helpers import SMOOTH_PLAIN, TINY_PLAIN, Steps, assert_same
+from tests.helpers import SMOOTH_PLAIN, TINY_PLAIN, Steps, assert_same, with_slow
 from tests.rounding import SMOOTH, assert_same_update
 
 LINEAR = {"model": "tests.networks:Linear", "num_gpus": 3, "weight_decay": 0.1, "weight_decay_pattern": "kernel"}
@@ -137,7 +137,7 @@ def test_the_loss_includes_the_weight_decays_penalty(data_dir):
     assert_same(scalars, {"weight_decay": penalty, "loss": scalars["cross_entropy"] + penalty})
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", with_slow(["adamw", "muon"], sorted(OPTIMIZERS.keys() - {"adamw", "muon"})))
 def test_the_whole_update_compiles_and_changes_nothing_itself(optimizer):
     """With every transform and every extension that runs within it."""
     settings = {"model": SMOOTH_PLAIN, "optimizer": optimizer, "precision": "mixed", "gradient_scale": 2}

@@ -11,7 +11,17 @@ from cifar10_estimator.models.contract import Context, Role
 from cifar10_estimator.reporting.meters import NoiseScale
 from cifar10_estimator.tasks.single_label import cross_entropy
 from cifar10_estimator.training.step.measures import noise_terms
-from tests.helpers import TINY, TINY_PLAIN, assert_same, cifar_batches, command, events, untied, write_records
+from tests.helpers import (
+    TINY,
+    TINY_PLAIN,
+    assert_same,
+    cifar_batches,
+    command,
+    events,
+    untied,
+    with_slow,
+    write_records,
+)
 
 LABELS = np.array([3, 1, 4, 1, 5])
 
@@ -66,7 +76,9 @@ def test_every_method_equals_one_example_at_a_time(method, case):
 
 @pytest.mark.parametrize(
     "model",
-    ["resnet", "resnet_v2", "resnet_scalenorm", "resnet_theta", "cifarnet", "lenet", "mnist_convnet", "sprintnet"],
+    with_slow(
+        ["resnet", "cifarnet"], ["resnet_v2", "resnet_scalenorm", "resnet_theta", "lenet", "mnist_convnet", "sprintnet"]
+    ),
 )
 def test_layerwise_on_the_built_in_models(model):
     check(*problem(model))

@@ -8,7 +8,19 @@ from cifar10_estimator.export.saved_model import exported_weights
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.pruning.channels import find_links
-from tests.helpers import TINY, TINY_PLAIN, Steps, assert_same, command, events, infer, model_named, result_of, serve
+from tests.helpers import (
+    TINY,
+    TINY_PLAIN,
+    Steps,
+    assert_same,
+    command,
+    events,
+    infer,
+    model_named,
+    result_of,
+    serve,
+    with_slow,
+)
 
 QUICK = "sparsity_function_end_step=4,pruning_frequency=2"
 
@@ -45,7 +57,9 @@ def test_channels_that_can_be_cut(model, producers):
     assert [link.producer for link in links] == [f"{name}/kernel" for name in producers]
 
 
-@pytest.mark.parametrize("model", [TINY, "resnet", "resnet_v2", "resnet_scalenorm", "resnet_theta", "mnist_convnet"])
+@pytest.mark.parametrize(
+    "model", with_slow([TINY, "resnet", "mnist_convnet"], ["resnet_v2", "resnet_scalenorm", "resnet_theta"])
+)
 def test_cut_layers_compute_what_masked_ones_do(model):
     steps = Steps(5, model=model, theta_init=0.5, center=True, pruning_hparams=f"{QUICK},sparsity_structure=channel")
     network, images = steps.plan.model, steps.plan.batches(0)["image"]

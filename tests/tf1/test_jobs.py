@@ -11,7 +11,7 @@ import pytest
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.jobs import checkpoints
-from tests.helpers import cifar_batches, command, latest, result_of, serve
+from tests.helpers import cifar_batches, command, latest, result_of, serve, with_slow
 
 IMAGES = cifar_batches()["test_batch"][1].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
 LIKE_THE_SCRIPT = ["--train-batch-size=160", "--nouse-distortion-for-training", "--batch-norm-decay=0.5"]
@@ -36,7 +36,7 @@ def edited(job, target, change):
     return target
 
 
-@pytest.mark.parametrize("kind", ["old_job", "masked_job"])
+@pytest.mark.parametrize("kind", with_slow(["old_job"], ["masked_job"]))
 def test_evaluate_predict_and_export_give_the_scripts_results_and_write_nothing(
     kind, request, data_dir, tmp_path, capsys
 ):
@@ -73,7 +73,9 @@ def test_the_real_originals_checkpoint_gives_its_logits(real_data):
     np.testing.assert_allclose(found["logits"], np.load(f"{case}_logits.npy"), atol=2e-4)
 
 
-@pytest.mark.parametrize(("kind", "layer"), [("old_job", "conv2d_3/kernel"), ("masked_job", "Conv_3/weights")])
+@pytest.mark.parametrize(
+    ("kind", "layer"), with_slow([("old_job", "conv2d_3/kernel")], [("masked_job", "Conv_3/weights")])
+)
 def test_resuming_takes_the_steps_that_the_script_took(kind, layer, request, data_dir, tmp_path):
     job = request.getfixturevalue(kind)
     source, new = at_step_2(job, tmp_path / "old"), tmp_path / "new"

@@ -5,7 +5,7 @@ import pytest
 
 from cifar10_estimator import FlatWorker, make_config
 from cifar10_estimator.config.building import build_config
-from tests.helpers import SMOOTH, SMOOTH_PLAIN, TINY, TINY_PLAIN, Steps, assert_same, unflatten
+from tests.helpers import SMOOTH, SMOOTH_PLAIN, TINY, TINY_PLAIN, Steps, assert_same, unflatten, with_slow
 
 
 @functools.cache
@@ -13,7 +13,7 @@ def one_tower(model, count=1):
     return Steps(count, model=model, num_gpus=1)
 
 
-@pytest.mark.parametrize("towers", [2, 3, 4])
+@pytest.mark.parametrize("towers", with_slow([3], [2, 4]))
 @pytest.mark.parametrize("model", [SMOOTH, "resnet"])
 def test_synchronised_towers_make_one_towers_update(model, towers):
     one_tower(model).assert_reached_by(Steps(model=model, num_gpus=towers, sync_batch_norm=True).after)

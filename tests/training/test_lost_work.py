@@ -13,7 +13,7 @@ import cifar10_estimator as ce
 from cifar10_estimator.errors import Interrupted
 from cifar10_estimator.jobs import checkpoints
 from tests.data.test_hold_outs import add
-from tests.helpers import MAIN, ROOT, SMOOTH_PLAIN, TINY, assert_same, latest
+from tests.helpers import MAIN, ROOT, SMOOTH_PLAIN, TINY, assert_same, latest, with_slow
 
 
 class At(ce.Callback):
@@ -47,12 +47,10 @@ def test_a_validation_that_a_stop_came_before_is_made_up_for(pace, data_dir, tmp
 
 @pytest.mark.parametrize(
     "mode",
-    [
-        {},
-        {"eager": True},
-        {"variable_strategy": "replicated"},
-        {"variable_strategy": "replicated", "sync_batch_norm": True},
-    ],
+    with_slow(
+        [{"variable_strategy": "replicated"}],
+        [{}, {"eager": True}, {"variable_strategy": "replicated", "sync_batch_norm": True}],
+    ),
     ids=str,
 )
 def test_a_photo_that_is_moved_saves_the_run_which_resumes_exactly(mode, tmp_path):

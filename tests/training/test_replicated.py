@@ -21,7 +21,19 @@ from cifar10_estimator.training.state import starting_values, state_layout
 from tests import rounding
 from tests.formats import record
 from tests.formats.test_released import V1, assert_reached, assert_same_tags
-from tests.helpers import ROOT, SMOOTH, SMOOTH_PLAIN, TINY, TINY_PLAIN, assert_same, command, events, latest, result_of
+from tests.helpers import (
+    ROOT,
+    SMOOTH,
+    SMOOTH_PLAIN,
+    TINY,
+    TINY_PLAIN,
+    assert_same,
+    command,
+    events,
+    latest,
+    result_of,
+    with_slow,
+)
 
 REPLICATED = {"variable_strategy": "replicated"}
 LIKE_GPUS = REPLICATED | {"xla": True, "data_format": "channels_first"}
@@ -57,15 +69,20 @@ def test_the_compiled_step_matches_the_plain_one_and_replicas_stay_equal_for_50_
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"cache_mb": 0},
-        {"preprocessing": "cifarnet"},
-        {"num_gpus": 1},
-        {"sync_batch_norm": True},
-        {"num_gpus": 2, "accumulate_steps": 3},
-        {"model": "resnet_theta", "num_layers": 8, "center": True, "optimizer": "nesterov"},
-        {"model": SMOOTH_PLAIN, "pruning_hparams": "pruning_frequency=3,sparsity_structure=2:4", "per_example_clip": 1},
-    ],
+    with_slow(
+        [{"cache_mb": 0}, {"sync_batch_norm": True}],
+        [
+            {"preprocessing": "cifarnet"},
+            {"num_gpus": 1},
+            {"num_gpus": 2, "accumulate_steps": 3},
+            {"model": "resnet_theta", "num_layers": 8, "center": True, "optimizer": "nesterov"},
+            {
+                "model": SMOOTH_PLAIN,
+                "pruning_hparams": "pruning_frequency=3,sparsity_structure=2:4",
+                "per_example_clip": 1,
+            },
+        ],
+    ),
     ids=str,
 )
 def test_streamed_input_and_other_arrangements_match_the_plain_step(settings, config):
@@ -84,7 +101,7 @@ def released_data(tmp_path_factory):
 @pytest.mark.parametrize(
     "job",
     [
-        pytest.param(job, marks=() if job in ("muon", "pruning", "gan", "mixed") else pytest.mark.slow)
+        pytest.param(job, marks=() if job == "pruning" else pytest.mark.slow)
         for job in record.JOBS
         if job != "ray" and (V1 / job).is_dir()
     ],
@@ -249,7 +266,7 @@ class Cliff(Steep):
     STEEPNESS = 2.0**30
 
 
-@pytest.mark.parametrize("settings", [{}, REPLICATED], ids=str)
+@pytest.mark.parametrize("settings", with_slow([REPLICATED], [{}]), ids=str)
 def test_skipped_float16_steps_are_counted_and_a_run_of_nothing_else_stops(settings, config, tmp_path):
     settings = settings | {"precision": "mixed", "learning_rate": 1e-5}
     result = ce.train(config(model=f"{__name__}:Steep", job_dir=tmp_path / "a", train_steps=20, **settings))

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.helpers import cifar_batches, command, serve
+from tests.helpers import cifar_batches, command, serve, with_slow
 
 LABELS, PLANES = cifar_batches()["test_batch"]
 IMAGES = PLANES.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
@@ -29,7 +29,7 @@ def loss_of(logits):
     return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(LABELS)), LABELS])
 
 
-@pytest.mark.parametrize("kind", VIEWS)
+@pytest.mark.parametrize("kind", with_slow(["flip_shift"], ["flip", "shift"]))
 def test_evaluate_and_export_average_over_the_views(trained, kind, tmp_path, capsys):
     flags = f"--job-dir={trained}", f"--test-time-augmentation={kind}"
     command("evaluate", *flags, f"--mistakes={tmp_path}/mistakes.png")

@@ -54,7 +54,7 @@ def _pipeline(numbers: tf.data.Dataset, make: Callable[[int], Batch], specs: dic
     threads = min(os.cpu_count() or 1, 16) if math.prod(specs[IMAGE].shape[1:]) > _LARGE_IMAGE_BYTES else None
     options = tf.data.Options()
     # There is nothing to tune, and closing a session waits up to a minute for the tuner's sleeping thread.
-    options.autotune.enabled = False
+    options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
     return numbers.map(tf.autograph.experimental.do_not_convert(load), num_parallel_calls=threads).with_options(options)
 
 

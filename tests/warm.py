@@ -53,7 +53,7 @@ def start(environment):
 
 def call(words):
     connection = socket.socket(socket.AF_UNIX)
-    if connection.connect_ex(address(os.environ)):
+    if words[0] == "-u" or connection.connect_ex(address(os.environ)):  # Ray's own services need no TensorFlow
         os.execv(sys.executable, [sys.executable, *words])
     socket.send_fds(connection, [b"."], [0, 1, 2])
     connection.sendall(json.dumps([words, dict(os.environ), os.getcwd()]).encode() + b"\n")
@@ -112,7 +112,9 @@ def serve(listener):
     os.environ.update(environment)
     sys.orig_argv, paths = [sys.executable, *words], filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     sys.path[:0] = [folder if words[0] in ("-c", "-m") else os.path.dirname(os.path.abspath(words[0])), *paths]
-    if "launch" in words or "TF_CONFIG" in environment:  # so that a cluster's tasks start, and start again, warm too
+    if {"launch", "ray"} & set(
+        words
+    ) or "TF_CONFIG" in environment:  # so that a cluster's tasks start, and start again, warm too
         sys.executable = executable()
     if words[0] == "-c":
         sys.argv = ["-c", *words[2:]]

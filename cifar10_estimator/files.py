@@ -130,6 +130,11 @@ def _inert(cell: object) -> object:
     return f"'{cell}" if is_formula else cell
 
 
+def as_written(cell: str) -> str:
+    """What `write_csv` was given for this cell."""
+    return cell[1:] if _inert(cell[1:]) == cell else cell
+
+
 def write_csv(path: Path | None, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Without a `path`, to standard output."""
     with ExitStack() as stack:

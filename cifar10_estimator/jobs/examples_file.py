@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from cifar10_estimator.buckets.mirror import fill
+from cifar10_estimator.data.contract import SUBSETS
 from cifar10_estimator.data.subsets.copies import Listing
 from cifar10_estimator.errors import UserError, listed
-from cifar10_estimator.files import read_text, write_csv
+from cifar10_estimator.files import as_written, read_text, write_csv
 
 _HEADER = ["id", "subset", "label", "trained_on", "copy_of", "digest"]
 _DIGEST = re.compile(r"sha256:[0-9a-f]{16}")  # with the prefix, a spreadsheet never takes one for a number
@@ -27,6 +28,11 @@ def write(path: Path, listing: Listing, trained: np.ndarray) -> None:
     write_csv(path, _HEADER, ((*row[:-1], f"sha256:{row[-1]:016x}") for row in rows))
 
 
+def _is_whole(row: list[str]) -> bool:
+    is_known = len(row) == len(_HEADER) and row[1] in ("", *SUBSETS) and row[3] in ("yes", "no")
+    return is_known and bool(_DIGEST.fullmatch(row[5]))
+
+
 def read(path: Path) -> tuple[Listing, np.ndarray]:
     """The job's examples, and the digests of all that it has been trained on."""
     fill([path])
@@ -34,10 +40,9 @@ def read(path: Path) -> tuple[Listing, np.ndarray]:
         header, *rows = filter(any, csv.reader(io.StringIO(read_text(path))))
     except (csv.Error, ValueError):
         header, rows = [], []
-    is_whole = all(len(row) == len(_HEADER) and row[3] in ("yes", "no") and _DIGEST.fullmatch(row[5]) for row in rows)
-    if header != _HEADER or not rows or not is_whole:
+    if header != _HEADER or not rows or not all(map(_is_whole, rows)):
         raise UserError(f"{path} is not as the job wrote it; restore it, or delete it.")
-    ids, subsets, labels, trained_on = (np.array([row[column] for row in rows], object) for column in range(4))
+    ids, subsets, labels, trained_on = (np.array([as_written(row[n]) for row in rows], object) for n in range(4))
     digests = np.array([int(row[5].partition(":")[2], 16) for row in rows], np.uint64)
     return Listing(*(column[subsets != ""] for column in (subsets, ids, labels, digests))), digests[trained_on == "yes"]
 

@@ -204,8 +204,18 @@ def test_a_refusal_of_changed_data_names_the_files(first, tmp_path, refused):
     add(photos, [150])
     how = f"added: cat/150.bmp; removed: {gone}; changed: {altered}; relabelled or in another subset: fox/other.bmp"
     assert how in refused(*flags_of(photos, job, "--train-steps=30"))
-    (job / "examples-used.csv").write_text((job / "examples-used.csv").read_text().replace(",", ";"))
-    assert "not as the job wrote it" in refused("evaluate", f"--job-dir={job}", f"--data-dir={photos}")
+    written = (job / "examples-used.csv").read_text()
+    for change in ((",", ";"), (",validation,", ", validation,")):
+        (job / "examples-used.csv").write_text(written.replace(*change))
+        assert "not as the job wrote it" in refused("evaluate", f"--job-dir={job}", f"--data-dir={photos}")
+
+
+def test_names_that_a_spreadsheet_would_run_are_not_taken_for_changes(tmp_path, refused):
+    photos = add(tmp_path / "photos", range(30), ["-5", "=x"])
+    job = train(photos, tmp_path / "job")
+    gone = min(files_in(job, "train")).lstrip("'")
+    (photos / gone).unlink()
+    assert f"(removed: {gone});" in refused(*flags_of(photos, job, "--train-steps=2"))
 
 
 @pytest.fixture

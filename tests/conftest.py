@@ -22,6 +22,7 @@ tf.config.set_visible_devices([], "GPU")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # The compiled programs are run only a few times.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (else the other tests starve its actors)
 warm.start(os.environ)
 gc.freeze()
 gc.set_threshold(100_000)

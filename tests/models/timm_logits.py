@@ -11,8 +11,8 @@ import zlib
 import numpy as np
 
 DEPTHS, CLASSES = (18, 34, 50), 8  # of the 1,000 logits, so many are kept
-# The streams of RandomState are frozen. The sides are odd after the stem, so that every padding shows.
-IMAGES = np.random.RandomState(0).randint(0, 256, (2, 14, 14, 3)).repeat(5, 1).repeat(5, 2).astype(np.uint8)
+# The streams of RandomState are frozen. The sides are even at the pool, where TensorFlow's SAME is not its padding.
+IMAGES = np.random.RandomState(0).randint(0, 256, (2, 16, 16, 3)).repeat(5, 1).repeat(5, 2).astype(np.uint8)
 
 
 def seeded(name, shape):

@@ -245,7 +245,7 @@ def test_wrong_shapes_are_refused_and_not_read():
 @pytest.mark.slow
 @pytest.mark.skipif(compiler.AVX512 not in loading.usable(), reason="the tests above have run the narrowest vectors")
 def test_the_avx2_kernels_pass_the_same_tests():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "", "-p", "no:cacheprovider", __file__]
     environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and " passed, 1 skipped" in done.stdout, done.stdout

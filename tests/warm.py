@@ -112,9 +112,8 @@ def serve(listener):
     os.environ.update(environment)
     sys.orig_argv, paths = [sys.executable, *words], filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     sys.path[:0] = [folder if words[0] in ("-c", "-m") else os.path.dirname(os.path.abspath(words[0])), *paths]
-    if {"launch", "ray"} & set(
-        words
-    ) or "TF_CONFIG" in environment:  # so that a cluster's tasks start, and start again, warm too
+    # So that a cluster's tasks and Ray's actors start, and start again, warm too.
+    if {"launch", "ray"} & set(words) or "TF_CONFIG" in environment:
         sys.executable = executable()
     if words[0] == "-c":
         sys.argv = ["-c", *words[2:]]

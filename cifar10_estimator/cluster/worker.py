@@ -74,7 +74,7 @@ class GradientWorker:
     def compute(self, step: int, batch: int, detailed: bool = False) -> Computed:
         """On batch number `batch`, at global step `step`."""
         (own, statistics, activations), by_name = self._run(self._plan.batches(batch), step), self._step.by_name
-        details = activations | {name + ORIGINAL: each for name, each in by_name(own.original).items()}
+        details = activations | {n + ORIGINAL: each for n, each in by_name(own.original).items()} if detailed else {}
         gradient, scalars = self.vector.join_arrays(by_name(own.gradients)).ravel(), own.scalars.items()
         floats = {tag: float(value) for tag, value in scalars}
-        return Computed(gradient, own.sums, floats, statistics, details if detailed else {}, by_name(own.state))
+        return Computed(gradient, own.sums, floats, statistics, details, by_name(own.state))

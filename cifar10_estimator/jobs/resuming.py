@@ -60,7 +60,8 @@ def _data_record(dataset: DataSet) -> dict[str, Any]:
     return dataclasses.asdict(dataset.spec) | {"counts": counts, "fingerprints": fingerprints}
 
 
-def _check_same_examples(job: Job, job_dir: JobDirectory) -> None:
+def _check_same_examples(job: Job) -> None:
+    job_dir = job.directory
     if not (subset := lineage.differing_subset(job_dir, job.dataset)):
         return
     before, now = lineage.examples_of(job_dir, job.dataset), job.dataset.listing(job.dataset.subsets)
@@ -93,7 +94,7 @@ def _check_resumable(job: Job, stored: Values) -> list[str]:
             f"{job.directory} holds another model: {'; '.join(differences or misfits[:1])}. "
             "Repeat its settings, or choose another --job-dir."
         )
-    _check_same_examples(job, job.directory)
+    _check_same_examples(job)
     return changed
 
 
@@ -101,7 +102,8 @@ def _as_flags(config: Config, names: Sequence[str]) -> str:
     return ", ".join(f"{flag_name(name)}={getattr(config, name)}" for name in names)
 
 
-def _record(job: Job, job_dir: JobDirectory, record: dict[str, Any]) -> None:
+def _record(job: Job, record: dict[str, Any]) -> None:
+    job_dir = job.directory
     seen = job.seen()  # it may read what is about to be replaced
     write_json(job_dir / CONFIG_FILE, record | ({"untraced": seen.untraced} if seen.untraced else {}))
     if listing := job.dataset.listing(job.dataset.subsets):
@@ -122,7 +124,7 @@ def _report_again(job: Job, step: int, changed: Sequence[str], limit: str) -> No
     with job_dir.record() as record:
         record["config"]["data_dir"] = _settings(job.config)["data_dir"]  # the same examples may have moved
         record["run"] = record.get("run", job.run) | {"total_steps": job.run["total_steps"]}
-    _record(job, job_dir, record)
+    _record(job, record)
 
 
 def _set_outcomes_aside(job_dir: JobDirectory) -> None:
@@ -160,7 +162,7 @@ def prepare(job: Job, ends_at_total_steps: bool = True, has_stalled: Callable[[i
     for warning in job.variant.warnings(stored):
         logger.warning(warning)
     record = {"format_version": FORMAT_VERSION, "config": _settings(job.config), "data": _data_record(job.dataset)}
-    _record(job, job_dir, record | {"run": job.run, "history": job.history.to_json()})
+    _record(job, record | {"run": job.run, "history": job.history.to_json()})
     if not stored:
         job.model.keep_source(job_dir / MODEL_FILE)
     return step

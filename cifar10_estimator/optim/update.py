@@ -73,6 +73,10 @@ class Update:
         return [extension for extension in self.extensions if isinstance(extension, PeriodicExtension)]
 
     @property
+    def every_step(self) -> list[StepExtension]:
+        return [extension for extension in self.extensions if not isinstance(extension, PeriodicExtension)]
+
+    @property
     def variant(self) -> Variant:
         return next((extension for extension in self.extensions if isinstance(extension, Variant)), Variant())
 
@@ -125,8 +129,8 @@ class Update:
         moves, slots = self.optimizer.update(modified, state, weights, step)
         weights = {name: weight - moves[name] for name, weight in weights.items()}
         changes = (of_workers or {}) | changes | slots | weights
-        for extension in self.extensions:
-            changes |= {} if isinstance(extension, PeriodicExtension) else extension.update(state, weights, step)
+        for extension in self.every_step:
+            changes |= extension.update(state, weights, step)
         if self.scales_loss:
             changes = loss_scaling.unless_overflowed(changes, state, norm)
         changes |= update_moving_averages(state, statistics, self.statistics_decay, step.number, self.fixed_decays)

@@ -10,14 +10,14 @@ import cifar10_estimator as ce
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.towers.devices import choose_devices
 from cifar10_estimator.towers.inference import Predictor
-from tests.helpers import logits_of, model_named
+from tests.helpers import logits_of, model_named, with_slow
 from tests.models.timm_logits import CLASSES, IMAGES, seeded
 
 GOLDEN = json.loads(Path(__file__).with_name("timm_logits.json").read_text())
 TO_TORCH_AXES = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "resnet18")) for n in GOLDEN])
+@pytest.mark.parametrize("name", with_slow(["resnet18"], ["resnet34", "resnet50"]))
 def test_pytorchs_weights_give_timms_logits_in_plain_tensorflow_and_on_our_kernels(name, tmp_path):
     settings, file = {"model": name, "synthetic": True, "image_size": IMAGES.shape[1]}, tmp_path / "model.safetensors"
     blank = model_named(name, IMAGES.shape[1:], 1000)

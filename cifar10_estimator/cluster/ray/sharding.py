@@ -9,7 +9,7 @@ import numpy as np
 
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.models.contract import Model, Values, trainable_shapes
-from cifar10_estimator.optim.contract import Coupling, PeriodicExtension
+from cifar10_estimator.optim.contract import Coupling
 from cifar10_estimator.optim.transforms import Chain, OnWorker
 from cifar10_estimator.optim.update import Update, blank, owner_of
 from cifar10_estimator.towers.vectors import Vector
@@ -52,8 +52,7 @@ class Sharding:
     def __init__(self, model: Model, update: Update, shards: int) -> None:
         if update.coupling is Coupling.WHOLE_MODEL and shards > 1:
             raise UserError("This update needs the whole model in one place, so it cannot be sharded; use --ps=1.")
-        every_step = [extension for extension in update.extensions if not isinstance(extension, PeriodicExtension)]
-        self.update = dataclasses.replace(update, on_worker=OnWorker(Chain()), extensions=every_step)
+        self.update = dataclasses.replace(update, on_worker=OnWorker(Chain()), extensions=update.every_step)
         self._shapes = shapes = trainable_shapes(model)
         self.cuts = cuts_of(Vector(shapes), shards, between_arrays=update.coupling is not Coupling.ELEMENTWISE)
         self.pieces = [pieces_of(Vector(shapes), low, high) for low, high in itertools.pairwise(self.cuts)]

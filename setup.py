@@ -69,7 +69,7 @@ setup(
         "s3": ["s3fs>=2026.9"],
         "onnx": ["tf2onnx>=1.17", "onnxruntime>=1.17"],
         "parquet": ["pyarrow>=15"],
-        "pretrained": ["huggingface_hub>=0.30", "safetensors>=0.4"],
+        "pretrained": ["huggingface_hub>=0.30", "pyyaml>=6", "safetensors>=0.4", "scipy>=1.11"],
         "profile": ["xprof"],
         "ray": ["ray>=2.40"],
         "serve": ["flask>=3", "waitress>=3.0.1"],

@@ -14,6 +14,7 @@ import torch
 
 from cifar10_estimator import create_network, make_config, train
 from cifar10_estimator.compat import tf
+from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.jobs.checkpoints import write_tensors
 from cifar10_estimator.models.adapters import model_of
@@ -70,7 +71,7 @@ def main() -> None:
     parser.add_argument("photos", nargs="+", type=Path)
     parser.add_argument("--random-weights", action="store_true", help="Download nothing.")
     flags = parser.parse_args()
-    photos = np.stack([images.load(path, (224, 224, 3), 224 / 256) for path in flags.photos])
+    photos = np.stack([images.load(path, DataSpec((224, 224, 3), (), 224 / 256)) for path in flags.photos])
     inputs = torch.from_numpy(photos - SLIM_MEANS).permute(0, 3, 1, 2)
     torch.set_grad_enabled(False)
     theirs = timm_model(flags.random_weights)

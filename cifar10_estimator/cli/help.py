@@ -10,8 +10,8 @@ from cifar10_estimator.config.fields import Field, choices_of, flag_name
 from cifar10_estimator.errors import UserError, did_you_mean
 
 _REQUEST = re.compile(r"(?:-h|--?help)(?:=(?P<topic>.*))?|(?P<full>--?helpfull)")
-_COMMON = """job_dir data_dir recipe model num_layers image_size warm_start_from freeze
-    num_gpus train_epochs train_steps train_batch_size learning_rate optimizer weight_decay gradient_scale
+_COMMON = """job_dir data_dir recipe time_budget_minutes model num_layers image_size warm_start_from freeze
+    num_gpus train_epochs train_steps train_batch_size learning_rate optimizer gradient_scale
     eval_every_epochs early_stopping_patience seed"""
 _TOPICS: dict[str, type] = {
     "job": schema.JobSettings,
@@ -53,7 +53,7 @@ def help_text(words: Sequence[str], usage: str, options: Sequence[Field], settin
             advice = did_you_mean(request["topic"], topics, f"choose from {', '.join(topics)}")
             raise UserError(f"There is no help on {request['topic']!r}; {advice}")
         return "\n".join(_section(request["topic"], settings)).strip()
-    if settings.keys() != schema.FIELDS.keys():  # a command that does not train has only a few
+    if settings.keys() != schema.FLAGS.keys():  # a command that does not train has only a few
         lines += _describe(settings.values())
     elif request["full"]:
         lines += [line for topic in topics for line in _section(topic, settings)]

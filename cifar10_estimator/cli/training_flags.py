@@ -6,7 +6,7 @@ from typing import Any
 from cifar10_estimator.cli.arguments import option, parse
 from cifar10_estimator.config.building import build_config
 from cifar10_estimator.config.fields import Field
-from cifar10_estimator.config.schema import FIELDS, Config
+from cifar10_estimator.config.schema import FLAGS, Config
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.pruning.settings import parse_pruning
 
@@ -16,7 +16,7 @@ _HPARAMS = option("hparams", str, "", "Any of the settings, as name=value,... or
 def parse_training(
     words: Sequence[str], usage: str, options: Sequence[Field] = (), gan: bool = False, needs_job_dir: bool = True
 ) -> tuple[Config, dict[str, Any]]:
-    parsed = parse(words, usage, [*options, _HPARAMS], FIELDS)
+    parsed = parse(words, usage, [*options, _HPARAMS], FLAGS)
     config = build_config({**parsed.settings, "hparams": parsed.options["hparams"]}, gan)
     parse_pruning(config.pruning_hparams)
     if needs_job_dir and not config.job_dir:

@@ -1,20 +1,33 @@
 """The one way to a checked Config: defaults by model and by recipe, then what the user gave."""
 
 import contextlib
+import functools
 import json
 import os
+import re
+from collections.abc import Callable
 from typing import Any
 
 from cifar10_estimator.buckets.storage import Storage
-from cifar10_estimator.config.choices import Schedule, VariableStrategy
-from cifar10_estimator.config.fields import Trait
+from cifar10_estimator.config.choices import AUTO, Schedule, VariableStrategy
+from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.hparams import read_hparams
-from cifar10_estimator.config.models import KERAS_FILE, MODELS, ModelRecord, model_record
+from cifar10_estimator.config.models import (
+    KERAS_APPLICATION,
+    KERAS_FILE,
+    MODELS,
+    ModelRecord,
+    model_record,
+    names_pretrained,
+    pretrained_record,
+)
 from cifar10_estimator.config.parsing import parse_settings
-from cifar10_estimator.config.recipes import RECIPES
-from cifar10_estimator.config.schema import FIELDS, Config, settings_with
+from cifar10_estimator.config.pretrained import Pretrained, read_pretrained
+from cifar10_estimator.config.recipes import CHOSEN, RECIPES
+from cifar10_estimator.config.schema import FIELDS, FLAGS, Config, settings_with
 from cifar10_estimator.errors import UserError, did_you_mean
 from cifar10_estimator.files import read_text
+from cifar10_estimator.hub import HUB
 
 
 def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
@@ -34,23 +47,39 @@ def wrong_kind(model: str, wanted_gan: bool) -> UserError:
     )
 
 
-def _checked_record(model: str, gan: bool) -> ModelRecord:
+def _checked_record(model: str, gan: bool, recipe: str) -> ModelRecord:
     if model.endswith((".h5", ".hdf5")):
         raise UserError(f"--model={model} is in Keras's old format; load it in Keras 3 and save it as a .keras file.")
-    if ":" not in model and model not in MODELS and not model.endswith(KERAS_FILE):
+    if recipe == AUTO and model != AUTO:
+        raise UserError(f"--recipe=auto works with models from the Hub, and {model} is none; drop --model.")
+    if ":" not in model and model not in MODELS and not model.endswith(KERAS_FILE) and recipe != AUTO:
         advice = did_you_mean(model, MODELS, f"choose from {', '.join(MODELS)}")
+        advice = f"if it is on the Hub, write {HUB}{model}." if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) else advice
         raise UserError(
-            f"--model={model} is not known; {advice} Others are written keras:MobileNetV2, saved.keras or "
-            "my_module:MyNet."
+            f"--model={model} is not known; {advice} Others are written {HUB}OWNER/NAME or as its folder, "
+            "keras:MobileNetV2, saved.keras or my_module:MyNet."
         )
-    record = model_record(model, gan)
-    if record.is_gan != gan:
-        raise wrong_kind(model, gan)
-    return record
+    return model_record(model, gan)
 
 
-def _check(config: Config) -> None:
-    if model_record(config.model).has_depth and (config.num_layers < 8 or (config.num_layers - 2) % 6):
+def _check_pretraining(config: Config, record: ModelRecord) -> None:
+    for name in ("time_budget_minutes", "max_model_mb"):
+        if getattr(config, name) and config.recipe != AUTO:
+            raise UserError(f"{flag_name(name)} guides --recipe=auto; add that, or drop it.")
+    is_keras = config.model.startswith(KERAS_APPLICATION) or config.model.endswith(KERAS_FILE)
+    if config.stochastic_depth and (is_keras or config.model in MODELS) and not record.drops_blocks:
+        raise UserError(f"--model={config.model} has no --stochastic-depth; drop it.")
+    if config.fit_head and config.model in MODELS and not config.warm_start_from:
+        raise UserError(f"A probe needs a trained network; add --warm-start-from, or give --model={HUB}OWNER/NAME.")
+    if config.fit_head and config.resume_from:
+        raise UserError("--resume-from goes on with its own head; use --warm-start-from, or add --nofit-head.")
+    if config.train_steps == 0 and not config.fit_head:
+        raise UserError("--train-steps=0 would train nothing; it must be at least 1, unless you add --fit-head.")
+
+
+def _check(config: Config, record: ModelRecord) -> None:
+    _check_pretraining(config, record)
+    if record.has_depth and (config.num_layers < 8 or (config.num_layers - 2) % 6):
         below = max(8, (config.num_layers - 2) // 6 * 6 + 2)
         raise UserError(f"--num-layers={config.num_layers} is not 6n+2; use {below} or {below + 6}.")
     boundaries = config.lr_boundary_steps or config.lr_boundary_epochs
@@ -78,39 +107,77 @@ def _check(config: Config) -> None:
     config.profile_range  # noqa: B018 (raises if malformed)
 
 
-def _began_at_usual_rate(job_dir: str) -> bool:
-    """Earlier releases gave a saved Keras model no rate of its own, and their jobs go on as they began."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # it is named when the job is opened
-        stored = json.loads(read_text(Storage(job_dir).path / "config.json"))
-        return stored["config"]["learning_rate"] == Config.learning_rate
-    return False
+def _stored_settings(job_dir: str) -> dict[str, Any]:
+    """Those of the job that a run would go on with, if there is one."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # a fault is named when the job is opened
+        return dict(json.loads(read_text(Storage(job_dir).path / "config.json"))["config"]) if job_dir else {}
+    return {}
 
 
-def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
-    """Later layers win: built-in defaults, the model's, the recipe's, `hparams`, then the settings."""
+def _given(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """All that the user gave, and the part of it that is from `hparams`."""
     settings = dict(settings)
     sources = settings.pop("hparams", [])
     sources = sources if isinstance(sources, list) else [sources]
     hparams = _merge(*(parse_settings(read_hparams(str(source))) for source in sources))
-    given = _merge(hparams, parse_settings(settings))
-    recipe_name = given.get("recipe", Config.recipe)
+    return _merge(hparams, parse_settings(settings)), hparams
+
+
+def _with_stored_choices(given: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """--recipe=auto chooses once. Until it has, the settings note which ones it must leave alone."""
+    if stored.get("recipe") == AUTO:
+        given = _merge(parse_settings({name: stored[name] for name in CHOSEN if name in stored}), given)
+    is_settled = {"model", "image_size", "train_steps"} <= given.keys()  # a length in epochs sets its twin too
+    return given | {"pinned": () if is_settled else tuple(given)}
+
+
+def _pretrained(model: str, given: dict[str, Any], stored: Callable[[], dict[str, Any]]) -> Pretrained | None:
+    """A job keeps the record that it began with, so it needs neither a connection nor the model's folder."""
+    if model in MODELS or model == AUTO or (":" in model and not names_pretrained(model)):
+        return None
+    for known in (given.get("pretrained"), parse_settings({"pretrained": stored().get("pretrained")})["pretrained"]):
+        if known and known.source == model:
+            return known
+    return read_pretrained(model) if names_pretrained(model) else None
+
+
+def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
+    """Later layers win: built-in defaults, the model's, the recipe's, `hparams`, then the settings."""
+    given, hparams = _given(settings)
+    stored = functools.cache(functools.partial(_stored_settings, given.get("job_dir", "")))
+    if (recipe_name := given.get("recipe", Config.recipe)) == AUTO:
+        given = _with_stored_choices(given, stored())
     model = given.get("model", RECIPES[recipe_name].get("model", "dcgan" if gan else Config.model))
-    record = _checked_record(model, gan)
+    pretrained = _pretrained(model, given, stored)
+    record = pretrained_record(pretrained) if pretrained else _checked_record(model, gan, recipe_name)
+    if record.is_gan != gan:
+        raise wrong_kind(model, gan)
     recipe = {**RECIPES[recipe_name], **record.recipe_overrides.get(recipe_name, {})}
     if hparams.get("decay_steps") and "lr_schedule" not in hparams:
         recipe["lr_schedule"] = Schedule.EXPONENTIAL  # old hparams strings name its steps, never the schedule
     defaults = dict(record.defaults)
-    if model.endswith(KERAS_FILE) and "learning_rate" not in given and _began_at_usual_rate(given.get("job_dir", "")):
+    # Earlier releases gave a saved Keras model no rate of its own, and their jobs go on as they began.
+    if model.endswith(KERAS_FILE) and stored().get("learning_rate") == Config.learning_rate:
         del defaults["learning_rate"]
     if record.batch_per_tower:
         defaults["train_batch_size"] = record.batch_per_tower * max(1, given.get("num_gpus", Config.num_gpus))
-    merged = parse_settings(_merge(defaults, recipe, given, {"model": model}))
+    merged = parse_settings(_merge(defaults, recipe, given, {"model": model, "pretrained": pretrained}))
     for name in settings_with(Trait.PATH):
         if name in merged:
             merged[name] = os.path.expanduser(merged[name])
     config = Config(**merged)
-    _check(config)
+    _check(config, record)
     return config
+
+
+def with_choices(config: Config, choices: dict[str, Any]) -> Config:
+    """As if the user had given these too, wherever they gave nothing."""
+    given = {name: getattr(config, name) for name in (*config.pinned, "pretrained") if name != "pinned"}
+    as_built = build_config(given)
+    given |= {name: getattr(config, name) for name in FLAGS if getattr(config, name) != getattr(as_built, name)}
+    return build_config(
+        _merge(choices, {name: value for name, value in given.items() if name != "pretrained" or value})
+    )
 
 
 def make_config(**settings: Any) -> Config:

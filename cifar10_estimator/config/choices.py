@@ -24,6 +24,13 @@ class Subset(StrEnum):
     TRAIN_AND_VALIDATION = "train+validation"
 
 
+class Interpolation(StrEnum):
+    """By Pillow's names. Both are anti-aliased."""
+
+    BILINEAR = auto()
+    BICUBIC = auto()
+
+
 class AutoAugment(StrEnum):
     NONE = auto()
     RANDAUGMENT = auto()

@@ -4,10 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cifar10_estimator.config.schema import HUB
+from cifar10_estimator.config.architectures import FAMILIES
+from cifar10_estimator.config.pretrained import Pretrained, is_published
+from cifar10_estimator.config.recipes import RECIPES
+from cifar10_estimator.hub import HUB
 
 _ZOO = "cifar10_estimator.models.zoo"
 KERAS_APPLICATION, KERAS_FILE = "keras:", ".keras"  # how --model begins, and how it ends
+IMAGENET_MEAN, IMAGENET_DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class ModelRecord:
     recipe_overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     batch_per_tower: int | None = None
     has_depth: bool = False  # it takes --num-layers
+    drops_blocks: bool = False  # it takes --stochastic-depth
     is_gan: bool = False
     # What --synthetic draws for it.
     image_shape: tuple[int, int, int] = (32, 32, 3)
@@ -31,16 +36,19 @@ def _fast_rate(rate: float) -> dict[str, dict[str, float]]:
 
 
 def _imagenet_resnet(depth: int) -> ModelRecord:
+    weights = {"warm_start_from": f"{HUB}timm/resnet{depth}.a1_in1k", "warmup_epochs": None}
     return ModelRecord(
         f"{_ZOO}.imagenet_resnet:ResNet{depth}",
         {"lr_schedule": "cosine", "warmup_epochs": 5, "train_epochs": 90, "weight_decay": 1e-4},
-        {"finetune": {"warm_start_from": f"{HUB}timm/resnet{depth}.a1_in1k", "warmup_epochs": None}},
+        {"finetune": weights, "probe": weights | {"freeze": "stem|stage"}},
+        drops_blocks=True,
         image_shape=(224, 224, 3),
         classes=1000,
         examples=64,
     )
 
 
+IMAGENET_RESNETS = {f"resnet{depth}": _imagenet_resnet(depth) for depth in (18, 34, 50)}
 _UNNORMALISED_RESNET = {
     "lr_boundary_epochs": (1, 82, 123, 164),
     "lr_factors": (0.1, 1, 0.1, 0.01, 0.002),
@@ -63,7 +71,7 @@ GAN_DEFAULTS = {
 MODELS = {
     "resnet": ModelRecord(f"{_ZOO}.resnet:ResNet", has_depth=True),
     "resnet_v2": ModelRecord(f"{_ZOO}.resnet:ResNetV2", has_depth=True),
-    **{f"resnet{depth}": _imagenet_resnet(depth) for depth in (18, 34, 50)},
+    **IMAGENET_RESNETS,
     "resnet_scalenorm": ModelRecord(
         f"{_ZOO}.biased_resnet:ScaleNormResNet",
         {**_UNNORMALISED_RESNET, "batch_norm_epsilon": 1e-8},
@@ -152,6 +160,31 @@ _APPLICATION_DEFAULTS = {
     "train_epochs": 10,
     "weight_decay": 0,
 }
+
+
+def pretrained_record(pretrained: Pretrained) -> ModelRecord:
+    family = FAMILIES[pretrained.family]
+    rates = {"learning_rate": family.learning_rate, "layer_decay": family.layer_decay}
+    defaults = {
+        **RECIPES["finetune"],
+        **rates,
+        "train_epochs": 5,
+        "weight_decay": 0.05,
+        "weight_decay_pattern": "kernel$",
+        "clip_gradient_norm": 1,
+        "warm_start_from": pretrained.weights,
+        "image_size": pretrained.size,
+        "crop_fraction": pretrained.crop_fraction,
+        "interpolation": pretrained.interpolation,
+        "batch_norm_epsilon": 1e-3 if pretrained.layout.get("from_tensorflow") else 1e-5,
+    }
+    overrides: dict[str, Any] = {"finetune": rates, "probe": {"freeze": "backbone"}}
+    return ModelRecord(f"{_ZOO}.{family.network}", defaults, overrides, drops_blocks=True)
+
+
+def names_pretrained(model: str) -> bool:
+    """A built-in model's name wins over a folder's."""
+    return model not in MODELS and not model.endswith(KERAS_FILE) and is_published(model)
 
 
 def model_record(name: str, gan: bool = False) -> ModelRecord:

@@ -7,8 +7,9 @@ from typing import Any
 from cifar10_estimator.buckets import SCHEMES, is_bucket
 from cifar10_estimator.config.choices import VariableStrategy
 from cifar10_estimator.config.fields import Trait, flag_name, parse_boolean, parse_field
-from cifar10_estimator.config.schema import FIELDS, HUB
+from cifar10_estimator.config.schema import FIELDS
 from cifar10_estimator.errors import UserError, did_you_mean
+from cifar10_estimator.hub import HUB
 
 # Other spellings in circulation.
 ALIASES = {

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from cifar10_estimator.config.choices import AUTO
+
 _ONE_CYCLE = {"optimizer": "nesterov", "lr_schedule": "one_cycle", "weight_decay": 5e-4}
 _SPRINT = {
     "model": "sprintnet",
@@ -17,6 +19,20 @@ _SPRINT = {
     "batch_norm_decay": 0.9,
     "preprocessing": "alternating_flip",
 }
+_PROBE = {"fit_head": True, "preprocessing": "photo", "eval_batch_size": 32}
+CHOSEN = [
+    "model",
+    "image_size",
+    "crop_fraction",
+    "freeze",
+    "train_steps",
+    "train_epochs",
+    "warmup_steps",
+    "warmup_epochs",
+    "train_batch_size",
+    "learning_rate",
+    "layer_decay",
+]
 
 RECIPES: dict[str, dict[str, Any]] = {
     "original": {},
@@ -72,6 +88,9 @@ RECIPES: dict[str, dict[str, Any]] = {
         "label_smoothing": 0.1,
         "batch_norm_decay": 0.9,
     },
+    "probe": {**_PROBE, "model": "hf://facebook/dinov2-small", "train_steps": 0},
+    # auto/ chooses the settings in CHOSEN. Jobs store them, so the way of choosing may change.
+    AUTO: {**_PROBE, "model": AUTO, "eval_every_epochs": None, "head_lr_factor": 1},
     # The small layers are pruned less, and the largest a little more, to reach the target overall.
     "prune_cifarnet": {
         **_ONE_CYCLE,

@@ -13,6 +13,7 @@ from cifar10_estimator.config.choices import (
     AutoAugment,
     DataFormat,
     Execution,
+    Interpolation,
     Precision,
     Schedule,
     Subset,
@@ -20,17 +21,17 @@ from cifar10_estimator.config.choices import (
     Views,
 )
 from cifar10_estimator.config.fields import Field, Trait, setting
+from cifar10_estimator.config.pretrained import Pretrained, parse_pretrained
 from cifar10_estimator.config.recipes import RECIPES
 from cifar10_estimator.config.references import parse_reference, parse_references
 from cifar10_estimator.config.tables import AUGMENTATIONS, OPTIMIZERS
 from cifar10_estimator.config.values import name_or_code, parse_class_weights, parse_model, parse_scale
 from cifar10_estimator.errors import UserError
+from cifar10_estimator.hub import HUB
 
 DEFINES_JOB, PER_WORKER, PATH = Trait.DEFINES_JOB, Trait.PER_WORKER, Trait.PATH
 OF_MACHINE, FOR_INFERENCE, SAVING_PACE = Trait.OF_MACHINE, Trait.FOR_INFERENCE, Trait.SAVING_PACE
-NEEDS_LABELS = Trait.NEEDS_LABELS
-
-HUB = "hf://"  # before the name of a model on the Hugging Face Hub
+NEEDS_LABELS, DERIVED = Trait.NEEDS_LABELS, Trait.DERIVED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +43,17 @@ class JobSettings:
     )
     recipe: str = setting("original", "A named set of defaults; flags override it.", choices=RECIPES)
     seed: int | None = setting(None, "Seed of weights and batches; drawn if unset.", PER_WORKER, least=0, below=2**31)
-    train_steps: int | None = setting(80000, "Step to stop at.", least=1)
+    train_steps: int | None = setting(80000, "Step to stop at.", least=0)
     train_epochs: float | None = setting(
         None, "Epochs to train for, instead of --train-steps.", above=0, twin="train_steps"
     )
+    time_budget_minutes: float | None = setting(
+        None, "--recipe=auto ends within this time; ten minutes or more if unset.", PER_WORKER, above=0
+    )
+    max_model_mb: float | None = setting(
+        None, "--recipe=auto chooses a model whose int8 LiteRT file is at most this large.", PER_WORKER, above=0
+    )
+    pinned: tuple[str, ...] = setting((), "Until --recipe=auto has chosen: the settings that were given.", DERIVED)
     train_batch_size: int = setting(128, "Examples a step, over all towers of one machine.", PER_WORKER, least=1)
     eval_batch_size: int = setting(100, "Examples an evaluation step.", PER_WORKER | FOR_INFERENCE, least=1)
 
@@ -64,6 +72,10 @@ class DataSettings:
         AUTO, "How images are cropped, mirrored and recoloured.", choices=AUGMENTATIONS, or_auto=True
     )
     image_size: int | None = setting(None, "Side that images are resized to.", least=8)
+    crop_fraction: float | None = setting(
+        None, "Of a resized image's sides, the central share that is classified.", DEFINES_JOB, above=0, most=1
+    )
+    interpolation: str = setting("bilinear", "How images are resized.", DERIVED, choices=Interpolation)
     image_feature: str = setting("", "The image's name in the records, if it is not a usual one.", FOR_INFERENCE)
     label_feature: str = setting("", "The label's name in the records, if it is not a usual one.", FOR_INFERENCE)
     image_shape: tuple[int, ...] = setting(
@@ -109,13 +121,15 @@ class ModelSettings:
 
     model: str = setting(
         "resnet",
-        "A built-in network, keras:MobileNetV2, a .keras file, or my_module:name of a Network or of a function that "
-        "builds a Keras model.",
+        f"A built-in network, {HUB}OWNER/NAME or its folder, keras:MobileNetV2, a .keras file, or my_module:name of a "
+        "Network or of a function that builds a Keras model.",
         DEFINES_JOB,
         parse=parse_model,
     )
+    pretrained: Pretrained | None = setting(None, "What a Hub model's files say.", DERIVED, parse=parse_pretrained)
     keras_weights: str = setting("imagenet", "keras:NAME starts from these: imagenet, none or a file.", PER_WORKER)
     freeze: str = setting("", "Leave the variables that match as they are.", regex=True)
+    stochastic_depth: float = setting(0.0, "Probability that training skips the last block.", least=0, below=1)
     num_layers: int = setting(44, "Depth of a ResNet: 6n+2.", DEFINES_JOB)
     batch_norm_decay: float = setting(0.997, "Decay of batch norm's moving statistics.", least=0, most=1)
     batch_norm_epsilon: float = setting(1e-5, "Added to batch norm's variance.", above=0)
@@ -144,6 +158,7 @@ class WarmStartSettings:
     )
     warm_start_include: str = setting("", "Load only the variables that match.", regex=True)
     warm_start_exclude: str = setting("", "Do not load the variables that match.", regex=True)
+    fit_head: bool = setting(False, "Before the first step, fit the head to the features: a probe.", NEEDS_LABELS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,6 +200,7 @@ class ScheduleSettings:
 
     learning_rate: float = setting(0.1, "Base, or peak, learning rate.", least=0)
     head_lr_factor: float = setting(1.0, "Multiplies the rate of the layer that gives the logits.", least=0)
+    layer_decay: float = setting(1.0, "Each block's rate is this share of the next one's.", above=0, most=1)
     lr_schedule: str = setting("piecewise", "Shape of the rate.", choices=Schedule)
     lr_boundary_epochs: tuple[float, ...] = setting((82, 123, 300), "piecewise: where it changes.", least=0)
     lr_boundary_steps: tuple[int, ...] = setting(
@@ -330,6 +346,7 @@ class Config(
 
 
 FIELDS: dict[str, Field] = {field.name: field for field in dataclasses.fields(Config)}
+FLAGS = {name: field for name, field in FIELDS.items() if DERIVED not in field.metadata["traits"]}
 
 
 def settings_with(trait: Trait) -> list[str]:

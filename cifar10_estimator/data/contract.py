@@ -1,6 +1,9 @@
-"""The Batch contract."""
+"""The Batch contract, and what a model knows of its data."""
 
+from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+from cifar10_estimator.config.choices import Interpolation
 
 Batch: TypeAlias = dict[str, Any]
 """Arrays or tensors by name, each with the examples along its first axis.
@@ -13,3 +16,11 @@ Shape = tuple[int, int, int]  # of an image: rows, columns, channels
 SUBSETS = ("train", "validation", "eval")
 IMAGE, LABEL = "image", "label"
 OTHER_LABEL, OTHER_SHARE = "other_label", "other_share"  # of the example that is mixed in, if any is
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    shape: Shape
+    class_names: tuple[str, ...]
+    crop_fraction: float = 1.0  # of an image of another size, the central part that is kept
+    interpolation: str = Interpolation.BILINEAR

@@ -16,7 +16,7 @@ from cifar10_estimator.config.schema import DataSettings
 from cifar10_estimator.config.tables import AUGMENTATIONS, look_up
 from cifar10_estimator.data.batching import augment
 from cifar10_estimator.data.batching.augment import Augmentation
-from cifar10_estimator.data.contract import SUBSETS, Shape
+from cifar10_estimator.data.contract import SUBSETS, DataSpec, Shape
 from cifar10_estimator.data.examples import Examples, from_arrays, joined
 from cifar10_estimator.data.photos.image_folder import ImageFolder, holds_images
 from cifar10_estimator.data.records import record_folder
@@ -33,15 +33,6 @@ from cifar10_estimator.errors import UserError, listed
 logger = logging.getLogger(__name__)
 
 _USUAL_SIDE, _MOST_ENLARGEMENT = 224, 4
-
-
-@dataclass(frozen=True)
-class DataSpec:
-    """All that a model needs to know of its data."""
-
-    shape: Shape
-    class_names: tuple[str, ...]
-    crop_fraction: float = 1.0  # of an image of another size, the central part that is kept
 
 
 @dataclass
@@ -153,7 +144,10 @@ def given_shape(settings: DataSettings) -> Shape | None:
     return rows, columns, channels
 
 
-def _find_files(settings: DataSettings) -> tuple[Path, Manifest | None, dict[str, RecordFiles]]:
+_Records = tuple[Path, Manifest | None, dict[str, RecordFiles]]
+
+
+def _find_files(settings: DataSettings) -> _Records:
     data_dir = Path(settings.data_dir)
     root = data_dir if read_manifest(data_dir) else convert.root_of_records(data_dir)
     if manifest := read_manifest(root):
@@ -170,21 +164,28 @@ Opened = tuple[DataSpec, Augmentation | None, dict[str, Examples]]  # None if ne
 _CENTRAL_FRACTION = 224 / 256
 
 
+def _spec(settings: DataSettings, shape: Shape, names: tuple[str, ...], is_cropped: bool) -> DataSpec:
+    fraction = settings.crop_fraction or (_CENTRAL_FRACTION if is_cropped else 1.0)
+    return DataSpec(shape, names, fraction, settings.interpolation)
+
+
 def _open_images(
     folder: ImageFolder, settings: DataSettings, chosen: Augmentation | None, like: DataSpec | None
 ) -> Opened:
     if settings.labels_offset:
         raise UserError(f"--labels-offset is for records, and {settings.data_dir} holds image files; set it to 0.")
     if like:
-        shape, fraction = like.shape, like.crop_fraction
+        spec = replace(like, class_names=folder.class_names)
     else:
         shape, chosen = _resized_layout(settings, folder.stored_shapes, chosen, are_whole_files=True)
-        fraction = _CENTRAL_FRACTION if _resizes(chosen) else 1.0
-    return DataSpec(shape, folder.class_names, fraction), chosen, folder.subsets(shape, fraction)
+        spec = _spec(settings, shape, folder.class_names, _resizes(chosen))
+    return spec, chosen, folder.subsets(spec)
 
 
-def _open_records(settings: DataSettings, chosen: Augmentation | None, like: DataSpec | None) -> Opened:
-    root, manifest, files = _find_files(settings)
+def _open_records(
+    records: _Records, settings: DataSettings, chosen: Augmentation | None, like: DataSpec | None
+) -> Opened:
+    root, manifest, files = records
     train, raw, usual = files["train"], {}, manifest.shape if manifest else given_shape(settings)
     for subset in sorted(files, key="train".__ne__):  # the others are taken to be like the training records
         if not files[subset].encoded:
@@ -195,9 +196,8 @@ def _open_records(settings: DataSettings, chosen: Augmentation | None, like: Dat
     is_resized = train.encoded or len(stored) > 1 or has_other_size or chosen is augment.photo
     are_whole = bool(manifest and manifest.shape == AS_THEY_ARE)
     shape, chosen = _resized_layout(settings, stored, chosen, are_whole) if is_resized else (stored.pop(), chosen)
-    fraction = _CENTRAL_FRACTION if is_resized and _resizes(chosen) else 1.0
-    if like and (is_resized or like.crop_fraction < 1):
-        shape, fraction = like.shape, like.crop_fraction
+    spec = _spec(settings, shape, (), bool(is_resized) and _resizes(chosen))
+    spec = like if like and (is_resized or like.crop_fraction < 1) else spec
     first_raw = next(iter(raw), None)
     planar = bool(manifest or not first_raw or files[first_raw].is_planar(raw[first_raw], settings.byte_order))
 
@@ -207,7 +207,7 @@ def _open_records(settings: DataSettings, chosen: Augmentation | None, like: Dat
     names = (
         manifest.class_names[offset:]
         if manifest
-        else record_folder.class_names(root, files, shape, settings.label_feature, offset)
+        else record_folder.class_names(root, files, spec.shape, settings.label_feature, offset)
     )
     if not 2 <= len(names) <= MOST_CLASSES:
         raise UserError(
@@ -215,10 +215,10 @@ def _open_records(settings: DataSettings, chosen: Augmentation | None, like: Dat
             "--label-feature and --labels-offset."
         )
     subsets = {
-        subset: found.examples(found.checked_labels(offset, names), shape, fraction, raw.get(subset), planar)
+        subset: found.examples(found.checked_labels(offset, names), spec, raw.get(subset), planar)
         for subset, found in files.items()
     }
-    return DataSpec(shape, names, fraction), chosen, _as_converted(root, manifest, subsets) if manifest else subsets
+    return replace(spec, class_names=names), chosen, _as_converted(root, manifest, subsets) if manifest else subsets
 
 
 def _as_converted(root: Path, manifest: Manifest, subsets: dict[str, Examples]) -> dict[str, Examples]:
@@ -232,7 +232,8 @@ def _as_converted(root: Path, manifest: Manifest, subsets: dict[str, Examples]) 
     return subsets | {subset: replace(subsets[subset], ids=own.astype(str)) for subset, own in places.items()}
 
 
-def _synthetic(model: ModelRecord, side: int | None) -> DataSet:
+def _synthetic(model: ModelRecord, settings: DataSettings) -> DataSet:
+    side = settings.image_size
     shape = (side, side, model.image_shape[2]) if side else model.image_shape
     classes, count = model.classes, model.examples
     rng = np.random.default_rng(0)
@@ -240,30 +241,43 @@ def _synthetic(model: ModelRecord, side: int | None) -> DataSet:
         subset: from_arrays(rng.integers(0, 256, (size, *shape), np.uint8), rng.integers(0, classes, size))
         for subset, size in zip(SUBSETS, (count, count // 8, count // 8))
     }
-    return DataSet(DataSpec(shape, tuple(map(str, range(classes)))), augment.unchanged, subsets)
+    return DataSet(_spec(settings, shape, tuple(map(str, range(classes))), False), augment.unchanged, subsets)
+
+
+class DataSource:
+    """Checks every record or image now, so that a fault shows before training and not hours into it."""
+
+    def __init__(self, settings: DataSettings, is_for_training: bool = True) -> None:
+        if is_bucket(settings.data_dir):
+            settings = replace(settings, data_dir=str(local_copy(settings.data_dir, settings.bucket_cache_gb)))
+        self._data_dir = data_dir = Path(settings.data_dir)
+        has_records = read_manifest(data_dir) or record_folder.find_root(data_dir)
+        is_folder = not has_records and holds_images(data_dir, 3 if is_for_training else 1)
+        self._found = ImageFolder(data_dir, is_for_training) if is_folder else _find_files(settings)
+
+    def read(self, settings: DataSettings, like: DataSpec | None = None) -> DataSet:
+        """It draws no subset, and may be called again for another size. Give `like` for a trained model's images."""
+        name, found = settings.preprocessing, self._found
+        chosen = None if name == AUTO else look_up(AUGMENTATIONS, name, "--preprocessing")
+        if isinstance(found, ImageFolder):
+            spec, chosen, given = _open_images(found, settings, chosen, like)
+        else:
+            spec, chosen, given = _open_records(found, settings, chosen, like)
+            chosen = None if _resizes(chosen) and not given["train"].cut_out else chosen
+        if chosen is None:
+            # Grey sets are mostly digits and letters, which a mirror would change.
+            chosen = augment.crop_flip if spec.shape[2] == 3 else augment.crop
+        dataset = DataSet(spec, chosen, given, settings.cache_mb * 2**20)
+        if isinstance(found, ImageFolder):
+            return replace(dataset, folder=self._data_dir, unreadable=found.unreadable)
+        return dataset
 
 
 def read_dataset(settings: DataSettings, model: str = "", like: DataSpec | None = None) -> DataSet:
-    """Checks every record now, so that a fault shows before training and not hours into it. It draws no subset.
-
-    Synthetic images get the shape that `model` was made for. Give `like` where the images are for a trained model.
-    """
+    """Synthetic images get the shape that `model` was made for."""
     if settings.synthetic:
-        return _synthetic(model_record(model), settings.image_size)
-    if is_bucket(settings.data_dir):
-        settings = replace(settings, data_dir=str(local_copy(settings.data_dir, settings.bucket_cache_gb)))
-    name, data_dir = settings.preprocessing, Path(settings.data_dir)
-    chosen = None if name == AUTO else look_up(AUGMENTATIONS, name, "--preprocessing")
-    has_records = read_manifest(data_dir) or record_folder.find_root(data_dir)
-    folder = ImageFolder(data_dir, not like) if not has_records and holds_images(data_dir, 1 if like else 3) else None
-    spec, augmentation, given = (
-        _open_images(folder, settings, chosen, like) if folder else _open_records(settings, chosen, like)
-    )
-    if augmentation is None or (_resizes(augmentation) and not (folder or given["train"].cut_out)):
-        # Grey sets are mostly digits and letters, which a mirror would change.
-        augmentation = augment.crop_flip if spec.shape[2] == 3 else augment.crop
-    dataset = DataSet(spec, augmentation, given, settings.cache_mb * 2**20)
-    return replace(dataset, folder=data_dir, unreadable=folder.unreadable) if folder else dataset
+        return _synthetic(model_record(model), settings)
+    return DataSource(settings, not like).read(settings, like)
 
 
 def open_dataset(settings: DataSettings, model: str = "", draw: Draw = Draw.BY_CONTENT) -> DataSet:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cifar10_estimator.data import threads
-from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.data.contract import DataSpec, Shape
 from cifar10_estimator.data.photos import images
 
 _MOST_BATCHES_AHEAD = 16
@@ -78,18 +78,16 @@ class Examples:
         return replace(self, read=pixels.__getitem__)
 
 
-def of_any_size(
-    fill: Callable[[int, images.ChooseBox, np.ndarray], None], shape: Shape, crop_fraction: float
-) -> tuple[Read, CutOut]:
+def of_any_size(fill: Callable[[int, images.ChooseBox, np.ndarray], None], data: DataSpec) -> tuple[Read, CutOut]:
     """`fill` resamples a part of the image at a position into an array."""
 
     def cut_out(positions: np.ndarray, boxes: Sequence[images.ChooseBox]) -> np.ndarray:
-        pixels = np.empty((len(positions), *shape), np.uint8)
+        pixels = np.empty((len(positions), *data.shape), np.uint8)
         threads.for_each(len(positions), lambda slot: fill(positions[slot], boxes[slot], pixels[slot]))
         return pixels
 
     def read(positions: np.ndarray) -> np.ndarray:
-        return cut_out(positions, [functools.partial(images.central_box, shape, crop_fraction)] * len(positions))
+        return cut_out(positions, [functools.partial(images.central_box, data)] * len(positions))
 
     return read, cut_out
 

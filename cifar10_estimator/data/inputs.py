@@ -13,7 +13,8 @@ import numpy as np
 from PIL import Image
 
 from cifar10_estimator.config.schema import DataSettings
-from cifar10_estimator.data.dataset import DataSpec, feature_names, given_shape
+from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.data.dataset import feature_names, given_shape
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.records.features import NO_LABEL
@@ -54,11 +55,7 @@ def _from_images(paths: list[Path], data: DataSpec) -> Examples:
         raise UserError(f"None of the {len(paths)} images could be read; replace the files named above.")
     if len(readable) < len(paths):
         logger.warning(f"{len(paths) - len(readable)} of {len(paths)} images are unreadable and get no row.")
-    return Examples(
-        np.zeros(len(readable), np.int32),
-        np.array([str(path) for path in readable]),
-        lambda wanted: np.stack([images.load(readable[i], data.shape, data.crop_fraction) for i in wanted]),
-    )
+    return replace(from_pictures(readable, data), ids=np.array([str(path) for path in readable]))
 
 
 def _class_of_folder(path: str, names: Collection[str]) -> str:
@@ -79,7 +76,7 @@ def from_pictures(pictures: Sequence[Any], data: DataSpec) -> Examples:
     def load(position: int) -> np.ndarray:
         picture = pictures[position]
         try:
-            return images.load(_as_source(picture), data.shape, data.crop_fraction)
+            return images.load(_as_source(picture), data)
         except images.UnreadableImage as error:
             name = picture if isinstance(picture, str | os.PathLike) else f"image {position}"
             raise UserError(f"Cannot read {name} ({error}); give image files, or uint8 pixels from 0 to 255.") from None
@@ -129,11 +126,11 @@ def _from_records(
 ) -> Examples:
     labels = np.zeros(len(files), np.int32)
     if files.encoded:
-        return files.examples(labels, data.shape, data.crop_fraction)
+        return files.examples(labels, data)
     if not manifest:
         raw = files.raw_shapes(given_shape(settings) or data.shape)
-        return files.examples(labels, data.shape, data.crop_fraction, raw, files.is_planar(raw, settings.byte_order))
-    examples = files.examples(labels, data.shape, data.crop_fraction, files.raw_shapes(manifest.shape))
+        return files.examples(labels, data, raw, files.is_planar(raw, settings.byte_order))
+    examples = files.examples(labels, data, files.raw_shapes(manifest.shape))
     for subset, places in places_in_source(manifest).items():
         if [path.name for path in paths] == manifest.files[subset] and len(places) == len(examples):
             return replace(examples, ids=places.astype(str))

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from cifar10_estimator.config.choices import ExportFormat
-from cifar10_estimator.data.contract import IMAGE
-from cifar10_estimator.data.dataset import DataSpec
+from cifar10_estimator.data.contract import IMAGE, DataSpec
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.export import litert, litert_metadata, onnx, saved_model

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.config.choices import Interpolation
+from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.photos.images import PIXEL_LIMIT
 
 _ORIENTATION_TAG = 0x0112
@@ -147,24 +148,32 @@ def _colours() -> Callable[[Tensor], Tensor]:
     return _traced(decode, [])
 
 
-def _centre(image: Tensor, shape: Shape, crop_fraction: float) -> Tensor:
-    rows, columns, channels = shape
+def _centre(image: Tensor, data: DataSpec) -> Tensor:
+    rows, columns, channels = data.shape
     size, target = tf.cast(tf.shape(image)[:2], tf.float32), tf.constant([rows, columns], tf.float32)
-    scale = tf.reduce_max(target / size) / crop_fraction
-    resized = tf.raw_ops.ScaleAndTranslate(
-        images=image[None],
-        size=[rows, columns],
-        scale=[scale, scale],
-        translation=(target - size * scale) / 2,
-        kernel_type="triangle",
-    )
-    resized = tf.reduce_sum(resized * [0.299, 0.587, 0.114], 3, keepdims=True) if channels == 1 else resized
-    return tf.ensure_shape(tf.saturate_cast(tf.round(resized[0]), tf.uint8), shape)
+    scale = tf.reduce_max(target / size) / data.crop_fraction
+
+    def along(axis: int, pixels: Tensor) -> Tensor:
+        is_own = np.arange(2) == axis
+        resized = tf.raw_ops.ScaleAndTranslate(
+            images=pixels,
+            size=tf.where(is_own, [rows, columns], tf.shape(pixels)[1:3]),
+            scale=tf.where(is_own, scale, 1.0),
+            translation=tf.where(is_own, (target - size * scale) / 2, 0.0),
+            kernel_type="keyscubic" if data.interpolation == Interpolation.BICUBIC else "triangle",
+        )
+        return tf.clip_by_value(resized, 0, 255)
+
+    # Pillow clips a cubic's overshoot after each pass, so their order matters. This is how it chooses it.
+    goes_down_first = size[0] - rows > tf.maximum(0.0, 2 * (size[1] - columns))
+    image = tf.reduce_sum(tf.cast(image, tf.float32) * [0.299, 0.587, 0.114], 2, True) if channels == 1 else image
+    resized = tf.cond(goes_down_first, lambda: along(1, along(0, image[None])), lambda: along(0, along(1, image[None])))
+    return tf.ensure_shape(tf.cast(tf.round(resized[0]), tf.uint8), data.shape)
 
 
 @functools.lru_cache(4)
-def decoder(shape: Shape, crop_fraction: float) -> Callable[[Tensor], Tensor]:
+def decoder(data: DataSpec) -> Callable[[Tensor], Tensor]:
     """From a batch of files to a batch of images. It is traced once, however often a run exports."""
-    colours = _colours()
-    one = tf.autograph.experimental.do_not_convert(lambda encoded: _centre(colours(encoded), shape, crop_fraction))
-    return _traced(lambda files: tf.map_fn(one, files, fn_output_signature=tf.TensorSpec(shape, tf.uint8)), [None])
+    colours, output = _colours(), tf.TensorSpec(data.shape, tf.uint8)
+    one = tf.autograph.experimental.do_not_convert(lambda encoded: _centre(colours(encoded), data))
+    return _traced(lambda files: tf.map_fn(one, files, fn_output_signature=output), [None])

@@ -5,7 +5,7 @@ import json
 import zipfile
 from collections.abc import Mapping
 
-from cifar10_estimator.data.dataset import DataSpec
+from cifar10_estimator.data.contract import DataSpec
 
 CLASS_NAMES, PREPROCESSING = "class_names", "preprocessing"
 
@@ -18,14 +18,14 @@ def description_of(data: DataSpec) -> dict[str, str]:
         "width": width,
         "mode": "L" if channels == 1 else "RGB",
         "crop_fraction": data.crop_fraction,
-        "resample": "bilinear",
+        "resample": data.interpolation,
         "antialias": True,
         "steps": [
             "Turn the image upright by its EXIF orientation, and lay anything transparent over white.",
             "Convert it to mode: RGB, or L for grey as 0.299 R + 0.587 G + 0.114 B.",
             "Take the largest central box with the proportions of width and height.",
             "Shrink each side of that box to crop_fraction of its length, about its centre, without rounding.",
-            "Resize the box to width and height, bilinearly and with anti-aliasing.",
+            f"Resize the box to width and height, by {data.interpolation} interpolation with anti-aliasing.",
             "Give the pixels from 0 to 255, as [images, height, width, channels]. The model normalises them.",
         ],
     }

@@ -8,7 +8,7 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from cifar10_estimator.data.dataset import DataSpec
+from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.export.description import CLASS_NAMES, PREPROCESSING, as_files, description_of, with_zipped
 from cifar10_estimator.export.litert_file import output_names, with_metadata
 from cifar10_estimator.tasks.contract import LOGITS

@@ -2,12 +2,12 @@
 
 import shutil
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from cifar10_estimator.compat import Tensor, cpu_session, plain_file_errors, saved_model_proto, tf, v1
-from cifar10_estimator.data.contract import IMAGE
-from cifar10_estimator.data.dataset import DataSpec
+from cifar10_estimator.data.contract import IMAGE, DataSpec
 from cifar10_estimator.data.photos.images import is_hidden
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.export import decoding
@@ -53,7 +53,7 @@ def _signature_def(model: Model, data: DataSpec, weights: Mapping[str, Tensor], 
     ((name, spec),) = signature.inputs.items()
     placeholder = examples = v1.placeholder(spec.dtype, spec.shape, name)
     if name == ENCODED_IMAGE:
-        examples = decoding.decoder(data.shape, data.crop_fraction)(placeholder)
+        examples = decoding.decoder(replace(data, class_names=()))(placeholder)
     count, rest = tf.shape(examples)[0], examples.shape[1:]
     filled = tf.pad(examples, [(0, tf.maximum(LEAST_EXAMPLES - count, 0))] + [(0, 0)] * len(rest))
     filled.set_shape((None, *rest))

@@ -15,7 +15,7 @@ from cifar10_estimator import files
 from cifar10_estimator.buckets.storage import Storage
 from cifar10_estimator.config.parsing import parse_settings
 from cifar10_estimator.config.schema import Config
-from cifar10_estimator.data.dataset import DataSpec
+from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.subsets.splits import Draw
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.jobs import checkpoints
@@ -117,7 +117,8 @@ class JobDirectory(Storage):
     def settings(self) -> tuple[Config, DataSpec]:
         with self.record() as stored:
             config, data = Config(**parse_settings(stored["config"] | {"job_dir": str(self)})), stored["data"]
-            return config, DataSpec(tuple(data["shape"]), tuple(data["class_names"]), data["crop_fraction"])
+            shape, names = tuple(data["shape"]), tuple(data["class_names"])
+            return config, DataSpec(shape, names, data["crop_fraction"], config.interpolation)
 
     def last_run(self) -> dict[str, Any]:
         """Its `Job.run`."""

@@ -11,12 +11,13 @@ import numpy as np
 from cifar10_estimator import console
 from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.buckets.store import Store
-from cifar10_estimator.config.schema import HUB, Config
+from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.dataset import DataSet, read_dataset
 from cifar10_estimator.data.photos.images import files_under
 from cifar10_estimator.data.subsets.copies import Listing
 from cifar10_estimator.data.subsets.unseen import NO_DIGESTS, Seen
 from cifar10_estimator.errors import UserError
+from cifar10_estimator.hub import HUB
 from cifar10_estimator.jobs import examples_file
 from cifar10_estimator.jobs.directory import CONFIG_FILE, EXAMPLES_FILE, JobDirectory
 

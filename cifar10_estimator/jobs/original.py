@@ -12,7 +12,7 @@ from cifar10_estimator.buckets import storage
 from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.compat import read_saved_graph
 from cifar10_estimator.config.schema import Config
-from cifar10_estimator.data.dataset import DataSpec
+from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.records.manifest import CIFAR10_CLASSES, CIFAR10_SHAPE
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import checkpoints, foreign

@@ -1,46 +1,60 @@
 """PyTorch weights in a .safetensors file, here or on the Hugging Face Hub."""
 
-import re
+import logging
 from pathlib import Path
-from urllib.parse import unquote
 
-import numpy as np
-
+from cifar10_estimator import hub
 from cifar10_estimator.buckets import storage
 from cifar10_estimator.buckets.mirror import fill
-from cifar10_estimator.config.schema import HUB
+from cifar10_estimator.config.architectures import of_timm
+from cifar10_estimator.config.models import IMAGENET_DEVIATION, IMAGENET_MEAN, IMAGENET_RESNETS
+from cifar10_estimator.config.pretrained import TIMM, read_pretrained
 from cifar10_estimator.errors import UserError, first_line, import_extra
-from cifar10_estimator.models.contract import Values
+from cifar10_estimator.models.contract import Model, Values
 
-_USUAL_FILE = "model.safetensors"
-_TO_OUR_AXES = {2: (1, 0), 4: (2, 3, 1, 0)}  # PyTorch puts a kernel's outputs first
+logger = logging.getLogger(__name__)
 
-
-def _download(given: str) -> Path:
-    parts = re.fullmatch(rf"{HUB}([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?(?:/(.*))?", given)
-    if not parts:
-        raise UserError(f"--warm-start-from={given} names no model; write it like {HUB}timm/resnet18.a1_in1k.")
-    hub = import_extra("huggingface_hub", "pretrained", f"--warm-start-from={HUB}")
-    try:
-        return Path(hub.hf_hub_download(parts[1], parts[3] or _USUAL_FILE, revision=parts[2] and unquote(parts[2])))
-    except Exception as error:  # the hub's own kinds, and those of its HTTP client
-        raise UserError(
-            f"Could not get {given} ({first_line(error)}); check its name and the connection, or download its "
-            f"{_USUAL_FILE} and give that file."
-        ) from None
+_TO_OUR_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (2, 3, 1, 0)}  # PyTorch puts a kernel's outputs first
 
 
 def find(given: str) -> Path | None:
     """The .safetensors file, if that is what --warm-start-from names."""
-    if given.startswith(HUB):
-        return _download(given)
+    if given.startswith(hub.HUB):
+        return hub.fetch(given, hub.file_named_by(given) or hub.WEIGHTS_FILE)
     path = storage.source_of(given)
-    path = path / _USUAL_FILE if path.is_dir() else path
+    path = path / hub.WEIGHTS_FILE if path.is_dir() else path
     return path if path.suffix == ".safetensors" and path.is_file() else None
 
 
+def check_source(given: str, model: Model) -> None:
+    """Other networks have the very same names and shapes of weights. Only a configuration beside them tells."""
+    own = model.pretrained
+    if own and given == own.weights:
+        hub.fetch(given, hub.WEIGHTS_FILE)
+        return
+    if not (given and (own or model.name in IMAGENET_RESNETS) and (file := find(given))):
+        return
+    source = hub.at_revision(given, hub.revision_of(file)) if given.startswith(hub.HUB) else str(file.parent)
+    try:
+        theirs = read_pretrained(source) if file.name == hub.WEIGHTS_FILE else None
+    except hub.Unavailable:
+        return
+    network = (own.library, own.family, own.layout) if own else (TIMM, *of_timm(model.name, {}))
+    pixels = (own.mean, own.deviation) if own else (IMAGENET_MEAN, IMAGENET_DEVIATION)
+    if theirs and (theirs.library, theirs.family, theirs.layout) != network:
+        raise UserError(
+            f"{given} holds {theirs.library}'s {theirs.architecture}, which is another network than {model.name}; "
+            f"write --model={source} and drop --warm-start-from."
+        )
+    if theirs and (theirs.mean, theirs.deviation) != pixels:
+        logger.warning(
+            f"{given} was trained on pixels with another mean and deviation than {model.name} gives it, which costs "
+            f"accuracy; write --model={source} and drop --warm-start-from."
+        )
+
+
 def read(path: Path) -> Values:
-    """By PyTorch's names, with the axes in our order."""
+    """By PyTorch's names, with the axes in our order. Tokens and their positions have those already."""
     safetensors = import_extra("safetensors", "pretrained", "A .safetensors file")
     fill([path])
     try:
@@ -49,7 +63,9 @@ def read(path: Path) -> Values:
     except (safetensors.SafetensorError, TypeError) as error:
         raise UserError(f"{path} is not a whole .safetensors file ({first_line(error)}); get it again.") from None
     return {
-        name: np.transpose(value, _TO_OUR_AXES.get(value.ndim))
+        name: value
+        if value.ndim == 3 and not name.endswith("weight")
+        else value.transpose(_TO_OUR_AXES.get(value.ndim))
         for name, value in stored.items()
         if not name.endswith("num_batches_tracked")
     }

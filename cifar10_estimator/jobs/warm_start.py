@@ -81,7 +81,7 @@ def _head_note(names: Sequence[str], old_names: Sequence[str], numbers: np.ndarr
 def _match(model: Model, settings: WarmStartSettings, names: Sequence[str]) -> _Match:
     file, specs, theirs = pretrained.find(settings.warm_start_from), model.weights, model.foreign_names()
     source = settings.warm_start_from if file else str(_prefix(settings.warm_start_from))
-    stored, was_masked = (pretrained.read(file), False) if file else _read(source, model)
+    stored, was_masked = (model.rearranged(pretrained.read(file)), False) if file else _read(source, model)
     ours = {} if file else inference_weights(model, stored)
     loaded, absent, left_out, head_note, new_classes, head = {}, [], [], "", {}, model.head
     parent = lineage.parent_of(settings.warm_start_from)
@@ -92,6 +92,7 @@ def _match(model: Model, settings: WarmStartSettings, names: Sequence[str]) -> _
         included = any(re.search(settings.warm_start_include, spelling) for spelling in spellings)
         excluded = settings.warm_start_exclude and any(re.search(settings.warm_start_exclude, s) for s in spellings)
         value = ours.get(name, stored.get(spellings[1]))
+        value = value if value is None else model.resized(name, value)
         if excluded or not included:
             left_out.append(name)
         elif value is None:
@@ -139,6 +140,8 @@ def warm_start(model: Model, settings: WarmStartSettings, class_names: Sequence[
     for reason, names in (("Left out by pattern", left_out), ("Not in the checkpoint", absent)):
         said.append(f"{reason}: {listed(names, 3)}." if names else "")
     said.append("Its masked weights start at zero, and may grow; --resume-from would keep the masks." * was_masked)
+    if model.pretrained and source == model.pretrained.weights:
+        said.append(f"The weights' licence is {model.pretrained.licence or 'not stated with them'}.")
     logger.info(" ".join(filter(None, said)))
     if settings.warm_start_exclude and not left_out:
         logger.warning(f"--warm-start-exclude={settings.warm_start_exclude} matches no variable.")

@@ -38,7 +38,7 @@ struct Sums {
     high = _mm256_add_epi32(high, _mm256_madd_epi16(values, Spread(weights.high)));
     low = _mm256_add_epi32(low, _mm256_madd_epi16(values, Spread(weights.low)));
   }
-  __m256i Rounded() const { return _mm256_srli_epi32(_mm256_add_epi32(_mm256_slli_epi32(high, kLowBits), low), kBits); }
+  __m256i Rounded() const { return _mm256_srai_epi32(_mm256_add_epi32(_mm256_slli_epi32(high, kLowBits), low), kBits); }
 };
 
 __m256i Load(const uint8_t* bytes) { return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes)); }
@@ -55,14 +55,21 @@ __m256i Shuffle(__m256i vector) {
   return _mm256_shuffle_epi8(vector, _mm256_broadcastsi128_si256(*reinterpret_cast<const __m128i*>(kOrder)));
 }
 
-// Bilinear with anti-aliasing along one axis: output i is a weighted sum of `taps` inputs from first[i] on.
+double Tent(double x) { return std::max(0.0, 1 - x); }
+
+// Keys's, with a = -0.5.
+double Cubic(double x) { return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0; }
+
+// With anti-aliasing, along one axis: output i is a weighted sum of `taps` inputs from first[i] on.
 struct Filter {
   int taps = 1, pairs;
   std::vector<int> first;
   std::vector<TapPair> weights;
 
-  Filter(int inputs, float from, float to, int outputs) : first(outputs) {
-    const double step = static_cast<double>(to - from) / outputs, radius = std::max(step, 1.0), slope = 1 / radius;
+  Filter(int inputs, float from, float to, int outputs, bool is_cubic) : first(outputs) {
+    const double step = static_cast<double>(to - from) / outputs, slope = 1 / std::max(step, 1.0);
+    const double radius = std::max(step, 1.0) * (is_cubic ? 2 : 1);
+    const auto curve = is_cubic ? Cubic : Tent;
     const auto centre = [&](int i) { return from + (i + 0.5) * step; };
     const auto edge = [&](double place) { return std::clamp(static_cast<int>(place + 0.5), 0, inputs); };
     for (int i = 0; i < outputs; ++i) taps = std::max(taps, edge(centre(i) + radius) - edge(centre(i) - radius));
@@ -70,14 +77,15 @@ struct Filter {
     weights.resize(static_cast<size_t>(outputs) * pairs);
     for (int i = 0; i < outputs; ++i) {
       const int begin = edge(centre(i) - radius), end = edge(centre(i) + radius);
-      const auto tent = [&](int input) { return std::max(0.0, 1 - std::abs((input - centre(i) + 0.5) * slope)); };
+      const auto height = [&](int input) { return curve(std::abs((input - centre(i) + 0.5) * slope)); };
       double total = 0;
-      for (int input = begin; input < end; ++input) total += tent(input);
+      for (int input = begin; input < end; ++input) total += height(input);
       first[i] = std::min(begin, inputs - taps);
       for (int input = begin; input < end && total > 0; ++input) {
-        const int tap = input - first[i], weight = 0.5 + tent(input) / total * (1 << kBits);
+        const double share = height(input) / total;
+        const int tap = input - first[i], weight = std::copysign(0.5, share) + share * (1 << kBits);
         weights[i * pairs + tap / 2].high[tap % 2] = weight >> kLowBits;
-        weights[i * pairs + tap / 2].low[tap % 2] = weight % (1 << kLowBits);
+        weights[i * pairs + tap / 2].low[tap % 2] = weight & ((1 << kLowBits) - 1);
       }
     }
   }
@@ -173,8 +181,8 @@ __m256 Channel(__m256i pixels) {
 
 // Decodes only what the box needs, and resamples it into out[rows][columns][3]. False if the file cannot be decoded.
 extern "C" bool CutOutJpeg(const char* file, int bytes, int width, int height, float left, float top, float right,
-                           float bottom, uint8_t* out, int rows, int columns) {
-  const Filter across(width, left, right, columns), down(height, top, bottom, rows);
+                           float bottom, uint8_t* out, int rows, int columns, bool is_cubic) {
+  const Filter across(width, left, right, columns, is_cubic), down(height, top, bottom, rows, is_cubic);
   tensorflow::jpeg::UncompressFlags flags;
   flags.components = kChannels;
   flags.dct_method = JDCT_ISLOW;

@@ -15,7 +15,7 @@ _loading = threading.Lock()
 @functools.cache
 def _load() -> ctypes.CDLL | None:
     if loaded := photo_library():
-        loaded.CutOutJpeg.argtypes = [c_char_p, *[c_int] * 3, *[c_float] * 4, c_void_p, c_int, c_int]
+        loaded.CutOutJpeg.argtypes = [c_char_p, *[c_int] * 3, *[c_float] * 4, c_void_p, c_int, c_int, c_bool]
         loaded.FlipAndRecolour.argtypes = [c_void_p, c_int, c_int, c_bool, c_float, c_float]
         loaded.CutOutJpeg.restype, loaded.FlipAndRecolour.restype = c_bool, None
     return loaded
@@ -28,10 +28,12 @@ def _functions_for(image: np.ndarray) -> ctypes.CDLL | None:
         return _load()
 
 
-def cut_out_jpeg(file: bytes, size: tuple[int, int], box: tuple[float, float, float, float], out: np.ndarray) -> bool:
+def cut_out_jpeg(
+    file: bytes, size: tuple[int, int], box: tuple[float, float, float, float], out: np.ndarray, is_cubic: bool
+) -> bool:
     """Resamples the box of a grey or RGB file, whose width and height are `size`, into `out`."""
-    functions = _functions_for(out)
-    return bool(functions and functions.CutOutJpeg(file, len(file), *size, *box, out.ctypes.data, *out.shape[:2]))
+    functions, target = _functions_for(out), (out.ctypes.data, *out.shape[:2])
+    return bool(functions and functions.CutOutJpeg(file, len(file), *size, *box, *target, is_cubic))
 
 
 def flip_and_recolour(image: np.ndarray, flip: bool, saturation: float, brightness: float) -> bool:

@@ -87,15 +87,14 @@ class Backend:
         kernel, mode = tf.cast(kernel, x.dtype), "SAME" if keeps_size else "VALID"
         return self.in_layout(lambda x, layout: tf.nn.conv2d(x, kernel, stride, mode, layout), x)
 
-    def convolve_depthwise(self, x: Tensor, kernel: Tensor, stride: int) -> Tensor:
-        size, kernel = kernel.shape[0], tf.cast(kernel, x.dtype)
-        keeps_size = stride == 1 and size % 2
+    def convolve_depthwise(self, x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
+        keeps_size, kernel = stride == 1 and 2 * padding + 1 == kernel.shape[0], tf.cast(kernel, x.dtype)
 
         def convolve(x: Tensor, layout: str) -> Tensor:
             strides = [1, stride, stride, 1] if layout == "NHWC" else [1, 1, stride, stride]
             return tf.nn.depthwise_conv2d(x, kernel, strides, "SAME" if keeps_size else "VALID", layout)
 
-        return self.in_layout(convolve, x if keeps_size else self.pad(x, (size - 1) // 2))
+        return self.in_layout(convolve, x if keeps_size or not padding else self.pad(x, padding))
 
     def convolve_transposed(self, x: Tensor, kernel: Tensor, stride: int) -> Tensor:
         channels, kernel = kernel.shape[3], tf.cast(tf.transpose(kernel, [0, 1, 3, 2]), x.dtype)

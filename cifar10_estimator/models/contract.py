@@ -1,6 +1,7 @@
 """The Model contract: all that the pipeline knows of a network."""
 
 import functools
+import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.config.pretrained import Pretrained
 from cifar10_estimator.data.contract import Batch, Shape
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.initializers import Draw, Initializer
@@ -84,8 +86,9 @@ class RandomContext(NamedTuple):
 
 class TapKind(Enum):
     CONV = auto()
+    DEPTHWISE = auto()
     DENSE = auto()
-    CHANNEL = auto()
+    TILED = auto()  # each example has a copy of the weight, which is the output
 
 
 class Tap(NamedTuple):
@@ -131,6 +134,7 @@ class Model(Protocol):
     objectives: Sequence[Objective]
     signatures: Mapping[str, Signature]  # what an export offers; one is named DEFAULT_SIGNATURE
     channels_first_fault: str = ""  # why it must have its channels last, if it must
+    pretrained: Pretrained | None = None
     warnings: Sequence[str] = ()  # what the user should hear of it as a run starts
 
     def training_fault(self, backend: Backend, compiled: bool) -> str:
@@ -145,12 +149,35 @@ class Model(Protocol):
         """What other projects' checkpoints call these weights."""
         return {}
 
+    def rearranged(self, stored: Values) -> Values:
+        """PyTorch's weights, so that each of these is one of them."""
+        return stored
+
+    def resized(self, name: str, value: np.ndarray) -> np.ndarray:
+        """One of these weights, which may have been made for images of another size."""
+        return value
+
     def apply(self, weights: Mapping[str, Tensor], batch: Batch, context: Context) -> Applied:
         """One pass. A training pass is not given the moving statistics."""
 
 
 def trainable_shapes(model: Model, prefix: str = "") -> dict[str, tuple[int, ...]]:
     return {name: spec.shape for name, spec in model.weights.items() if spec.trainable and name.startswith(prefix)}
+
+
+def layers_of(names: Iterable[str]) -> dict[str, str]:
+    """By weight, its layer: a stage's block, or else the outermost scope within any backbone."""
+    return {name: re.sub(r"^((backbone/)?(stage\d+/)?[^/]*).*", r"\1", name) for name in names}
+
+
+def rate_factors(model: Model, head_factor: float, layer_decay: float) -> dict[str, float]:
+    """By weight, what multiplies the learning rate. The head and the layer before it get no decay."""
+    layers = layers_of(name for name in model.weights if name not in model.head)
+    heights = {layer: height for height, layer in enumerate(reversed(dict.fromkeys(layers.values())))}
+    return {
+        name: spec.rate * (layer_decay ** heights[layers[name]] if name in layers else head_factor)
+        for name, spec in model.weights.items()
+    }
 
 
 def initial_weights(model: Model, seed: int, training_images: Callable[[], Iterable[np.ndarray]]) -> Values:

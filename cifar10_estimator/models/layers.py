@@ -61,10 +61,13 @@ class Layers:
         return tap.output
 
     def _channel_weight(self, name: str, x: Tensor, init: Initializer, rate: float = 1.0) -> Tensor:
-        value = self._get(name, WeightSpec((self.channels(x),), init, Role.PARAMETER, rate))
+        return self._tiled(self._get(name, WeightSpec((self.channels(x),), init, Role.PARAMETER, rate)), x)
+
+    def _tiled(self, value: Tensor, x: Tensor) -> Tensor:
+        """With a copy for each example, if each one's gradient is wanted."""
         if self._context.taps is None:
             return value
-        return self._tap(Tap(TapKind.CHANNEL, value, x, tf.tile(value[None], [tf.shape(x)[0], 1])))
+        return self._tap(Tap(TapKind.TILED, value, x, tf.tile(value[None], [tf.shape(x)[0], *[1] * len(value.shape)])))
 
     def _convolve(self, x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
         y = self._backend.convolve(x, kernel, stride, padding)
@@ -116,6 +119,10 @@ class Layers:
         """A learned number for each channel, shaped to broadcast against x."""
         return self._backend.per_channel(self._channel_weight(name, x, init, rate), x)
 
+    def add_positions(self, name: str, x: Tensor, init: Initializer = ZEROS) -> Tensor:
+        """Adds a learned vector to each token of [examples, tokens, channels]."""
+        return x + tf.cast(self._tiled(self.weight(name, tuple(x.shape[1:]), init), x), x.dtype)
+
     @_layer(ChannelUse.MIX)
     def conv(
         self,
@@ -129,12 +136,13 @@ class Layers:
         init: Initializer = HE,
         trainable: bool = True,
         input_moment: Tensor | None = None,
+        padding: int | None = None,
     ) -> Tensor:
-        """Pads (size - 1) // 2 on every side.
+        """Pads (size - 1) // 2 on every side, unless `padding` says otherwise.
 
         Given its input's second moment, the kernel is normalised to give outputs of unit variance.
         """
-        inputs, padding = self.channels(x), (size - 1) // 2
+        inputs, padding = self.channels(x), (size - 1) // 2 if padding is None else padding
         spec = WeightSpec((size, size, inputs, channels), init, Role.KERNEL if trainable else Role.FROZEN)
         kernel = self._get(f"{name}/kernel", spec)
         if input_moment is not None:
@@ -178,11 +186,13 @@ class Layers:
         multiplier: int = 1,
         bias: bool = False,
         init: Initializer = HE,
+        padding: int | None = None,
     ) -> Tensor:
         """Each channel is convolved by itself, into `multiplier` channels."""
-        inputs = self.channels(x)
+        inputs, padding = self.channels(x), (size - 1) // 2 if padding is None else padding
         kernel = self._get(f"{name}/kernel", WeightSpec((size, size, 1, inputs * multiplier), init, Role.KERNEL))
-        y = self._backend.convolve_depthwise(x, tf.reshape(kernel, [size, size, inputs, multiplier]), stride)
+        y = self._backend.convolve_depthwise(x, tf.reshape(kernel, [size, size, inputs, multiplier]), stride, padding)
+        self._tap(Tap(TapKind.DEPTHWISE, kernel, x, y, stride, padding))
         return self.bias(name, y) if bias else y
 
     def deconv(
@@ -274,6 +284,10 @@ class Layers:
         return x * tf.sigmoid(x)
 
     @_layer(ChannelUse.KEEP)
+    def hard_swish(self, x: Tensor) -> Tensor:
+        return x * tf.nn.relu6(x + 3) * (1 / 6)
+
+    @_layer(ChannelUse.KEEP)
     def max_pool(self, x: Tensor, size: int = 2, stride: int = 2, padding: int | None = None) -> Tensor:
         """`padding` is pixels on every side, as in PyTorch. Without it, the padding is TensorFlow's SAME."""
         return self._backend.max_pool(x, size, stride, padding)
@@ -304,6 +318,13 @@ class Layers:
             self._prefix + name, self._backend.as_last(x).shape, rate, x.dtype
         )
         return x * self._backend.from_last(factors)
+
+    def drop_path(self, name: str, x: Tensor, rate: float) -> Tensor:
+        """Stochastic depth: in training, zeroes each example's whole branch with probability `rate`."""
+        if self._context.random is None or not rate:
+            return x
+        shape = [x.shape[0], *[1] * (x.shape.rank - 1)]
+        return x * self._context.random.dropout_factors(self._prefix + name, shape, rate, x.dtype)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Joins the parts' channels, in order."""

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from cifar10_estimator.config import references
-from cifar10_estimator.config.models import KERAS_APPLICATION, KERAS_FILE, MODELS
+from cifar10_estimator.config.models import KERAS_APPLICATION, KERAS_FILE, MODELS, pretrained_record
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.contract import Shape
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.contract import Model
 from cifar10_estimator.models.network import Gan, Network
+from cifar10_estimator.models.pretrained import PretrainedModel
 from cifar10_estimator.tasks.contract import Task
 
 
@@ -44,6 +45,9 @@ def create_model(config: Config, shape: Shape, task: Task, kept: Path | None = N
     name = config.model
     if name in MODELS:
         return model_of(pkgutil.resolve_name(MODELS[name].network)(config, shape, task.outputs), task)
+    if config.pretrained:
+        network = pkgutil.resolve_name(pretrained_record(config.pretrained).network)
+        return PretrainedModel(network(config, shape, task.outputs), task)
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")  # before the user's module imports Keras
     if name.startswith(KERAS_APPLICATION) or name.endswith(KERAS_FILE):
         return _keras_model(config, shape, task, kept)

@@ -53,26 +53,39 @@ def _backward(
     return [_Use(tap, gradient, made_from) for (tap, made_from), gradient in zip(sources, gradients)], own
 
 
-def _patches(tap: Tap, x: Tensor) -> Tensor:
-    """[examples, output pixels, kernel rows × columns × channels]"""
+def _shifted(tap: Tap, x: Tensor) -> list[Tensor]:
+    """For each place in the kernel, the input that it meets at each output pixel."""
     size, stride = tap.value.shape[0], tap.stride
     x = tf.pad(x, [(0, 0), (tap.padding,) * 2, (tap.padding,) * 2, (0, 0)])
     rows, columns = (x.shape[axis] - size + 1 for axis in (1, 2))
     # Slices copy whole runs of channels; extract_patches goes element by element.
-    shifted = [x[:, i : i + rows : stride, j : j + columns : stride] for i in range(size) for j in range(size)]
-    patches = tf.concat(shifted, 3)
+    return [x[:, i : i + rows : stride, j : j + columns : stride] for i in range(size) for j in range(size)]
+
+
+def _patches(tap: Tap, x: Tensor) -> Tensor:
+    """[examples, output pixels, kernel rows × columns × channels]"""
+    size, channels = tap.value.shape[0], x.shape[3]
+    if size == tap.stride > 1 and not tap.padding:  # the patches do not overlap
+        rows, columns = (side // size for side in x.shape[1:3])
+        patches = tf.reshape(x[:, : rows * size, : columns * size], [-1, size, columns, size * channels])
+        return tf.reshape(tf.transpose(patches, [0, 2, 1, 3]), [-1, rows * columns, size * size * channels])
+    patches = tf.concat(_shifted(tap, x), 3)
     return tf.reshape(patches, [-1, patches.shape[1] * patches.shape[2], patches.shape[3]])
 
 
 def _of_value(use: _Use, backend: Backend) -> Tensor:
     """[examples, *the tapped value's shape]"""
     tap, dy = use.tap, tf.cast(use.output_gradient, tf.float32)
-    if tap.kind is TapKind.CHANNEL:
+    if tap.kind is TapKind.TILED:
         return dy
     x = tf.cast(tap.input, tf.float32)
     if tap.kind is TapKind.DENSE:
         return tf.matmul(x[:, :, None], dy[:, None, :])
     shape = tuple(tap.value.shape)
+    if tap.kind is TapKind.DEPTHWISE:
+        x, dy = backend.as_last(x), backend.as_last(dy)
+        x = x if shape[3] == x.shape[3] else tf.repeat(x, shape[3] // x.shape[3], 3)
+        return tf.reshape(tf.stack([tf.reduce_sum(each * dy, [1, 2]) for each in _shifted(tap, x)], 1), [-1, *shape])
     if (own := kernels.kernel_gradients(tap.output, dy)) is not None:
         return own
     patches = _patches(tap, backend.as_last(x))

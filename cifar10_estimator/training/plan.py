@@ -18,13 +18,13 @@ from cifar10_estimator.data.dataset import DataSet, open_dataset
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import lineage, original
+from cifar10_estimator.jobs import lineage, original, pretrained
 from cifar10_estimator.jobs.directory import MODEL_FILE, JobDirectory
 from cifar10_estimator.jobs.extensions import create_extensions
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.jobs.resuming import Job
 from cifar10_estimator.jobs.warm_start import loaded_statistics
-from cifar10_estimator.models.contract import Model, Values, trainable_shapes
+from cifar10_estimator.models.contract import Model, Values, rate_factors, trainable_shapes
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.optim.contract import RunOutline, Step
 from cifar10_estimator.optim.schedules import LearningRate
@@ -183,8 +183,7 @@ class Plan:
 
     @cached_property
     def rate_factors(self) -> dict[str, float]:
-        head = dict.fromkeys(self.model.head, self.config.head_lr_factor)
-        return {name: spec.rate * head.get(name, 1) for name, spec in self.model.weights.items()}
+        return rate_factors(self.model, self.config.head_lr_factor, self.config.layer_decay)
 
     def step(self, number: Tensor) -> Step:
         """What the update is told of the step that follows `number` others."""
@@ -258,6 +257,7 @@ def make_plan(
     model = create_model(config, shape, task, kept if history.step else None)
     _check_fit(config, model)
     if is_new:
+        pretrained.check_source(config.warm_start_from, model)
         history = replace(history, loaded_statistics=loaded_statistics(model, config, names))
     strategy = strategy or Strategy([config.train_batch_size])
     plan = Plan(config, dataset, model, fitted_to(model, devices), strategy, history, job_dir)

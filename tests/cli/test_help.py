@@ -3,7 +3,7 @@ import re
 import pytest
 
 from cifar10_estimator.config.fields import flag_name
-from cifar10_estimator.config.schema import FIELDS
+from cifar10_estimator.config.schema import FLAGS
 from tests.formats.record import flags_in
 from tests.helpers import command
 
@@ -20,7 +20,7 @@ def shown(capsys):
 
 
 def test_twenty_flags_come_first_and_each_of_the_rest_is_under_one_topic(shown):
-    text, every = shown("--help"), sorted(map(flag_name, FIELDS))
+    text, every = shown("--help"), sorted(map(flag_name, FLAGS))
     assert len(flags_in(text)) == 20 and {"--job-dir", "--data-dir", "--num-gpus"} < set(flags_in(text))
     topics = re.findall(r"[\w-]+", re.search(r"one topic:([^.]+)", text)[1])
     assert sorted(flag for topic in topics for flag in flags_in(shown(f"--help={topic}"))) == every

@@ -12,7 +12,8 @@ from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.config.tables import AUGMENTATIONS, look_up
 from cifar10_estimator.data.batching.batches import Batches, InputShard
 from cifar10_estimator.data.batching.on_device import GATHERS
-from cifar10_estimator.data.dataset import DataSet, DataSpec
+from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.data.dataset import DataSet
 from cifar10_estimator.data.examples import from_arrays
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.tools.tower_check import replicas_after

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from cifar10_estimator.compat import tf
+from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.export import decoding
 
@@ -63,11 +64,13 @@ def files():
     yield "exif outranks xmp", saved(colours, "JPEG", xmp=xmp, exif=exif(3, "<"))
 
 
-@pytest.mark.parametrize(("shape", "fraction"), [((16, 24, 3), 1), ((10, 10, 1), 0.875)])
-def test_every_kind_of_file(shape, fraction):
-    decode = decoding.decoder(shape, fraction)
+@pytest.mark.parametrize(
+    "data", [DataSpec((16, 24, 3), ()), DataSpec((10, 10, 1), (), 0.875), DataSpec((70, 60, 3), (), 0.9, "bicubic")]
+)
+def test_every_kind_of_file(data):
+    decode = decoding.decoder(data)
     errors = {
-        name: np.abs(decode(tf.constant([file]))[0].numpy().astype(int) - images.load(file, shape, fraction)).max()
+        name: np.abs(decode(tf.constant([file]))[0].numpy().astype(int) - images.load(file, data)).max()
         for name, file in files()
     }
     assert {name: error for name, error in errors.items() if error > 2} == {}
@@ -78,4 +81,4 @@ def test_every_kind_of_file(shape, fraction):
 )
 def test_a_small_file_of_too_many_pixels_is_refused(kind, words):
     with pytest.raises(tf.errors.InvalidArgumentError, match=words):
-        decoding.decoder((16, 24, 3), 1)(tf.constant([saved(Image.new("L", (8001, 8000)), kind)]))
+        decoding.decoder(DataSpec((16, 24, 3), ()))(tf.constant([saved(Image.new("L", (8001, 8000)), kind)]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from cifar10_estimator import console
 from cifar10_estimator.data import threads
-from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.data.contract import DataSpec, Shape
 from cifar10_estimator.data.examples import Examples, of_any_size
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.sources import convert, folder
@@ -67,7 +67,7 @@ class ImageFolder:
     def stored_shapes(self) -> set[Shape]:
         return {each.shape for each in self._subsets["train"][1] if each.shape}
 
-    def _examples(self, raw: RawSubset, checked: Sequence[_Checked], shape: Shape, crop_fraction: float) -> Examples:
+    def _examples(self, raw: RawSubset, checked: Sequence[_Checked], data: DataSpec) -> Examples:
         ids, sizes = np.array(raw.ids), np.zeros((len(checked), 2), np.int32)
         checksums = np.array([each.checksum for each in checked], np.uint32)
         digests = np.array([each.digest for each in checked], np.uint64)
@@ -80,9 +80,9 @@ class ImageFolder:
                 raise UserError(f"{path} was moved or deleted during the run; put it back.") from None
             if zlib.crc32(content) != checksums[position]:
                 raise UserError(f"{path} was changed during the run; put it back, or start another job.")
-            images.cut_out(content, choose_box, out, sizes[position])
+            images.cut_out(content, choose_box, out, data.interpolation, sizes[position])
 
-        return Examples(raw.labels.astype(np.int32), ids, *of_any_size(fill, shape, crop_fraction), checksums, digests)
+        return Examples(raw.labels.astype(np.int32), ids, *of_any_size(fill, data), checksums, digests)
 
-    def subsets(self, shape: Shape, crop_fraction: float) -> dict[str, Examples]:
-        return {name: self._examples(*own, shape, crop_fraction) for name, own in self._subsets.items()}
+    def subsets(self, data: DataSpec) -> dict[str, Examples]:
+        return {name: self._examples(*own, data) for name, own in self._subsets.items()}

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.config.choices import Interpolation
+from cifar10_estimator.data.contract import DataSpec, Shape
 from cifar10_estimator.errors import first_line
 from cifar10_estimator.kernels import photos
 
@@ -106,15 +107,16 @@ def decode(source: Path | bytes | Image.Image, channels: int) -> Image.Image:
         return image.convert("L" if channels == 1 else "RGB")
 
 
-def central_box(shape: Shape, fraction: float, width: int, height: int) -> Box:
-    """`fraction` of the largest box with `shape`'s proportions, in the middle."""
-    scale = min(height / shape[0], width / shape[1]) * fraction
+def central_box(data: DataSpec, width: int, height: int) -> Box:
+    """The crop fraction of the largest box with the data's proportions, in the middle."""
+    shape = data.shape
+    scale = min(height / shape[0], width / shape[1]) * data.crop_fraction
     left, top = max(0, width - shape[1] * scale) / 2, max(0, height - shape[0] * scale) / 2
     return left, top, width - left, height - top
 
 
-def _resample(image: Image.Image, shape: Shape, box: Box) -> np.ndarray:
-    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR, box)).reshape(shape)
+def _resample(image: Image.Image, shape: Shape, box: Box, interpolation: str) -> np.ndarray:
+    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling[interpolation.upper()], box)).reshape(shape)
 
 
 def _is_plain_jpeg(image: Image.Image) -> bool:
@@ -123,7 +125,13 @@ def _is_plain_jpeg(image: Image.Image) -> bool:
         return is_jpeg and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
 
 
-def cut_out(file: bytes, choose_box: ChooseBox, out: np.ndarray, known_size: np.ndarray | None = None) -> None:
+def cut_out(
+    file: bytes,
+    choose_box: ChooseBox,
+    out: np.ndarray,
+    interpolation: str = Interpolation.BILINEAR,
+    known_size: np.ndarray | None = None,
+) -> None:
     """Resamples a part of the image into `out`. Of most JPEG files, only that part is decoded.
 
     `known_size` is two zeros at first. It keeps such a file's size, as reading a header holds the interpreter lock.
@@ -133,23 +141,24 @@ def cut_out(file: bytes, choose_box: ChooseBox, out: np.ndarray, known_size: np.
     if not (width and height):
         with _open(file) as stored:
             known_size[:] = width, height = stored.size if _is_plain_jpeg(stored) else (0, 0)
-    if width and photos.cut_out_jpeg(file, (width, height), choose_box(width, height), out):
+    is_cubic = interpolation == Interpolation.BICUBIC
+    if width and photos.cut_out_jpeg(file, (width, height), choose_box(width, height), out, is_cubic):
         return
     image = decode(file, out.shape[2])
-    out[...] = _resample(image, out.shape, choose_box(*image.size))
+    out[...] = _resample(image, out.shape, choose_box(*image.size), interpolation)
 
 
-def cut_out_pixels(pixels: np.ndarray, choose_box: ChooseBox, out: np.ndarray) -> None:
+def cut_out_pixels(pixels: np.ndarray, choose_box: ChooseBox, out: np.ndarray, interpolation: str) -> None:
     """The same, from [rows, columns, channels]."""
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert(
         "L" if out.shape[2] == 1 else "RGB"
     )
-    out[...] = _resample(image, out.shape, choose_box(*image.size))
+    out[...] = _resample(image, out.shape, choose_box(*image.size), interpolation)
 
 
-def load(source: Path | bytes | Image.Image, shape: Shape, fraction: float = 1.0) -> np.ndarray:
-    image = decode(source, shape[2])
-    return _resample(image, shape, central_box(shape, fraction, *image.size))
+def load(source: Path | bytes | Image.Image, data: DataSpec) -> np.ndarray:
+    image = decode(source, data.shape[2])
+    return _resample(image, data.shape, central_box(data, *image.size), data.interpolation)
 
 
 def as_png_or_jpeg(source: Path | bytes) -> bytes:

@@ -13,7 +13,7 @@ import numpy as np
 
 from cifar10_estimator import console
 from cifar10_estimator.config.choices import AUTO, DataFormat
-from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.data.contract import DataSpec, Shape
 from cifar10_estimator.data.examples import Examples, of_any_size
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.records import tfrecord
@@ -186,25 +186,25 @@ class RecordFiles:
         return (stored - offset).astype(np.int32)
 
     def examples(
-        self, labels: np.ndarray, shape: Shape, crop_fraction: float, raw: np.ndarray | None = None, planar: bool = True
+        self, labels: np.ndarray, data: DataSpec, raw: np.ndarray | None = None, planar: bool = True
     ) -> Examples:
         """`raw` is what `raw_shapes` gave, unless the images are files."""
-        (rows, columns, channels), sizes = shape, np.zeros((len(self), 2), np.int32)
+        (rows, columns, channels), sizes = data.shape, np.zeros((len(self), 2), np.int32)
 
         def fill(position: int, choose_box: images.ChooseBox, out: np.ndarray) -> None:
             (payload,) = self._read(int(self._file_of(position)), np.array([position]))
             if raw is not None:
-                images.cut_out_pixels(_as_image(payload, raw[position], planar), choose_box, out)
+                images.cut_out_pixels(_as_image(payload, raw[position], planar), choose_box, out, data.interpolation)
                 return
             with self._decoding(position):
-                images.cut_out(payload, choose_box, out, sizes[position])
+                images.cut_out(payload, choose_box, out, data.interpolation, sizes[position])
 
         def read_raw(positions: np.ndarray) -> np.ndarray:
             values = np.frombuffer(b"".join(self._payloads(positions)), np.uint8)
             if not planar:
-                return values.reshape(-1, *shape).copy()
+                return values.reshape(-1, *data.shape).copy()
             return np.stack(list(values.reshape(-1, channels, rows, columns).swapaxes(0, 1)), axis=-1)
 
-        is_as_stored = raw is not None and (raw == shape).all()
-        read, cut_out = (read_raw, None) if is_as_stored else of_any_size(fill, shape, crop_fraction)
+        is_as_stored = raw is not None and (raw == data.shape).all()
+        read, cut_out = (read_raw, None) if is_as_stored else of_any_size(fill, data)
         return Examples(labels, self.index.ids, read, cut_out, self.index.checksums, self.index.digests)

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.data.contract import DataSpec, Shape
 from cifar10_estimator.data.photos.images import UnreadableImage, as_png_or_jpeg, files_under, is_hidden, load, peek
 from cifar10_estimator.data.subsets.copies import digest_of
 from cifar10_estimator.errors import UserError, first_line
@@ -72,7 +72,7 @@ def sorted_classes(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def converted(file: Path | bytes, shape: Shape) -> np.ndarray | bytes:
-    return as_png_or_jpeg(file) if shape == AS_THEY_ARE else load(file, shape)
+    return as_png_or_jpeg(file) if shape == AS_THEY_ARE else load(file, DataSpec(shape, ()))
 
 
 def common_shape(files: Iterable[Path | bytes], options: ReadOptions) -> Shape:

@@ -21,8 +21,8 @@ from safetensors.torch import save_file
 import cifar10_estimator as ce
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.photos import images
-from cifar10_estimator.models.contract import initial_weights
 from cifar10_estimator.jobs.warm_start import warm_start
+from cifar10_estimator.models.contract import initial_weights
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.models.plain import PlainModel
 from cifar10_estimator.tasks.single_label import SingleLabel

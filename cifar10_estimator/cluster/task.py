@@ -21,7 +21,15 @@ from cifar10_estimator.jobs.history import History
 from cifar10_estimator.towers.devices import Devices, choose_devices, session_config
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.results import Results
-from cifar10_estimator.training.run import announce, guarded, has_steps_left, prepare, require_kind, take_steps
+from cifar10_estimator.training.run import (
+    announce,
+    guarded,
+    has_steps_left,
+    prepare,
+    refuse_probe,
+    require_kind,
+    take_steps,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -105,6 +113,7 @@ def run_task(config: Config, given: Cluster | SparseCluster) -> None:
     )
     if cluster.has_evaluator and config.early_stopping_patience:
         raise UserError("--early-stopping-patience needs the chief to validate; take the evaluator out of the cluster.")
+    refuse_probe(config)
     if task.role == Role.EVALUATOR:
         with JobDirectory.for_run(config.job_dir, is_chief=False) as job_dir, guarded(job_dir):
             evaluator.follow_checkpoints(config, job_dir, cluster)

@@ -18,11 +18,12 @@ class Family(NamedTuple):
     network: str  # its class in the zoo, as module:name
     learning_rate: float  # for fine-tuning
     layer_decay: float
+    is_mostly_products: bool = False  # of matrices, which a CPU with bfloat16 makes several times faster
 
 
 FAMILIES = {
-    "vit": Family("vit:Vit", 2e-4, 0.85),
-    "convnext": Family("convnext:ConvNeXt", 5e-4, 0.9),
+    "vit": Family("vit:Vit", 2e-4, 0.85, is_mostly_products=True),
+    "convnext": Family("convnext:ConvNeXt", 5e-4, 0.9, is_mostly_products=True),
     "efficientnet": Family("efficientnet:EfficientNet", 1e-3, 1.0),
     "resnet": Family("imagenet_resnet:PretrainedResNet", 1e-3, 1.0),
 }

@@ -19,7 +19,7 @@ _SPRINT = {
     "batch_norm_decay": 0.9,
     "preprocessing": "alternating_flip",
 }
-_PROBE = {"fit_head": True, "preprocessing": "photo", "eval_batch_size": 32}
+_PROBE = {"fit_head": True, "preprocessing": "photo", "eval_batch_size": 16, "label_smoothing": 0}
 CHOSEN = [
     "model",
     "image_size",

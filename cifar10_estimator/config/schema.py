@@ -241,7 +241,7 @@ class DeviceSettings:
     )
     precision: str = setting(
         AUTO,
-        "auto is bfloat16 on GPUs that have it, and mixed (float16) on older ones.",
+        "auto is bfloat16 on GPUs that have it, and mixed (float16) on older ones; on CPUs it depends on the model.",
         PER_WORKER | OF_MACHINE,
         choices=Precision,
         or_auto=True,

@@ -151,7 +151,7 @@ def prepare(job: Job, ends_at_total_steps: bool = True, has_stalled: Callable[[i
     if not stored:
         _set_outcomes_aside(job_dir)
     checkpoints.publish(job_dir.path)
-    if ends_at_total_steps and step >= job.run["total_steps"]:
+    if stored and ends_at_total_steps and step >= job.run["total_steps"]:
         _report_again(job, step, changed, "--train-steps or --train-epochs")
         return step
     if has_stalled(step) and job_dir.last_run().get("stopped_at") == step:

@@ -60,9 +60,9 @@ class _Match(NamedTuple):
 
 def _check_same_network(model: Model, settings: WarmStartSettings, stored: Values, absent: list[str]) -> None:
     """A deeper or a shallower network's weights would load, and be of little use."""
-    theirs, head = model.foreign_names(), model.head
+    theirs = model.foreign_names()
     known = {theirs.get(name, name) for name in model.weights}
-    differing = [*sorted(set(stored) - known), *(name for name in absent if name not in head)]
+    differing = [*sorted(set(stored) - known), *absent]
     if differing and not (settings.warm_start_include or settings.warm_start_exclude):
         raise UserError(
             f"{settings.warm_start_from} holds another network than --model={model.name}: only one of them has "
@@ -95,6 +95,8 @@ def _match(model: Model, settings: WarmStartSettings, names: Sequence[str]) -> _
         value = value if value is None else model.resized(name, value)
         if excluded or not included:
             left_out.append(name)
+        elif value is None and file and name in head:
+            head_note = "It has no head, so that starts fresh."
         elif value is None:
             absent.append(name)
         elif name in head and (value.shape, spec.shape[-1:]) == ((*spec.shape[:-1], len(old_names)), (len(names),)):

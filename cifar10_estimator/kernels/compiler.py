@@ -29,7 +29,7 @@ class Library(NamedTuple):
 
 def _layers(name: str, machine: str, features: str) -> Library:
     options = "".join(f" -m{feature}" for feature in features.split())
-    return Library(f"layers-{name}", machine, features, "ops.cc layer.cc", f"-O2 -ffp-contract=fast{options}")
+    return Library(f"layers-{name}", machine, features, "ops.cc layer.cc rows.cc", f"-O2 -ffp-contract=fast{options}")
 
 
 AVX512 = _layers("avx512", "x86_64", "avx2 fma avx512f avx512dq avx512vl avx512bw")

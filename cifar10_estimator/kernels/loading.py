@@ -18,14 +18,17 @@ from cifar10_estimator.kernels import compiler
 logger = logging.getLogger(__name__)
 
 
+def processor_features() -> set[str]:
+    """By Linux's names. oneDNN's cap on the instruction set holds for ours too, down to AVX2."""
+    features = set(Path("/proc/cpuinfo").read_text().split()) if compiler.for_this_machine() else set()
+    is_capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().partition("_")[0] in ("SSE41", "AVX", "AVX2")
+    return features - {"avx512f", "avx512_bf16"} if is_capped else features
+
+
 def usable() -> list[compiler.Library]:
-    """The fastest come first. oneDNN's cap on the instruction set holds for ours too, down to AVX2."""
-    if not (libraries := compiler.for_this_machine()):
-        return []
-    features = set(Path("/proc/cpuinfo").read_text().split())
-    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().partition("_")[0] in ("SSE41", "AVX", "AVX2"):
-        features.discard("avx512f")
-    return [library for library in libraries if set(library.features.split()) <= features]
+    """The fastest come first."""
+    features = processor_features()
+    return [library for library in compiler.for_this_machine() if set(library.features.split()) <= features]
 
 
 def _load(library: compiler.Library, load: Callable[[str], Any], message: str) -> Any:

@@ -6,6 +6,16 @@ from typing import Any
 
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.kernels import ops as kernels
+from cifar10_estimator.kernels import rows
+
+_LEAST_PATCH = 8  # from this size on, oneDNN takes a hundred times too long over the kernel's gradient
+
+
+def cut_into_patches(x: Tensor, size: int) -> Tensor:
+    """[examples, patches down, patches across, each one's numbers], from images with their channels last."""
+    (down, across), line = (side // size for side in x.shape[1:3]), size * x.shape[3]
+    lines = tf.reshape(x[:, : down * size, : across * size], [-1, size, across, line])
+    return tf.reshape(tf.transpose(lines, [0, 2, 1, 3]), [-1, down, across, size * line])
 
 
 def to_last(x: Tensor) -> Tensor:
@@ -79,6 +89,11 @@ class Backend:
     def convolve(self, x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
         if self._has_kernel_for(x, kernel.shape[0], padding):
             return kernels.conv(x, kernel, stride, padding)
+        if stride == kernel.shape[0] >= _LEAST_PATCH and not padding:
+            patches = cut_into_patches(self.as_last(x), stride)
+            flat = tf.cast(tf.reshape(kernel, [-1, kernel.shape[3]]), x.dtype)
+            y = tf.matmul(tf.reshape(patches, [-1, flat.shape[0]]), flat)
+            return self.from_last(tf.reshape(y, [-1, *patches.shape[1:3], kernel.shape[3]]))
         if not padding and is_faulty_in_onednn(kernel.shape, stride):
             x, stride = self.from_last(self.as_last(x)[:, ::stride, ::stride]), 1
         keeps_size = stride == 1 and 2 * padding + 1 == kernel.shape[0]
@@ -141,6 +156,17 @@ class Backend:
 
     def relu(self, x: Tensor) -> Tensor:
         return kernels.relu(x) if self.own_kernels and kernels.fits(x) else tf.nn.relu(x)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return rows.gelu(x) if self.own_kernels and rows.fits(x) else tf.nn.gelu(x)
+
+    def layer_norm(self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
+        if self.own_kernels and rows.fits(x) and gamma.shape.rank == 1:
+            return rows.layer_norm(x, gamma, beta, epsilon)
+        wide, axis = tf.cast(x, tf.float32), self.channel_axis(x)
+        centred = wide - tf.reduce_mean(wide, axis, keepdims=True)
+        y = tf.cast(centred * tf.math.rsqrt(tf.reduce_mean(tf.square(centred), axis, keepdims=True) + epsilon), x.dtype)
+        return y * self.per_channel(gamma, x) + self.per_channel(beta, x)
 
     def fused_norm(
         self, x: Tensor, scale: Tensor, offset: Tensor, epsilon: float, stored: tuple[Tensor, Tensor] | None

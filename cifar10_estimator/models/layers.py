@@ -209,6 +209,10 @@ class Layers:
         kernel = self._get(f"{name}/kernel", WeightSpec((inputs, units), init, Role.KERNEL))
         if x.shape.rank == 2:
             y = self._tap(Tap(TapKind.DENSE, kernel, x, tf.matmul(x, tf.cast(kernel, x.dtype))))
+        elif self._context.taps is None and self.channel_axis(x) == x.shape.rank - 1:
+            y = tf.matmul(tf.reshape(x, [-1, inputs]), tf.cast(kernel, x.dtype))
+            y = tf.reshape(self.bias(name, y) if bias else y, [-1, *x.shape[1:-1], kernel.shape[1]])
+            bias = False
         elif x.shape.rank == 4:
             y = self._convolve(x, kernel[None, None], 1, 0)
         else:
@@ -256,10 +260,8 @@ class Layers:
 
     def layer_norm(self, name: str, x: Tensor, epsilon: float = 1e-6) -> Tensor:
         """Normalises over the channels, at each pixel or token of each example."""
-        wide, axis = tf.cast(x, tf.float32), self.channel_axis(x)
-        centred = wide - tf.reduce_mean(wide, axis, keepdims=True)
-        y = tf.cast(centred * tf.math.rsqrt(tf.reduce_mean(tf.square(centred), axis, keepdims=True) + epsilon), x.dtype)
-        return y * self.per_channel(f"{name}/gamma", x, ONES) + self.per_channel(f"{name}/beta", x)
+        gamma, beta = self._channel_weight(f"{name}/gamma", x, ONES), self._channel_weight(f"{name}/beta", x, ZEROS)
+        return self._backend.layer_norm(x, gamma, beta, epsilon)
 
     @_layer(ChannelUse.KEEP)
     def center(self, name: str, x: Tensor) -> Tensor:
@@ -277,7 +279,7 @@ class Layers:
 
     @_layer(ChannelUse.KEEP)
     def gelu(self, x: Tensor, approximate: bool = False) -> Tensor:
-        return tf.nn.gelu(x, approximate)
+        return tf.nn.gelu(x, True) if approximate else self._backend.gelu(x)
 
     @_layer(ChannelUse.KEEP)
     def silu(self, x: Tensor) -> Tensor:

@@ -71,7 +71,8 @@ class PretrainedNetwork(Network):
     def logits(self, net: Layers, x: Tensor) -> Tensor:
         with net.scope(BACKBONE):
             features = self.features(net, x)
-        return net.head("logits", features, self.num_classes)
+        # A probe's head is mostly large terms that cancel, which 16 bits would blur.
+        return net.head("logits", tf.cast(features, tf.float32), self.num_classes)
 
 
 class PretrainedModel(ClassifierModel):

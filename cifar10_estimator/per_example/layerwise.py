@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.kernels import ops as kernels
-from cifar10_estimator.models.backend import Backend
+from cifar10_estimator.models.backend import Backend, cut_into_patches
 from cifar10_estimator.models.contract import Tap, TapKind
 
 # (weights, a list for the layers to add their taps to) → each example's loss
@@ -64,12 +64,8 @@ def _shifted(tap: Tap, x: Tensor) -> list[Tensor]:
 
 def _patches(tap: Tap, x: Tensor) -> Tensor:
     """[examples, output pixels, kernel rows × columns × channels]"""
-    size, channels = tap.value.shape[0], x.shape[3]
-    if size == tap.stride > 1 and not tap.padding:  # the patches do not overlap
-        rows, columns = (side // size for side in x.shape[1:3])
-        patches = tf.reshape(x[:, : rows * size, : columns * size], [-1, size, columns, size * channels])
-        return tf.reshape(tf.transpose(patches, [0, 2, 1, 3]), [-1, rows * columns, size * size * channels])
-    patches = tf.concat(_shifted(tap, x), 3)
+    lie_apart = tap.value.shape[0] == tap.stride > 1 and not tap.padding
+    patches = cut_into_patches(x, tap.stride) if lie_apart else tf.concat(_shifted(tap, x), 3)
     return tf.reshape(patches, [-1, patches.shape[1] * patches.shape[2], patches.shape[3]])
 
 

@@ -61,4 +61,8 @@ class Task(Protocol):
     def predictions(self, logits: Tensor) -> dict[str, Tensor]:
         """What an export gives, by name."""
 
+    def close_calls(self, logits: np.ndarray) -> np.ndarray:
+        """Which examples' predictions might be others, had the logits not been computed in 16 bits."""
+        return np.ones(len(logits), bool)
+
     def evaluator(self) -> Evaluator: ...

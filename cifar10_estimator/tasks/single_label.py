@@ -14,6 +14,7 @@ from cifar10_estimator.tasks.contract import LOGITS, PENALTY, Evaluator, Metric,
 from cifar10_estimator.tasks.single_label_scores import Scores
 
 CLASSES, PROBABILITIES = "classes", "probabilities"
+_SAFE_LEAD = 0.3
 
 
 def _cross_entropy(targets: Tensor, logits: Tensor) -> Tensor:
@@ -94,6 +95,10 @@ class SingleLabel(Task):
 
     def predictions(self, logits: Tensor) -> dict[str, Tensor]:
         return {CLASSES: tf.argmax(logits, 1), PROBABILITIES: tf.nn.softmax(logits), LOGITS: logits}
+
+    def close_calls(self, logits: np.ndarray) -> np.ndarray:
+        second, first = np.partition(logits, -2, 1)[:, -2:].T
+        return ~(first - second > _SAFE_LEAD)
 
     def evaluator(self) -> Evaluator:
         return Scores(self._names)

@@ -9,11 +9,12 @@ from typing import Any
 
 from cifar10_estimator import gpus
 from cifar10_estimator.compat import quietly, tf, v1
+from cifar10_estimator.config.architectures import FAMILIES
 from cifar10_estimator.config.choices import AUTO, DataFormat, Execution, Precision, VariableStrategy
 from cifar10_estimator.config.schema import DeviceSettings
 from cifar10_estimator.data.threads import count_cores
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.kernels.loading import library
+from cifar10_estimator.kernels.loading import library, processor_features
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.contract import Model
 from cifar10_estimator.towers import xla
@@ -117,7 +118,7 @@ def choose_backend(
     first = (
         usual_format if settings.data_format == AUTO else DataFormat(settings.data_format)
     ) is DataFormat.CHANNELS_FIRST
-    fits = own_kernels and settings.cpu_kernels and not (on_gpus or first) and dtype == tf.float32
+    fits = own_kernels and settings.cpu_kernels and not (on_gpus or first) and dtype != tf.float16
     return Backend(first, dtype, fits and library() is not None, on_gpus or compiled)
 
 
@@ -160,8 +161,11 @@ def _with_channels_last(model: Model, devices: Devices) -> Devices:
 
 
 def fitted_to(model: Model, devices: Devices) -> Devices:
-    """With the channels last, in float32 or without XLA, where the model needs that and no flag says otherwise."""
+    """In the layout and the precision that suit the model, and without XLA if it must, unless a flag says otherwise."""
     settings = devices.settings
+    gains = model.pretrained and FAMILIES[model.pretrained.family].is_mostly_products and not devices.on_gpus
+    if gains and settings.precision == AUTO and "avx512_bf16" in processor_features():
+        devices = replace(devices, backend=replace(devices.backend, dtype=tf.bfloat16))
     if devices.backend.channels_first and model.channels_first_fault:
         devices = _with_channels_last(model, devices)
     if devices.backend.dtype != tf.float32 and (fault := model.training_fault(devices.backend, compiled=False)):

@@ -11,6 +11,7 @@ import numpy as np
 from cifar10_estimator.compat import Tensor, tf, v1
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.models.classifying import EMBEDDINGS
 from cifar10_estimator.models.contract import Context, Model, Values
 from cifar10_estimator.tasks.contract import LOGITS, Evaluator
 from cifar10_estimator.towers.devices import Devices, session_config
@@ -21,31 +22,33 @@ LEAST_EXAMPLES = 2  # not every kernel takes an empty batch, and on one example 
 
 
 class Predictor:
-    """Always in float32, so that it agrees with the export.
+    """In float32, so that it agrees with the export, unless it is given another `dtype`.
 
     It has a session of its own, which serves every evaluation: Estimator makes a new one each time, and XLA's programs
     end with their session.
     """
 
-    def __init__(self, model: Model, devices: Devices, batch_size: int) -> None:
-        self.model, self.devices, self._batch_size = model, devices, batch_size
+    rough: "Predictor | None" = None
+
+    def __init__(self, model: Model, devices: Devices, batch_size: int, dtype: Any = tf.float32) -> None:
+        self.model, self.devices, self._batch_size, self.dtype = model, devices, batch_size, dtype
         self._lock, self._size = threading.Lock(), LEAST_EXAMPLES
         self._loaded: Values | None = None
-        self._dtype: Any = None
+        self._pixel_type: Any = None
 
-    def _build(self, dtype: Any) -> None:
+    def _build(self, pixel_type: Any) -> None:
         model, devices, shapes = self.model, self.devices, {n: spec.shape for n, spec in self.model.weights.items()}
         backend = dataclasses.replace(
-            devices.backend, dtype=tf.float32, has_channels_first_ops=devices.on_gpus or devices.xla
+            devices.backend, dtype=self.dtype, has_channels_first_ops=devices.on_gpus or devices.xla
         )
         vectors = group_by_kind(shapes, lambda name: None, math.inf if devices.xla else LARGE)
 
         @tf.function(autograph=False, jit_compile=devices.xla or None)
         def tower(values: list[Tensor], images: Tensor) -> dict[str, Tensor]:
             weights = {name: x for vector, own in zip(vectors, values) for name, x in vector.split(own).items()}
-            return model.task.predictions(model.apply(weights, {IMAGE: images}, Context(backend)).outputs[LOGITS])
+            return model.apply(weights, {IMAGE: images}, Context(backend)).outputs
 
-        self._dtype, self._loaded, self._fed, self._outputs = dtype, None, [], []
+        self._pixel_type, self._loaded, self._fed, self._outputs = pixel_type, None, [], []
         with tf.Graph().as_default(), tf.device(devices.host):
             layout, homes = (
                 {each.first: each for each in vectors},
@@ -54,16 +57,16 @@ class Predictor:
             self._variables = Variables(layout, [dict.fromkeys(layout, device) for device in homes])
             for device, replica in zip(devices.towers, self._variables.replicas * len(devices.towers)):
                 with tf.device(device):
-                    self._fed.append(v1.placeholder(dtype, (None, *model.shape)))
+                    self._fed.append(v1.placeholder(pixel_type, (None, *model.shape)))
                     self._outputs.append(tower([each.read_value() for each in replica.values()], self._fed[-1]))
             config = session_config(devices)
             config.use_per_session_threads = True  # its caller may wait on a thread of the shared pool
             self._session = v1.Session(config=config)
 
     def __call__(self, weights: Values, images: np.ndarray) -> Values:
-        """The weights are loaded only if they are another object than the last time."""
+        """All of the model's outputs. The weights are loaded only if they are another object than the last time."""
         with self._lock:
-            if self._dtype is None or images.dtype != self._dtype:
+            if self._pixel_type is None or images.dtype != self._pixel_type:
                 self._build(images.dtype)
             if weights is not self._loaded:
                 self._variables.write(weights, self._session)
@@ -79,12 +82,33 @@ class Predictor:
             outputs = self._session.run(self._outputs, feeds)
         return {name: np.concatenate([each[name] for each in outputs])[:count] for name in outputs[0]}
 
+    def predict(self, weights: Values, images: np.ndarray) -> Values:
+        """The task's predictions."""
+        return {name: value for name, value in self(weights, images).items() if name != EMBEDDINGS}
+
     def predictions(self, weights: Values, examples: Examples) -> Iterator[Values]:
         """A batch at a time."""
-        return (self(weights, images) for images in examples.batches(self._batch_size))
+        return (self.predict(weights, images) for images in examples.batches(self._batch_size))
 
     def evaluate(self, weights: Values, examples: Examples) -> Evaluator:
         evaluator = self.model.task.evaluator()
         for start, found in zip(range(0, len(examples), self._batch_size), self.predictions(weights, examples)):
             evaluator.update(found[LOGITS], examples.labels[start : start + self._batch_size])
         return evaluator
+
+
+class TwoPassPredictor(Predictor):
+    """Several times faster on a CPU. It runs in 16 bits, and again in float32 where that might change a prediction."""
+
+    rough: Predictor
+
+    def __init__(self, model: Model, devices: Devices, batch_size: int) -> None:
+        super().__init__(model, devices, batch_size)
+        self.rough = Predictor(model, devices, batch_size, devices.backend.dtype)
+
+    def predict(self, weights: Values, images: np.ndarray) -> Values:
+        found = self.rough.predict(weights, images)
+        if (close := self.model.task.close_calls(found[LOGITS])).any():
+            for name, exact in super().predict(weights, images[close]).items():
+                found[name][close] = exact
+        return found

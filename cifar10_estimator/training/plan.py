@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cifar10_estimator.compat import Tensor
+from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config import references
 from cifar10_estimator.config.choices import Execution, Subset
 from cifar10_estimator.config.fields import flag_name
@@ -29,10 +29,12 @@ from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.optim.contract import RunOutline, Step
 from cifar10_estimator.optim.schedules import LearningRate
 from cifar10_estimator.optim.update import NoiseSource, StatisticsDecay, Update, blank, make_update
+from cifar10_estimator.probing.features import check_head
+from cifar10_estimator.probing.probe import Probe
 from cifar10_estimator.tasks.single_label import SingleLabel
 from cifar10_estimator.towers.averaging import tower_rows
 from cifar10_estimator.towers.devices import Devices, choose_devices, fitted_to, prepare_eager
-from cifar10_estimator.towers.inference import Predictor
+from cifar10_estimator.towers.inference import Predictor, TwoPassPredictor
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.strategy import Strategy
 
@@ -83,9 +85,9 @@ class Plan:
         epochs = self.config.train_epochs
         limits = (
             self.config.train_steps,
-            epochs and math.ceil(epochs * self.steps_per_epoch - self._extra_steps - 1e-9),
+            epochs and max(1, math.ceil(epochs * self.steps_per_epoch - self._extra_steps - 1e-9)),
         )
-        return max(1, min(int(limit) for limit in limits if limit is not None))
+        return min(int(limit) for limit in limits if limit is not None)
 
     @property
     def epochs(self) -> float:
@@ -126,7 +128,10 @@ class Plan:
     @cached_property
     def predictor(self) -> Predictor:
         """For every evaluation of the run."""
-        return Predictor(self.model, self.devices.local(), self.config.eval_batch_size)
+        return predictor_for(self.config, self.model, self.devices.local())
+
+    def probe(self, weights: Values) -> Probe:
+        return Probe(self.predictor, weights, self.config, self.dataset.spec)
 
     @cached_property
     def seen(self) -> Seen:
@@ -208,6 +213,12 @@ class Plan:
             yield examples.read(np.arange(first, len(examples), count))
 
 
+def predictor_for(config: Config, model: Model, devices: Devices) -> Predictor:
+    """Most of a probe's time is inference."""
+    is_worth_two = config.fit_head and not devices.on_gpus and devices.backend.dtype == tf.bfloat16
+    return (TwoPassPredictor if is_worth_two else Predictor)(model, devices, config.eval_batch_size)
+
+
 def checked_callbacks(callbacks: Sequence[Callback]) -> list[Callback]:
     for callback in callbacks:
         if Callback not in type(callback).__mro__:
@@ -217,6 +228,8 @@ def checked_callbacks(callbacks: Sequence[Callback]) -> list[Callback]:
 
 def _check_fit(config: Config, model: Model) -> None:
     names = list(model.weights)
+    if config.fit_head:
+        check_head(model)
     for setting in ("weight_decay_pattern", "param_histograms", "freeze"):
         pattern = getattr(config, setting)
         if names and not any(re.search(pattern, name) for name in names):
@@ -239,6 +252,10 @@ def make_plan(
 ) -> Plan:
     """Give `history` where the job directory may be another machine's."""
     references.refuse_while_importing(config.model)
+    if config.pinned:
+        raise UserError(
+            "--recipe=auto makes its choice in `train`, on one machine; run it there, and use the flags that it prints."
+        )
     job_dir = job_dir or JobDirectory(config.job_dir)
     config = original.with_settings_of_source(config, job_dir)
     history = history or (job_dir.history() if config.job_dir else History())

@@ -71,7 +71,11 @@ class Results(Exporter):
     def _evaluate(self, subset: str, name: str, stored: Values, shows: bool = True) -> Metrics:
         """It gives and writes what Estimator's evaluation would."""
         plan, step = self._plan, int(stored["global_step"])
-        metrics = plan.predictor.evaluate(inference_weights(plan.model, stored), plan.to_score(subset)).metrics()
+        weights, is_probe = inference_weights(plan.model, stored), plan.config.fit_head and not step
+        if is_probe:
+            metrics = plan.probe(weights).evaluate(plan.unseen[subset].examples).metrics()
+        else:
+            metrics = plan.predictor.evaluate(weights, plan.to_score(subset)).metrics()
         if shows:
             checkpoint = checkpoints.prefix(self._job_dir.path, step)
             Summaries(self._job_dir / f"eval_{name}", shared=True).evaluation(step, metrics, checkpoint)

@@ -64,6 +64,15 @@ def require_kind(model: Model, gan: bool) -> None:
         raise wrong_kind(model.name, gan)
 
 
+def refuse_probe(config: Config) -> None:
+    """For a run on several workers."""
+    if config.fit_head:
+        raise UserError(
+            "A probe is fitted on one machine; run --recipe=probe or auto there, and give the workers that job as "
+            "--warm-start-from."
+        )
+
+
 def announce(plan: Plan, step: int) -> None:
     config, devices = plan.config, plan.devices
     name = config.model + (f"-{config.num_layers}" if model_record(config.model).has_depth else "")
@@ -72,14 +81,15 @@ def announce(plan: Plan, step: int) -> None:
     frozen = sum(math.prod(spec.shape) for spec in plan.model.weights.values() if spec.role is Role.FROZEN)
     examples = len(plan.dataset.subsets[config.train_subset])
     describe(plan.dataset, config)
+    work = f"{plan.total_steps:,} steps of {plan.examples_per_step:g} over {examples:,} examples"
+    work = f"{'a probe and then ' * config.fit_head}{work} ({plan.epochs:.1f} epochs)"
     logger.info(
         f"{name}, {parameters:,} parameters{f' and {frozen:,} frozen' if config.freeze else ''}, on {towers}: "
-        f"{plan.total_steps:,} steps of {plan.examples_per_step:g} "
-        f"over {examples:,} examples ({plan.epochs:.1f} epochs), seed {config.seed}."
+        f"{work if plan.total_steps else 'a probe'}, seed {config.seed}."
     )
     for warning in plan.model.warnings:
         logger.warning(warning)
-    if step >= plan.total_steps:
+    if step >= plan.total_steps > 0:
         logger.info(f"{plan.job_dir} is already at step {step:,}; raise --train-steps or --train-epochs to go on.")
     if (config.steps_per_call or 1) > 1 and plan.steps_per_call == 1:
         logger.warning("--steps-per-call has no effect in a cluster, with --eager, or on GPUs without XLA.")
@@ -102,7 +112,7 @@ def has_steps_left(plan: Plan, step: int, results: Results) -> bool:
     config, strategy = plan.config, plan.strategy
     is_timed = config.eval_every_secs or not strategy.synchronous  # asynchronous workers may pass a due step
     pace = None if is_timed else plan.steps_per_evaluation or config.save_checkpoints_steps
-    if 0 < step < plan.total_steps and strategy.evaluates and step % (pace or 1) == 0:
+    if (step or config.fit_head) and step < plan.total_steps and strategy.evaluates and step % (pace or 1) == 0:
         results.validate(step, again=True)
         return not stops_early(plan, step)
     return step < plan.total_steps
@@ -126,17 +136,27 @@ def take_steps(plan: Plan, results: Results | None, callbacks: Sequence[Callback
         train_and_evaluate(estimator, TrainSpec(input_fn, plan.total_steps), validation)
 
 
-def train(config: Config, gan: bool | None = None, callbacks: Sequence[Callback] = ()) -> Metrics:
-    """Trains in this process, and returns what result.json holds. `gan` is the kind of model expected."""
+def begin(plan: Plan, results: Results) -> bool:
+    """All that comes before the steps, on one machine. Returns whether any are left."""
+    announce(plan, step := prepare(plan))
+    if plan.config.fit_head and not plan.job_dir.saved_steps():
+        checkpoints.write(plan.job_dir.path, starting_values(plan), keep=0)
+    return has_steps_left(plan, step, results)
+
+
+def job_dir_of(config: Config) -> contextlib.AbstractContextManager[JobDirectory]:
     if not config.job_dir:
         raise UserError("There is nowhere to save the run; give --job-dir.")
-    with JobDirectory.for_run(config.job_dir) as job_dir:
+    return JobDirectory.for_run(config.job_dir)
+
+
+def train(config: Config, gan: bool | None = None, callbacks: Sequence[Callback] = ()) -> Metrics:
+    """Trains in this process, and returns what result.json holds. `gan` is the kind of model expected."""
+    with job_dir_of(config) as job_dir:
         plan = make_plan(job_dir.with_seed(config), job_dir=job_dir)
         if gan is not None:
             require_kind(plan.model, gan)
         with job_dir.in_use(), guarded(job_dir):
-            step, results = prepare(plan), Results(plan)
-            announce(plan, step)
-            if has_steps_left(plan, step, results):
+            if begin(plan, results := Results(plan)):
                 take_steps(plan, results, callbacks)
             return results.finish()

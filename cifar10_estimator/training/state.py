@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.errors import listed
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.jobs.warm_start import warm_start
@@ -84,8 +85,11 @@ def starting_values(plan: Plan, stored: Values | None = None) -> Values:
         stored = initial_weights(plan.model, plan.seed, plan.training_images)
         if plan.config.warm_start_from:
             stored |= warm_start(plan.model, plan.config, plan.dataset.spec.class_names, stored)
+        if plan.config.fit_head:
+            examples = plan.dataset.subsets[plan.config.train_subset], plan.unseen[Subset.VALIDATION].examples
+            stored |= plan.probe(stored).fitted_head(*examples)
         stored[GLOBAL_STEP] = np.array(0, np.int64)
-    else:
+    elif stored[GLOBAL_STEP]:
         logger.info(f"Resuming from step {int(stored[GLOBAL_STEP]):,}.")
     values = {name: stored[name] for name in (*plan.model.weights, GLOBAL_STEP)}
     # A weight that has been frozen since loses its mask and its average, so it stays as they made it.

@@ -20,7 +20,7 @@ from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.towers.devices import choose_devices
 from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.results import Results
-from cifar10_estimator.training.run import announce, guarded, has_steps_left, prepare, require_kind
+from cifar10_estimator.training.run import announce, guarded, has_steps_left, prepare, refuse_probe, require_kind
 from cifar10_estimator.training.strategy import Strategy
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ def train_on_ray(
     config: Config, job_dir: JobDirectory, sizes: list[int], scales: list[float | str], shards: int, address: str
 ) -> None:
     """There is a worker for each batch size and gradient scale."""
+    refuse_probe(config)
     workers, config = len(sizes), original.with_settings_of_source(job_dir.with_seed(config), job_dir)
     if config.precision == AUTO:  # the job is planned before Ray says whether it has GPUs
         config = dataclasses.replace(config, precision=Precision.FLOAT32.value)

@@ -97,7 +97,7 @@ def inference_spec(predictor: Predictor, features: Batch, labels: Tensor, mode: 
         variables.write(loaded, session)
 
     scaffold = _scaffold(variables.saved, load)
-    logits = tf.numpy_function(lambda batch: predictor(loaded, batch)[LOGITS], [images], tf.float32)
+    logits = tf.numpy_function(lambda batch: predictor.predict(loaded, batch)[LOGITS], [images], tf.float32)
     logits.set_shape((None, model.task.outputs))
     if mode == ModeKeys.PREDICT:
         return EstimatorSpec(mode, model.task.predictions(logits), scaffold=scaffold)

@@ -1,0 +1,91 @@
+"""What a model's head takes, computed once for each image."""
+
+import dataclasses
+import functools
+import hashlib
+import time
+
+import numpy as np
+
+from cifar10_estimator import console
+from cifar10_estimator.config.models import MODELS
+from cifar10_estimator.config.schema import Config
+from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.errors import UserError
+from cifar10_estimator.models.classifying import EMBEDDINGS
+from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, Model, Values
+from cifar10_estimator.probing.cache import FeatureCache
+from cifar10_estimator.tasks.contract import LOGITS
+from cifar10_estimator.towers.inference import Predictor
+
+_VERSION = 1  # raise it when an image's pixels, or a network's arithmetic, change
+_SAVING_SECS = 30.0
+_AFFECTING = "batch_norm_epsilon", "test_time_augmentation", "byte_order", "image_shape"
+
+
+def _unsuitable(model: Model) -> UserError:
+    return UserError(f"A probe needs logits that come straight from a dense layer, and {model.name}'s do not.")
+
+
+def check_head(model: Model) -> None:
+    shapes, outputs = [model.weights[name].shape for name in model.head], (model.task.outputs,)
+    is_dense = shapes and shapes[0][1:] == outputs and shapes[1:] in ([], [outputs])
+    if not is_dense or EMBEDDINGS not in model.signatures[DEFAULT_SIGNATURE].outputs:
+        raise _unsuitable(model)
+
+
+def logits_of(model: Model, weights: Values, features: np.ndarray) -> np.ndarray:
+    kernel, *bias = (weights[name] for name in model.head)
+    return features @ kernel + sum(bias)
+
+
+def _key(predictor: Predictor, weights: Values, config: Config, data: DataSpec) -> str | None:
+    """None for the user's own network, whose code may change under the same name and weights."""
+    model, own = predictor.model, config.pretrained
+    if not (own or model.name in MODELS):
+        return None
+    network = (own.family, own.layout, own.mean, own.deviation) if own else (model.name, config.mult_decay)
+    pixels = dataclasses.replace(data, class_names=()), [getattr(config, name) for name in _AFFECTING]
+    key = hashlib.sha256(repr((_VERSION, network, pixels, predictor.dtype.name)).encode())
+    for name in model.weights:
+        if name not in model.head:
+            key.update(weights[name].tobytes())
+    return key.hexdigest()[:32]
+
+
+class Features:
+    def __init__(self, predictor: Predictor, weights: Values, config: Config, data: DataSpec) -> None:
+        self._predictor, self._weights, self._config, self._data = predictor, weights, config, data
+        self.computed = 0  # images that the cache did not have
+
+    @functools.cached_property
+    def _cache(self) -> FeatureCache:
+        return FeatureCache(_key(self._predictor, self._weights, self._config, self._data))
+
+    def of_images(self, images: np.ndarray) -> np.ndarray:
+        model, found = self._predictor.model, self._predictor(self._weights, images)
+        error = np.abs(logits_of(model, self._weights, found[EMBEDDINGS]) - found[LOGITS]).max()
+        if error > 0.05 * np.abs(found[LOGITS]).max():  # which leaves room for bfloat16
+            raise _unsuitable(model)
+        if not np.isfinite(error):
+            raise UserError(f"{model.name} gives features that are NaN or infinite; check its weights.")
+        return found[EMBEDDINGS]
+
+    def __call__(self, examples: Examples) -> np.ndarray:
+        cache = FeatureCache(None) if examples.digests is None else self._cache
+        digests = list(range(len(examples))) if examples.digests is None else examples.digests.tolist()
+        missing = {digest: position for position, digest in enumerate(digests) if digest not in cache.known}
+        waiting, status, saved_at = iter(missing), console.StatusLine(quiet_at_first=True), time.monotonic()
+        batches = examples.select(np.array([*missing.values()], int)).batches(self._config.eval_batch_size)
+        try:
+            for number, images in enumerate(batches):
+                cache.known |= {digest: row for row, digest in zip(self.of_images(images), waiting)}
+                self.computed += len(images)
+                status.show(f"Features: {number * self._config.eval_batch_size + len(images):,} of {len(missing):,}")
+                if time.monotonic() - saved_at > _SAVING_SECS:
+                    cache.save()
+                    saved_at = time.monotonic()
+        finally:
+            cache.save()
+        return np.stack([cache.known[digest] for digest in digests])

@@ -1,6 +1,7 @@
 """The pipeline's parts for your own programs. Import them from `cifar10_estimator`."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from cifar10_estimator.auto import run as auto
 from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.compat import Estimator, EstimatorSpec
 from cifar10_estimator.config.choices import Subset
@@ -32,6 +34,8 @@ from cifar10_estimator.training.state import starting_values
 
 def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     """Does what `main.py` does, on this machine, and returns what result.json holds."""
+    if config.pinned:
+        return auto.train(config, time.monotonic(), checked_callbacks(callbacks))
     return run.train(config, callbacks=checked_callbacks(callbacks))
 
 

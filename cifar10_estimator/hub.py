@@ -1,6 +1,7 @@
 """A published model's files: on the Hugging Face Hub, or in a folder that they were downloaded to."""
 
 import re
+import time
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -12,6 +13,13 @@ WEIGHTS_FILE = "model.safetensors"
 _ADDRESS = re.compile(
     rf"{HUB}(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
+
+
+class _Waiting:
+    secs = 0.0  # that this process has spent on the Hub
+
+
+waiting = _Waiting()
 
 
 class Unavailable(UserError):
@@ -45,6 +53,7 @@ def fetch(source: str, name: str) -> Path:
             raise Unavailable(f"{source} has no {name}; copy that from the model's page on the Hub.")
         return path
     parts, client = _parts(source), import_extra("huggingface_hub", "pretrained", f"A model at {HUB}")
+    began = time.monotonic()
     try:
         return Path(
             client.hf_hub_download(parts["name"], name, revision=parts["revision"] and unquote(parts["revision"]))
@@ -54,3 +63,5 @@ def fetch(source: str, name: str) -> Path:
             f"Could not get {name} of {source} ({first_line(error)}); check the name and the connection, or download "
             "the model and give its folder."
         ) from None
+    finally:
+        waiting.secs += time.monotonic() - began

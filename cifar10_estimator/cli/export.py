@@ -52,10 +52,11 @@ def _title(trained: "TrainedModel") -> str:
 def _contenders(trained: "TrainedModel", baseline: str) -> dict[str, "TrainedModel"]:
     from cifar10_estimator.buckets import storage
     from cifar10_estimator.jobs.directory import CONFIG_FILE, JobDirectory, data_differences
+    from cifar10_estimator.jobs.lineage import parent_of
     from cifar10_estimator.tools.trained import TrainedModel
 
     models, other = {_title(trained): trained}, os.path.expanduser(baseline or trained.config.warm_start_from)
-    is_job = other and (storage.source_of(other) / CONFIG_FILE).exists()
+    is_job = (baseline or parent_of(other)) and (storage.source_of(other) / CONFIG_FILE).exists()
     if baseline and not is_job:
         raise UserError(f"--baseline={baseline} has no {CONFIG_FILE}; give the folder of a training run.")
     if is_job:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 
 from cifar10_estimator import gpus
 from cifar10_estimator.cli import COMMANDS
@@ -18,6 +19,7 @@ _USAGE = (
 
 
 def run(words: list[str]) -> None:
+    started = time.monotonic()
     config, _ = parse_training(words, _USAGE, needs_job_dir=False)
     tf_config = os.environ.get("TF_CONFIG", "")
     cluster, model_dir = read_tf_config(tf_config, config), model_dir_in(tf_config)
@@ -30,6 +32,10 @@ def run(words: list[str]) -> None:
         from cifar10_estimator.cluster.task import run_task
 
         run_task(config, cluster)
+    elif config.pinned:
+        from cifar10_estimator.auto import run as auto
+
+        auto.train(config, started)
     else:
         from cifar10_estimator.training.run import train
 

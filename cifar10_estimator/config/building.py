@@ -29,6 +29,8 @@ from cifar10_estimator.errors import UserError, did_you_mean
 from cifar10_estimator.files import read_text
 from cifar10_estimator.hub import HUB
 
+_LIMITS = "time_budget_minutes", "max_model_mb"
+
 
 def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
     """A layer that sets a quantity in either of its units drops what earlier layers said in both."""
@@ -63,7 +65,7 @@ def _checked_record(model: str, gan: bool, recipe: str) -> ModelRecord:
 
 
 def _check_pretraining(config: Config, record: ModelRecord) -> None:
-    for name in ("time_budget_minutes", "max_model_mb"):
+    for name in _LIMITS:
         if getattr(config, name) and config.recipe != AUTO:
             raise UserError(f"{flag_name(name)} guides --recipe=auto; add that, or drop it.")
     is_keras = config.model.startswith(KERAS_APPLICATION) or config.model.endswith(KERAS_FILE)
@@ -126,7 +128,7 @@ def _given(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 def _with_stored_choices(given: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     """--recipe=auto chooses once. Until it has, the settings note which ones it must leave alone."""
     if stored.get("recipe") == AUTO:
-        given = _merge(parse_settings({name: stored[name] for name in CHOSEN if name in stored}), given)
+        given = _merge(parse_settings({name: stored[name] for name in (*CHOSEN, *_LIMITS) if name in stored}), given)
     is_settled = {"model", "image_size", "train_steps"} <= given.keys()  # a length in epochs sets its twin too
     return given | {"pinned": () if is_settled else tuple(given)}
 
@@ -172,12 +174,11 @@ def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
 
 def with_choices(config: Config, choices: dict[str, Any]) -> Config:
     """As if the user had given these too, wherever they gave nothing."""
-    given = {name: getattr(config, name) for name in (*config.pinned, "pretrained") if name != "pinned"}
-    as_built = build_config(given)
+    given = {name: getattr(config, name) for name in config.pinned if name != "pinned"}
+    given |= {"pretrained": config.pretrained} if config.pretrained else {}
+    as_built = build_config(given)  # a program may have changed the config since
     given |= {name: getattr(config, name) for name in FLAGS if getattr(config, name) != getattr(as_built, name)}
-    return build_config(
-        _merge(choices, {name: value for name, value in given.items() if name != "pretrained" or value})
-    )
+    return build_config(_merge(choices, given))
 
 
 def make_config(**settings: Any) -> Config:

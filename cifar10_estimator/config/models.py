@@ -162,9 +162,13 @@ _APPLICATION_DEFAULTS = {
 }
 
 
+_DINOV2_RATE = 3e-5  # it forgets more at another ViT's than it learns
+
+
 def pretrained_record(pretrained: Pretrained) -> ModelRecord:
     family = FAMILIES[pretrained.family]
-    rates = {"learning_rate": family.learning_rate, "layer_decay": family.layer_decay}
+    rate = _DINOV2_RATE if "dinov2" in pretrained.architecture else family.learning_rate
+    rates = {"learning_rate": rate, "layer_decay": family.layer_decay}
     defaults = {
         **RECIPES["finetune"],
         **rates,

@@ -19,20 +19,11 @@ _SPRINT = {
     "batch_norm_decay": 0.9,
     "preprocessing": "alternating_flip",
 }
-_PROBE = {"fit_head": True, "preprocessing": "photo", "eval_batch_size": 16, "label_smoothing": 0}
-CHOSEN = [
-    "model",
-    "image_size",
-    "crop_fraction",
-    "freeze",
-    "train_steps",
-    "train_epochs",
-    "warmup_steps",
-    "warmup_epochs",
-    "train_batch_size",
-    "learning_rate",
-    "layer_decay",
-]
+_PROBE = {"fit_head": True, "preprocessing": "photo", "eval_batch_size": 32, "label_smoothing": 0}
+CHOSEN = (
+    *("model", "image_size", "freeze", "train_steps", "train_epochs", "warmup_steps"),
+    *("train_batch_size", "eval_batch_size", "learning_rate"),
+)
 
 RECIPES: dict[str, dict[str, Any]] = {
     "original": {},
@@ -88,9 +79,9 @@ RECIPES: dict[str, dict[str, Any]] = {
         "label_smoothing": 0.1,
         "batch_norm_decay": 0.9,
     },
-    "probe": {**_PROBE, "model": "hf://facebook/dinov2-small", "train_steps": 0},
+    "probe": {**_PROBE, "model": "hf://facebook/dinov2-with-registers-small", "train_steps": 0},
     # auto/ chooses the settings in CHOSEN. Jobs store them, so the way of choosing may change.
-    AUTO: {**_PROBE, "model": AUTO, "eval_every_epochs": None, "head_lr_factor": 1},
+    AUTO: {**_PROBE, "model": AUTO, "crop_fraction": 1, "eval_every_epochs": None, "head_lr_factor": 1},
     # The small layers are pruned less, and the largest a little more, to reach the target overall.
     "prune_cifarnet": {
         **_ONE_CYCLE,

@@ -48,10 +48,10 @@ class JobSettings:
         None, "Epochs to train for, instead of --train-steps.", above=0, twin="train_steps"
     )
     time_budget_minutes: float | None = setting(
-        None, "--recipe=auto ends within this time; ten minutes or more if unset.", PER_WORKER, above=0
+        None, "--recipe=auto ends within this time; ten minutes or more if unset.", DEFINES_JOB, above=0
     )
     max_model_mb: float | None = setting(
-        None, "--recipe=auto chooses a model whose int8 LiteRT file is at most this large.", PER_WORKER, above=0
+        None, "--recipe=auto chooses a model whose int8 LiteRT file is at most this large.", DEFINES_JOB, above=0
     )
     pinned: tuple[str, ...] = setting((), "Until --recipe=auto has chosen: the settings that were given.", DERIVED)
     train_batch_size: int = setting(128, "Examples a step, over all towers of one machine.", PER_WORKER, least=1)

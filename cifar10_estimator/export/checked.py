@@ -40,6 +40,7 @@ class Exporter:
     def __init__(self, model: Model, data: DataSpec) -> None:
         """For the checkpoints of one job."""
         self._model, self._data, self._checked_step = model, data, -1
+        self._description = description_of(data, model.pretrained)
         self._graph = functools.lru_cache(1)(lambda shapes: saved_model.serialized_graph(model, data, dict(shapes)))
         (self._input,) = model.signatures[DEFAULT_SIGNATURE].inputs
 
@@ -83,13 +84,13 @@ class Exporter:
 
     def _litert(self, stored: Values, calibration: Examples | None = None) -> bytes:
         content = litert.convert(self._model, saved_model.exported_weights(self._model, stored), calibration)
-        return litert_metadata.described(content, Path(self._model.name).name, self._data)
+        return litert_metadata.described(content, Path(self._model.name).name, self._data, self._description)
 
     def _keras(self, stored: Values, images: np.ndarray) -> bytes:
         model: Any = self._model
         with tempfile.TemporaryDirectory() as scratch:
             model.save(path := Path(scratch, "model.keras"), saved_model.exported_weights(model, stored))
-            path.write_bytes(with_zipped(path.read_bytes(), as_files(description_of(self._data))))
+            path.write_bytes(with_zipped(path.read_bytes(), as_files(self._description)))
             self._check(ExportFormat.KERAS, functools.partial(model.runner, path), stored, images)
             return path.read_bytes()
 
@@ -104,11 +105,11 @@ class Exporter:
                     self._checked_step = step
 
             graph = self._graph(tuple((name, value.shape) for name, value in weights.items()))
-            return saved_model.export_saved_model(graph, self._data, weights, target, check)
+            return saved_model.export_saved_model(graph, self._description, weights, target, check)
         if kind is ExportFormat.KERAS:
             return _write(target, self._keras(stored, images))
         is_onnx = kind is ExportFormat.ONNX
-        content = onnx.convert(model, weights, description_of(self._data)) if is_onnx else self._litert(stored)
+        content = onnx.convert(model, weights, self._description) if is_onnx else self._litert(stored)
         self._check(kind, functools.partial(onnx.runner if is_onnx else litert.runner, content), stored, images)
         return _write(target, content)
 

@@ -5,12 +5,14 @@ import json
 import zipfile
 from collections.abc import Mapping
 
+from cifar10_estimator.config.pretrained import Pretrained
 from cifar10_estimator.data.contract import DataSpec
 
-CLASS_NAMES, PREPROCESSING = "class_names", "preprocessing"
+CLASS_NAMES, PREPROCESSING, PRETRAINED = "class_names", "preprocessing", "pretrained"
+_OF_PRETRAINED = "source", "revision", "licence", "architecture", "mean", "deviation"
 
 
-def description_of(data: DataSpec) -> dict[str, str]:
+def description_of(data: DataSpec, pretrained: Pretrained | None) -> dict[str, str]:
     """By name, each as JSON."""
     height, width, channels = data.shape
     preprocessing = {
@@ -29,7 +31,9 @@ def description_of(data: DataSpec) -> dict[str, str]:
             "Give the pixels from 0 to 255, as [images, height, width, channels]. The model normalises them.",
         ],
     }
-    return {CLASS_NAMES: json.dumps(data.class_names, indent=2), PREPROCESSING: json.dumps(preprocessing, indent=2)}
+    parts: dict[str, object] = {CLASS_NAMES: data.class_names, PREPROCESSING: preprocessing}
+    parts |= {PRETRAINED: {name: getattr(pretrained, name) for name in _OF_PRETRAINED}} if pretrained else {}
+    return {name: json.dumps(part, indent=2) for name, part in parts.items()}
 
 
 def as_files(description: Mapping[str, str]) -> dict[str, str]:

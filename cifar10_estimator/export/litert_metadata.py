@@ -3,13 +3,14 @@
 The fields' numbers are their places in metadata_schema.fbs of tensorflow/tflite-support.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import flatbuffers
 import numpy as np
 
 from cifar10_estimator.data.contract import DataSpec
-from cifar10_estimator.export.description import CLASS_NAMES, PREPROCESSING, as_files, description_of, with_zipped
+from cifar10_estimator.export.description import CLASS_NAMES, PREPROCESSING, as_files, with_zipped
 from cifar10_estimator.export.litert_file import output_names, with_metadata
 from cifar10_estimator.tasks.contract import LOGITS
 from cifar10_estimator.tasks.single_label import CLASSES, PROBABILITIES
@@ -65,11 +66,11 @@ def _output(name: str) -> Table:
     return {0: name, 3: {0: _FEATURE, 1: {}}, 6: [_file(_LABELS, "A class on each line.", kind)] if kind else []}
 
 
-def described(content: bytes, name: str, data: DataSpec) -> bytes:
+def described(content: bytes, name: str, data: DataSpec, description: Mapping[str, str]) -> bytes:
     graph = {2: [_input(data)], 3: list(map(_output, output_names(content)))}
     names = _file(f"{CLASS_NAMES}.json", "The classes, as JSON.", _DESCRIPTIONS)
     builder, model = flatbuffers.Builder(), {0: name, 1: "An image classifier.", 3: [graph], 6: [names], 7: "1.0.0"}
     builder.Finish(_pack(builder, model), file_identifier=b"M001")
     labels = "".join(" ".join(each.splitlines()) + "\n" for each in data.class_names)
     content = with_metadata(content, "TFLITE_METADATA", bytes(builder.Output()))
-    return with_zipped(content, {_LABELS: labels, **as_files(description_of(data))})
+    return with_zipped(content, {_LABELS: labels, **as_files(description)})

@@ -11,7 +11,7 @@ from cifar10_estimator.data.contract import IMAGE, DataSpec
 from cifar10_estimator.data.photos.images import is_hidden
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.export import decoding
-from cifar10_estimator.export.description import CLASS_NAMES, as_files, description_of
+from cifar10_estimator.export.description import CLASS_NAMES, as_files
 from cifar10_estimator.files import plain_path, replacing
 from cifar10_estimator.jobs.checkpoints import write_tensors
 from cifar10_estimator.jobs.extensions import inference_weights
@@ -72,10 +72,10 @@ def serialized_graph(model: Model, data: DataSpec, shapes: Mapping[str, tuple[in
     return saved_model_proto(graph).SerializeToString()
 
 
-def _write(graph: bytes, data: DataSpec, weights: Values, folder: Path) -> None:
+def _write(graph: bytes, description: Mapping[str, str], weights: Values, folder: Path) -> None:
     (folder / "variables").mkdir()
     write_tensors(folder / "variables" / "variables", weights)
-    texts = {Path(_ASSETS, name): text.encode() for name, text in as_files(description_of(data)).items()}
+    texts = {Path(_ASSETS, name): text.encode() for name, text in as_files(description).items()}
     for name, content in (texts | {Path("saved_model.pb"): graph}).items():
         with replacing(folder / name) as scratch:
             scratch.write_bytes(content)
@@ -99,7 +99,7 @@ def is_our_export(folder: Path) -> bool:
 
 
 def export_saved_model(
-    graph: bytes, data: DataSpec, weights: Values, target: Path, check: Callable[[Path], None]
+    graph: bytes, description: Mapping[str, str], weights: Values, target: Path, check: Callable[[Path], None]
 ) -> Path:
     """`target` is new, an empty folder, or an earlier export of ours, which is replaced once `check` has passed."""
     folder = target.resolve()
@@ -112,7 +112,7 @@ def export_saved_model(
     staging.mkdir(parents=True)
     try:
         with plain_file_errors(target):
-            _write(graph, data, weights, staging)
+            _write(graph, description, weights, staging)
         check(staging)
         if fills:
             for path in sorted(staging.iterdir(), key=Path.is_file):  # loaders look for saved_model.pb, so it is last

@@ -5,11 +5,11 @@ import itertools
 import logging
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from cifar10_estimator.config.fields import Trait, flag_name
-from cifar10_estimator.config.schema import Config, settings_with
+from cifar10_estimator.config.schema import FLAGS, Config, settings_with
 from cifar10_estimator.data.dataset import DataSet
 from cifar10_estimator.data.subsets.unseen import Seen
 from cifar10_estimator.errors import UserError
@@ -75,13 +75,34 @@ def _check_same_examples(job: Job) -> None:
     )
 
 
+def _changes(job: Job) -> dict[str, str]:
+    """By setting, in words."""
+    before, now = _settings(job.directory.settings()[0]), _settings(job.config)
+    changed = [name for name in FLAGS if before[name] != now[name] and name != "job_dir"]
+    return {name: f"{flag_name(name)} was {before[name]}, not {now[name]}" for name in changed}
+
+
+def _of_training(changed: Iterable[str]) -> list[str]:
+    free = {*settings_with(Trait.PER_WORKER), *settings_with(Trait.OF_MACHINE), "train_steps", "train_epochs"}
+    return [name for name in changed if name not in free]
+
+
+def _is_outdated_probe(job: Job) -> bool:
+    """It has taken no step, so there is nothing to go on with. Its features are in the cache."""
+    if job.directory.saved_steps() != [0]:
+        return False
+    (config, data), changed = job.directory.settings(), _changes(job)
+    if not (config.fit_head and job.config.fit_head) or changed.keys() & {*settings_with(Trait.DEFINES_JOB)}:
+        return False
+    return bool(
+        _of_training(changed) or data != job.dataset.spec or lineage.differing_subset(job.directory, job.dataset)
+    )
+
+
 def _check_resumable(job: Job, stored: Values) -> list[str]:
     """Returns the settings that have changed."""
-    config, data = job.directory.settings()
-    before, now = _settings(config), _settings(job.config)
-    changed = [name for name in now if before[name] != now[name] and name != "job_dir"]
-    defining = [name for name in changed if name in settings_with(Trait.DEFINES_JOB)]
-    differences = [f"{flag_name(name)} was {before[name]}, not {now[name]}" for name in defining]
+    (config, data), changed = job.directory.settings(), _changes(job)
+    differences = [said for name, said in changed.items() if name in settings_with(Trait.DEFINES_JOB)]
     differences += data_differences(data, job.dataset.spec)
     differences += lost_extensions(stored, config, job.config)
     misfits = [
@@ -95,14 +116,14 @@ def _check_resumable(job: Job, stored: Values) -> list[str]:
             "Repeat its settings, or choose another --job-dir."
         )
     _check_same_examples(job)
-    return changed
+    return list(changed)
 
 
 def _as_flags(config: Config, names: Sequence[str]) -> str:
     return ", ".join(f"{flag_name(name)}={getattr(config, name)}" for name in names)
 
 
-def _record(job: Job, record: dict[str, Any]) -> None:
+def _write(job: Job, record: dict[str, Any]) -> None:
     job_dir = job.directory
     seen = job.seen()  # it may read what is about to be replaced
     write_json(job_dir / CONFIG_FILE, record | ({"untraced": seen.untraced} if seen.untraced else {}))
@@ -113,10 +134,15 @@ def _record(job: Job, record: dict[str, Any]) -> None:
     write_sample(job_dir, job.dataset.subsets["validation"])
 
 
+def record(job: Job) -> None:
+    described = {"format_version": FORMAT_VERSION, "config": _settings(job.config), "data": _data_record(job.dataset)}
+    _write(job, described | {"run": job.run, "history": job.history.to_json()})
+
+
 def _report_again(job: Job, step: int, changed: Sequence[str], limit: str) -> None:
     """No step will be taken, so config.json goes on saying how the job was trained."""
-    job_dir, free = job.directory, {*settings_with(Trait.PER_WORKER), *settings_with(Trait.OF_MACHINE)}
-    if unheard := [name for name in changed if name not in {*free, "train_steps", "train_epochs"}]:
+    job_dir = job.directory
+    if unheard := _of_training(changed):
         raise UserError(
             f"{job_dir} is already at step {step:,}, so {_as_flags(job.config, unheard)} would train nothing; "
             f"raise {limit}, or choose another --job-dir."
@@ -124,18 +150,18 @@ def _report_again(job: Job, step: int, changed: Sequence[str], limit: str) -> No
     with job_dir.record() as record:
         record["config"]["data_dir"] = _settings(job.config)["data_dir"]  # the same examples may have moved
         record["run"] = record.get("run", job.run) | {"total_steps": job.run["total_steps"]}
-    _record(job, record)
+    _write(job, record)
 
 
-def _set_outcomes_aside(job_dir: JobDirectory) -> None:
-    """They are of a run whose checkpoints are gone, and would pass for this one's."""
+def _set_outcomes_aside(job_dir: JobDirectory, reason: str) -> None:
+    """They are of a run that cannot go on, and would pass for this one's."""
     if left := [job_dir / name for name in OUTCOMES if (job_dir / name).exists() and has_content(job_dir / name)]:
         folder = next(path for n in itertools.count(1) if not (path := job_dir / f"earlier-run-{n}").exists())
         folder.mkdir()
         shutil.copyfile(job_dir / CONFIG_FILE, folder / CONFIG_FILE)
         for path in left:
             path.rename(folder / path.name)
-        logger.warning(f"{job_dir} has no checkpoint to resume, so an earlier run's results are moved to {folder}.")
+        logger.warning(f"{job_dir} {reason}, so an earlier run's results are moved to {folder}.")
 
 
 def prepare(job: Job, ends_at_total_steps: bool = True, has_stalled: Callable[[int], bool] = lambda step: False) -> int:
@@ -145,11 +171,14 @@ def prepare(job: Job, ends_at_total_steps: bool = True, has_stalled: Callable[[i
     """
     job_dir = job.directory
     job_dir.refuse_anothers()
+    if _is_outdated_probe(job):
+        _set_outcomes_aside(job_dir, "holds a probe of other images or settings")
+        checkpoints.keep_only(job_dir.path, [])
     newest = checkpoints.newest_whole(job_dir.path, set_aside=True)
     stored = newest[1] if newest else None
     step, changed = (int(stored[GLOBAL_STEP]), _check_resumable(job, stored)) if stored else (0, [])
     if not stored:
-        _set_outcomes_aside(job_dir)
+        _set_outcomes_aside(job_dir, "has no checkpoint to resume")
     checkpoints.publish(job_dir.path)
     if stored and ends_at_total_steps and step >= job.run["total_steps"]:
         _report_again(job, step, changed, "--train-steps or --train-epochs")
@@ -161,8 +190,7 @@ def prepare(job: Job, ends_at_total_steps: bool = True, has_stalled: Callable[[i
         logger.info(f"Changed since the last run: {_as_flags(job.config, changed)}.")
     for warning in job.variant.warnings(stored):
         logger.warning(warning)
-    record = {"format_version": FORMAT_VERSION, "config": _settings(job.config), "data": _data_record(job.dataset)}
-    _record(job, record | {"run": job.run, "history": job.history.to_json()})
+    record(job)
     if not stored:
         job.model.keep_source(job_dir / MODEL_FILE)
     return step

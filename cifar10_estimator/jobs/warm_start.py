@@ -135,7 +135,9 @@ def loaded_statistics(model: Model, settings: WarmStartSettings, class_names: Se
     return statistics.intersection(_match(model, settings, class_names).loaded if settings.warm_start_from else ())
 
 
-def warm_start(model: Model, settings: WarmStartSettings, class_names: Sequence[str], fresh: Values) -> Values:
+def warm_start(
+    model: Model, settings: WarmStartSettings, class_names: Sequence[str], fresh: Values, quietly: bool = False
+) -> Values:
     """`fresh` are the weights that the model would otherwise start with."""
     source, loaded, absent, left_out, head_note, new_classes, was_masked = _match(model, settings, class_names)
     said = [f"Warm start from {source}: loaded {len(loaded)} of {len(model.weights)} variables.", head_note]
@@ -144,7 +146,7 @@ def warm_start(model: Model, settings: WarmStartSettings, class_names: Sequence[
     said.append("Its masked weights start at zero, and may grow; --resume-from would keep the masks." * was_masked)
     if model.pretrained and source == model.pretrained.weights:
         said.append(f"The weights' licence is {model.pretrained.licence or 'not stated with them'}.")
-    logger.info(" ".join(filter(None, said)))
-    if settings.warm_start_exclude and not left_out:
+    logger.log(logging.DEBUG if quietly else logging.INFO, " ".join(filter(None, said)))
+    if settings.warm_start_exclude and not (left_out or quietly):
         logger.warning(f"--warm-start-exclude={settings.warm_start_exclude} matches no variable.")
     return loaded | {name: np.where(is_new, fresh[name], loaded[name]) for name, is_new in new_classes.items()}

@@ -63,7 +63,7 @@ class Features:
     def _cache(self) -> FeatureCache:
         return FeatureCache(_key(self._predictor, self._weights, self._config, self._data))
 
-    def of_images(self, images: np.ndarray) -> np.ndarray:
+    def _of_images(self, images: np.ndarray) -> np.ndarray:
         model, found = self._predictor.model, self._predictor(self._weights, images)
         error = np.abs(logits_of(model, self._weights, found[EMBEDDINGS]) - found[LOGITS]).max()
         if error > 0.05 * np.abs(found[LOGITS]).max():  # which leaves room for bfloat16
@@ -72,20 +72,29 @@ class Features:
             raise UserError(f"{model.name} gives features that are NaN or infinite; check its weights.")
         return found[EMBEDDINGS]
 
-    def __call__(self, examples: Examples) -> np.ndarray:
+    def _compute(self, examples: Examples, again: bool) -> np.ndarray:
         cache = FeatureCache(None) if examples.digests is None else self._cache
         digests = list(range(len(examples))) if examples.digests is None else examples.digests.tolist()
-        missing = {digest: position for position, digest in enumerate(digests) if digest not in cache.known}
-        waiting, status, saved_at = iter(missing), console.StatusLine(quiet_at_first=True), time.monotonic()
-        batches = examples.select(np.array([*missing.values()], int)).batches(self._config.eval_batch_size)
+        missing = {digest: position for position, digest in enumerate(digests) if again or digest not in cache.known}
+        waiting, size, saved_at = iter(missing), self._config.eval_batch_size, time.monotonic()
+        status = console.StatusLine(quiet_at_first=True)
         try:
-            for number, images in enumerate(batches):
-                cache.known |= {digest: row for row, digest in zip(self.of_images(images), waiting)}
+            for number, images in enumerate(examples.select(np.array([*missing.values()], int)).batches(size)):
+                cache.known |= {digest: row for row, digest in zip(self._of_images(images), waiting)}
                 self.computed += len(images)
-                status.show(f"Features: {number * self._config.eval_batch_size + len(images):,} of {len(missing):,}")
+                status.show(f"Features: {number * size + len(images):,} of {len(missing):,}")
                 if time.monotonic() - saved_at > _SAVING_SECS:
                     cache.save()
                     saved_at = time.monotonic()
         finally:
             cache.save()
         return np.stack([cache.known[digest] for digest in digests])
+
+    def __call__(self, examples: Examples) -> np.ndarray:
+        return self._compute(examples, again=False)
+
+    def time(self, *subsets: Examples) -> float:
+        """Computes them, whatever the cache has, and returns the seconds for each image."""
+        began = time.perf_counter()
+        count = sum(len(self._compute(examples, again=True)) for examples in subsets)
+        return (time.perf_counter() - began) / count

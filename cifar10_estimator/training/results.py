@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cifar10_estimator.compat import Exporter
-from cifar10_estimator.config.choices import ExportFormat
+from cifar10_estimator.config.choices import AUTO, ExportFormat
 from cifar10_estimator.console import shown
 from cifar10_estimator.export import checked
 from cifar10_estimator.export.saved_model import is_our_export
@@ -115,9 +115,21 @@ class Results(Exporter):
         stored = checkpoints.read(checkpoints.prefix(self._job_dir.path, step))
         self._evaluate("validation", "evaluator", stored)
 
-    def _scores(self, stored: Values, step: int, metric: str) -> Metrics:
-        if self._validation.get("global_step") != step:
+    def _final(self) -> Values:
+        """The latest checkpoint, validated. Under --recipe=auto, a better one takes its place."""
+        _, stored = choose_checkpoint(self._job_dir, LATEST)
+        if self._validation.get("global_step") != (step := int(stored["global_step"])):
             self.validate(step, stored)
+        best = read_best(self._job_dir) if self._plan.config.recipe == AUTO else None
+        if best and best["global_step"] != step:
+            earlier = f"the model of step {best['global_step']:,}" if best["global_step"] else "the probe"
+            logger.info(f"Step {step:,} does not beat {earlier} on validation, so the job ends with that.")
+            stored |= choose_checkpoint(self._job_dir, BEST)[1] | {"global_step": stored["global_step"]}
+            checkpoints.write(self._job_dir.path, stored, self._plan.config.keep_checkpoint_max)
+            self._validation[self._metric.name] = best[f"validation_{self._metric.name}"]
+        return stored
+
+    def _scores(self, stored: Values, metric: str) -> Metrics:
         test, best = self._evaluate("eval", "test", stored), read_best(self._job_dir)
         assert best
         return {
@@ -134,14 +146,13 @@ class Results(Exporter):
 
     def finish(self) -> Metrics:
         """Tests and exports the latest checkpoint, and writes result.json."""
-        model, totals = self._plan.model, self._job_dir / TOTALS_FILE
-        _, stored = choose_checkpoint(self._job_dir, LATEST)
+        model, totals, stored = self._plan.model, self._job_dir / TOTALS_FILE, self._final()
         result: Metrics = {"global_step": int(stored["global_step"])}
         if model.task.samples:
             with replacing(self._job_dir / "samples.png") as scratch:
                 pictures.sheet(self._exporter.samples(stored)).save(scratch)
         if model.task.best:
-            result |= self._scores(stored, result["global_step"], model.task.best.name)
+            result |= self._scores(stored, model.task.best.name)
         result |= read_json(totals, "delete it") if totals.exists() else {"examples_per_sec": None}
         result["export_dir"] = shown(self._export("final", stored).resolve())
         result |= self._plan.update.variant.results(inference_weights(model, stored))

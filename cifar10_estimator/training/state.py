@@ -77,14 +77,20 @@ def create_variables(plan: Plan) -> Variables:
     return Variables(*state_layout(plan))
 
 
+def first_weights(plan: Plan, quietly: bool = False) -> Values:
+    """Before any probe."""
+    weights, names = initial_weights(plan.model, plan.seed, plan.training_images), plan.dataset.spec.class_names
+    return weights | (
+        warm_start(plan.model, plan.config, names, weights, quietly) if plan.config.warm_start_from else {}
+    )
+
+
 def starting_values(plan: Plan, stored: Values | None = None) -> Values:
     """A new run's state, or a checkpoint's with whatever it lacks filled in."""
     if stored is None and (stored := plan.resumed_state):
         logger.info(f"Took the state of step {int(stored[GLOBAL_STEP]):,} from {plan.config.resume_from}.")
     elif stored is None:
-        stored = initial_weights(plan.model, plan.seed, plan.training_images)
-        if plan.config.warm_start_from:
-            stored |= warm_start(plan.model, plan.config, plan.dataset.spec.class_names, stored)
+        stored = first_weights(plan)
         if plan.config.fit_head:
             examples = plan.dataset.subsets[plan.config.train_subset], plan.unseen[Subset.VALIDATION].examples
             stored |= plan.probe(stored).fitted_head(*examples)

@@ -1,0 +1,100 @@
+"""The time that is left, and what the work will take of it."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cifar10_estimator import hub
+from cifar10_estimator.training.contract import Callback, Run, StepReport
+
+# What a training image costs, in images that are only classified.
+LAST_BLOCKS, ALL_BLOCKS = 1.4, 3.1
+LEAST_EPOCHS = 1
+_SECOND_PASS = 1.2  # the same of an image that is scored, as the close calls are computed again
+_SLACK = 0.92  # of the time that is left, so much is planned: machines change their speed
+_WORTH_A_RESTART = 1.2  # times as many steps
+
+
+class Clock:
+    """Downloads do not count."""
+
+    def __init__(self, started: float, minutes: float) -> None:
+        self._started, self._waited_before, self.secs = started, hub.waiting.secs, 60 * minutes
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started - (hub.waiting.secs - self._waited_before)
+
+    @property
+    def left(self) -> float:
+        return self.secs - self.elapsed
+
+
+class Counts(NamedTuple):
+    train: int
+    validation: int
+    test: int
+
+
+class Pace(NamedTuple):
+    """Of one network on this machine, in seconds."""
+
+    image: float  # to classify one
+    setup: float  # to build the network and load it. Other fixed costs are reckoned in these.
+
+    def probe_secs(self, counts: Counts) -> float:
+        """A whole job of that kind, with its test and its exports."""
+        return self.image * (counts.train + _SECOND_PASS * (counts.validation + counts.test)) + 4 * self.setup
+
+    def ending_secs(self, counts: Counts) -> float:
+        """From the last step on."""
+        return self.image * _SECOND_PASS * (counts.validation + counts.test) + 3 * self.setup
+
+    @property
+    def starting_secs(self) -> float:
+        """Until the first step."""
+        return 2.5 * self.setup
+
+    def epochs_within(self, secs: float, counts: Counts, cost: float = LAST_BLOCKS) -> float:
+        """Of fine-tuning, in a job that has that long and begins with a probe."""
+        fixed = self.probe_secs(counts._replace(test=0)) + self.starting_secs + self.ending_secs(counts)
+        return _SLACK * (secs - fixed) / (self.image * cost * counts.train)
+
+
+class OtherLength(Exception):
+    """The run is saved, and should go on to this step instead."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+
+class Timekeeper(Callback):
+    """No step of the warm-up depends on the run's length. So the length is settled after it, by the measured speed."""
+
+    def __init__(self, secs_for_steps: Callable[[], float], restart_secs: float, warmup: int, most: int) -> None:
+        self._secs_for_steps, self._restart_secs, self._warmup, self._most = secs_for_steps, restart_secs, warmup, most
+        self.was_cut_short = False
+
+    def on_start(self, run: Run) -> None:
+        self._steps, self._secs, self._has_compiled = 0, 0.0, False
+
+    def next_due(self, run: Run) -> int | None:
+        return self._warmup if run.step < self._warmup else None
+
+    def after_steps(self, run: Run, report: StepReport) -> None:
+        if self._has_compiled:
+            self._steps, self._secs = self._steps + report.steps, self._secs + report.seconds
+        self._has_compiled, left, steps = True, self._secs_for_steps(), run.total_steps
+        if not self._steps or run.step >= steps:
+            return
+        each = self._secs / self._steps
+        if left < each * report.steps:
+            self.was_cut_short, steps = True, run.step
+        elif run.step == self._warmup:
+            affordable = min(self._most, run.step + math.floor(max(0, _SLACK * left - self._restart_secs) / each))
+            fits = (steps - run.step) * each <= (1 + _SLACK) / 2 * left
+            steps = steps if fits and affordable < _WORTH_A_RESTART * steps else affordable
+        if steps != run.total_steps:
+            run.save()
+            raise OtherLength(steps)

@@ -1,0 +1,85 @@
+"""The choice, and then an ordinary run that is kept within the budget."""
+
+import dataclasses
+import logging
+import shlex
+from collections.abc import Sequence
+
+from cifar10_estimator.auto.budget import Clock, OtherLength, Pace, Timekeeper
+from cifar10_estimator.auto.search import Search, counts_of
+from cifar10_estimator.auto.tuning import Tuning, most_steps
+from cifar10_estimator.config.fields import flag_name
+from cifar10_estimator.config.recipes import CHOSEN
+from cifar10_estimator.config.schema import Config
+from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs import resuming
+from cifar10_estimator.jobs.best import read_best
+from cifar10_estimator.towers.devices import choose_devices
+from cifar10_estimator.training import run
+from cifar10_estimator.training.contract import Callback
+from cifar10_estimator.training.loop import Metrics
+from cifar10_estimator.training.plan import Plan
+from cifar10_estimator.training.results import Results
+
+logger = logging.getLogger(__name__)
+
+_LEAST_MISTAKES = 3  # with fewer, validation could not tell a gain from luck
+_OF_A_PROBE = "model", "image_size", "freeze", "train_steps"
+
+
+def _with_length(plan: Plan, steps: int) -> Plan:
+    changed = dataclasses.replace(plan, config=dataclasses.replace(plan.config, train_steps=steps))
+    resuming.record(changed.job)
+    return changed
+
+
+def _tune(plan: Plan, results: Results, pace: Pace, clock: Clock, callbacks: Sequence[Callback]) -> Plan:
+    """Returns the plan with its final length."""
+    counts, config, probe = counts_of(plan), plan.config, read_best(plan.job_dir)
+    if probe and (mistakes := round((1 - probe["validation_accuracy"]) * counts.validation)) < _LEAST_MISTAKES:
+        logger.info(f"The probe gets only {mistakes} wrong, so validation could not show a gain from fine-tuning.")
+        return _with_length(plan, 0)
+    most = most_steps(counts.train, config.train_batch_size)
+    keeper = Timekeeper(
+        lambda: clock.left - pace.ending_secs(counts), pace.starting_secs, config.warmup_steps or 0, most
+    )
+    while plan.job_dir.saved_steps()[-1] < plan.total_steps:
+        try:
+            run.take_steps(plan, results, [*callbacks, keeper])
+            break
+        except OtherLength as other:
+            plan = _with_length(plan, other.steps)
+            if keeper.was_cut_short:
+                logger.warning("the machine slowed down, so the run ends here. A repeat of it will differ a little.")
+            else:
+                logger.info(f"At this speed the run gets {plan.total_steps:,} steps ({plan.epochs:.1f} epochs).")
+    return plan
+
+
+def _as_flags(config: Config) -> str:
+    assert config.pretrained
+    settings = {
+        name: getattr(config, name)
+        for name in ("recipe", *(CHOSEN if config.train_steps != 0 else _OF_A_PROBE), "seed")
+    }
+    settings["model"] = config.model if config.warm_start_from != config.pretrained.weights else config.warm_start_from
+    return shlex.join(f"{flag_name(name)}={value}" for name, value in settings.items() if value is not None)
+
+
+def train(config: Config, started: float, callbacks: Sequence[Callback] = ()) -> Metrics:
+    """As `training.run.train`. The budget counts from `started`, by time.monotonic."""
+    clock, pinned = Clock(started, config.time_budget_minutes or 0), config.pinned
+    with run.job_dir_of(config) as job_dir:
+        if job_dir.is_ours and job_dir.saved_steps():
+            raise UserError(f"{job_dir} holds a job of another recipe; choose a new --job-dir.")
+        search = Search(job_dir.with_seed(config), choose_devices(config), job_dir, clock)
+        with job_dir.in_use(), run.guarded(job_dir):
+            best = search.best()
+            plan = Tuning(search, best, pinned, clock).plan()
+            if run.begin(plan, results := Results(plan)):
+                if "train_steps" in pinned:
+                    run.take_steps(plan, results, callbacks)
+                else:
+                    plan = _tune(plan, results, best.pace, clock, callbacks)
+            logger.info(f"To repeat this choice: {_as_flags(plan.config)}")
+            return results.finish()

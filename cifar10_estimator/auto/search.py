@@ -1,0 +1,201 @@
+"""Tries backbones and sizes by probes on a sample, and picks the one that promises most in the time that is left."""
+
+import dataclasses
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cifar10_estimator import hub
+from cifar10_estimator.auto.backbones import BACKBONES, USUAL_SIZE, Backbone, Option, int8_megabytes, options_of
+from cifar10_estimator.auto.budget import LEAST_EPOCHS, Clock, Counts, Pace
+from cifar10_estimator.config.building import with_choices
+from cifar10_estimator.config.choices import Subset
+from cifar10_estimator.config.schema import Config
+from cifar10_estimator.data.dataset import DataSource, read_dataset
+from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs import lineage
+from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.probing.probe import Probe
+from cifar10_estimator.towers.devices import Devices
+from cifar10_estimator.training.plan import Plan, make_plan
+from cifar10_estimator.training.state import first_weights
+
+logger = logging.getLogger(__name__)
+
+_MOST_TRIALS, _SEARCH_SHARE, _TRIAL_SHARE = 4, 0.2, 0.04  # the shares are of the budget
+_LEAST_SAMPLE, _MOST_SAMPLE, _LEAST_OF_A_CLASS = 64, 4096, 4
+_USUAL_MINUTES, _USUAL_PROBES = 10, 3  # without a budget: the longer of these
+# A trial's loss may be this share of what the other trials let us expect.
+_SURPRISE_OF_BACKBONE, _SURPRISE_OF_SIZE = 0.7, 0.9
+PROBE_ALONE: dict[str, Any] = {"train_steps": 0, "freeze": "backbone"}
+
+
+class _TooLarge(UserError):
+    def __init__(self, model: str, megabytes: float) -> None:
+        super().__init__(f"{model} takes {megabytes:.1f} MB in int8; raise --max-model-mb, or give a smaller --model.")
+
+
+class Trial(NamedTuple):
+    option: Option
+    plan: Plan
+    pace: Pace
+    loss: float = 1  # on the sample's validation images
+    error: float = 1
+
+
+def counts_of(plan: Plan) -> Counts:
+    scored = (len(plan.unseen[name].examples) for name in (Subset.VALIDATION, Subset.EVAL))
+    return Counts(len(plan.dataset.subsets[plan.config.train_subset]), *scored)
+
+
+def _of_each_class(examples: Examples, classes: np.ndarray, most: int) -> Examples:
+    """Those classes take turns. The draw is fixed, so that the choice does not depend on the seed."""
+    order = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(examples.labels, classes)))
+    order = order[np.argsort(examples.labels[order], kind="stable")]
+    turns = np.arange(len(order)) - np.searchsorted(examples.labels[order], examples.labels[order])
+    return examples.select(np.sort(order[np.argsort(turns, kind="stable")[:most]]))
+
+
+def _sample(plan: Plan, size: int) -> tuple[Examples, Examples]:
+    """Training and validation images, of fewer classes if there are too many for so few."""
+    train, validation = plan.dataset.subsets[plan.config.train_subset], plan.unseen[Subset.VALIDATION].examples
+    classes = np.random.default_rng(0).permutation(np.unique(validation.labels))
+    classes = np.r_[classes, np.setdiff1d(train.labels, classes)][: size // 2 // _LEAST_OF_A_CLASS]
+    validation = _of_each_class(validation, classes, size // 2)
+    train = _of_each_class(
+        train, classes if np.isin(classes, train.labels).any() else train.labels, size - len(validation)
+    )
+    return train, validation
+
+
+class Search:
+    def __init__(self, config: Config, devices: Devices, job_dir: JobDirectory, clock: Clock) -> None:
+        self._config, self._devices, self._job_dir, self._clock = config, devices, job_dir, clock
+        self._source = None if config.synthetic else DataSource(config)
+        self._trials: list[Trial] = []
+        self._fixed: dict[str, Any] = {"eval_batch_size": 64 * len(devices.towers) if devices.on_gpus else 16}
+        are_tiny = bool(self._source and self._source.read(config).spec.shape[0] < USUAL_SIZE)
+        self._untried = [one for each in self._backbones() for one in options_of(each, config.image_size, are_tiny)]
+        self._announced: set[Backbone] = set()
+        self._sample_size = 0
+
+    def _backbones(self) -> list[Backbone]:
+        config = self._config
+        if config.warm_start_from and not config.pretrained:
+            parent = lineage.parent_of(config.warm_start_from)
+            if not (parent and (config := parent.settings()[0]).pretrained):
+                raise UserError(
+                    f"--recipe=auto goes on only from a job of a Hub model, and {self._config.warm_start_from} is "
+                    "none; drop --warm-start-from, or use --recipe=finetune."
+                )
+            self._fixed["pretrained"] = config.pretrained
+        if config.pretrained:
+            return [Backbone(config.model, patch=config.pretrained.layout.get("patch", 16))]
+        if small := [each for each in BACKBONES if each.parameters < (config.max_model_mb or np.inf)]:
+            return small
+        raise _TooLarge(BACKBONES[-1].model, 1.15 * BACKBONES[-1].parameters)
+
+    def plan(self, option: Option, choices: dict[str, Any], job_dir: JobDirectory | None = None) -> Plan:
+        own = {"model": option.backbone.model, "image_size": option.size}
+        config = with_choices(self._config, self._fixed | own | choices)
+        dataset = self._source.read(config) if self._source else read_dataset(config)
+        job_dir = job_dir or self._job_dir
+        return make_plan(config, self._devices, dataset=dataset.drawn(dataset.draw), job_dir=job_dir)
+
+    def _prepared(self, option: Option) -> tuple[Trial, Probe]:
+        """With the pace of one batch."""
+        backbone, began = option.backbone, self._clock.elapsed
+        if backbone.parameters and backbone not in self._announced:
+            logger.info(f"Trying {backbone.model}, which is downloaded once ({4 * backbone.parameters:.0f} MB).")
+            self._announced.add(backbone)
+        plan = self.plan(option, PROBE_ALONE)
+        if (megabytes := int8_megabytes(plan.model)) > (self._config.max_model_mb or np.inf):
+            raise _TooLarge(backbone.model, megabytes)
+        probe, train = plan.probe(first_weights(plan, quietly=True)), plan.dataset.subsets[Subset.TRAIN]
+        probe.features.time(batch := train.select(train.spread(plan.config.eval_batch_size)))
+        setup = self._clock.elapsed - began
+        image = self._pace(option).image if self._trials else probe.features.time(batch)
+        return Trial(option, plan, Pace(image, setup)), probe
+
+    def _scored(self, trial: Trial, probe: Probe) -> Trial:
+        train, validation = _sample(trial.plan, self._sample_size)
+        image = probe.features.time(train, validation)
+        metrics = probe.fit(train, validation).metrics
+        logger.info(
+            f"  At {trial.option.size} pixels, {trial.option.backbone.model.rpartition('/')[2]} takes {1 / image:,.0f} "
+            f"images/s. Fitted to {len(train):,}, it gets {metrics['accuracy']:.1%} of {len(validation):,} right, with "
+            f"a loss of {metrics['loss']:.2f}."
+        )
+        pace = trial.pace._replace(image=image)
+        return trial._replace(pace=pace, loss=metrics["loss"], error=1 - metrics["accuracy"])
+
+    def _pace(self, option: Option) -> Pace:
+        """From the trial that was most like it."""
+        near = min(self._trials, key=lambda trial: abs(np.log(trial.option.cost / option.cost)))
+        larger = max(1, option.backbone.parameters / (near.option.backbone.parameters or 1)) ** 0.5
+        return Pace(near.pace.image * option.cost / near.option.cost, near.pace.setup * larger)
+
+    def _promise(self, trial: Trial, secs: float) -> tuple[float, float]:
+        """Less is better: by how much it would overrun, and then the loss that it may end with."""
+        counts, pace = counts_of(trial.plan), trial.pace
+        epochs = pace.epochs_within(secs, counts)
+        gain = (
+            trial.option.backbone.training.gain
+            * min(1, epochs / 3)
+            * min(1, trial.error / 0.15)
+            * (epochs >= LEAST_EPOCHS)
+        )
+        # A sample is noisy, so what is known beforehand still counts.
+        return max(0, pace.probe_secs(counts) - secs), trial.loss * trial.option.backbone.loss**0.5 * (1 - gain)
+
+    def _best(self) -> Trial:
+        return min(self._trials, key=lambda trial: self._promise(trial, self._clock.left))
+
+    def _hoped_for(self, option: Option) -> tuple[float, float]:
+        """Its promise, should its trial go well."""
+        own = [trial for trial in self._trials if trial.option.backbone == option.backbone]
+        like, pace = min(own or self._trials, key=lambda trial: trial.loss / trial.option.loss), self._pace(option)
+        surprise = _SURPRISE_OF_SIZE if own or option.size > USUAL_SIZE else _SURPRISE_OF_BACKBONE
+        loss = like.loss * option.loss / like.option.loss * surprise
+        trial_secs = pace.setup + pace.image * self._sample_size
+        return self._promise(like._replace(option=option, pace=pace, loss=loss), self._clock.left - trial_secs)
+
+    def _next(self, is_searching: bool) -> Option | None:
+        if not self._trials:
+            return next(iter(self._untried), None)
+        option, best = (
+            min(self._untried, key=self._hoped_for, default=None),
+            self._promise(self._best(), self._clock.left),
+        )
+        return option if option and self._hoped_for(option) < best and (is_searching or best[0]) else None
+
+    def _begin(self, first: Trial) -> None:
+        """Settles the budget and the sample, by the machine's speed."""
+        clock, counts = self._clock, counts_of(first.plan)
+        if not self._config.time_budget_minutes:
+            clock.secs = max(60 * _USUAL_MINUTES, _USUAL_PROBES * first.pace.probe_secs(counts))
+        self._sample_size = int(np.clip(_TRIAL_SHARE * clock.secs / first.pace.image, _LEAST_SAMPLE, _MOST_SAMPLE))
+        logger.info(f"The budget is {clock.secs / 60:.3g} minutes, for {sum(counts):,} images.")
+
+    def best(self) -> Trial:
+        clock, began, fault = self._clock, self._clock.elapsed, None
+        while option := self._next(
+            len(self._trials) < _MOST_TRIALS and clock.elapsed - began < _SEARCH_SHARE * clock.secs
+        ):
+            self._untried.remove(option)
+            try:
+                trial, probe = self._prepared(option)
+            except (hub.Unavailable, _TooLarge) as error:
+                self._untried, fault = [each for each in self._untried if each.backbone != option.backbone], error
+                if self._untried or self._trials:
+                    logger.warning(f"passing it over: {str(error).partition(';')[0]}.")
+                continue
+            if not self._trials:
+                self._begin(trial)
+            scored = self._scored(trial, probe)
+            self._trials.append(scored._replace(plan=dataclasses.replace(trial.plan)))  # without its sessions
+        if fault and not self._trials:
+            raise fault
+        return self._best()

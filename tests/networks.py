@@ -118,3 +118,8 @@ class Failing(Linear):
             [tf.numpy_function(self.count, [], [])] if net.training and x.shape[0] == 3 else []
         ):
             return super().logits(net, tf.identity(x))
+
+
+class Doubled(Network):
+    def logits(self, net, x):
+        return 2 * net.head("logits", net.global_pool(x), self.num_classes)

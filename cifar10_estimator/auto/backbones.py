@@ -29,11 +29,12 @@ class Backbone(NamedTuple):
     patch: int = 16  # its sizes are multiples of this
 
 
-# All are under the Apache 2.0 licence. The machine is timed on the first that is small enough.
+# All are under the Apache 2.0 licence. The first two that are small enough are always tried.
+# Which way of training suits a set of photos differs more than anything else.
 BACKBONES = (
     Backbone("hf://facebook/dinov2-with-registers-small", 21.6, 1.4, 1.0, _SELF_SUPERVISED, 14),
-    Backbone("hf://facebook/dinov2-with-registers-base", 85.7, 4.8, 0.65, _SELF_SUPERVISED, 14),
     Backbone("hf://timm/vit_small_patch16_224.augreg_in21k_ft_in1k", 21.7, 1.0, 1.1),
+    Backbone("hf://facebook/dinov2-with-registers-base", 85.7, 4.8, 0.65, _SELF_SUPERVISED, 14),
     Backbone("hf://google/vit-base-patch16-224", 85.8, 3.1, 0.9),
     Backbone("hf://timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", 5.5, 0.45, 1.9, _SMALL),
     Backbone("hf://timm/convnext_atto.d2_in1k", 3.4, 0.37, 2.5, _SMALL),

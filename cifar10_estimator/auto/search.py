@@ -24,11 +24,11 @@ from cifar10_estimator.training.state import first_weights
 
 logger = logging.getLogger(__name__)
 
-_MOST_TRIALS, _SEARCH_SHARE, _TRIAL_SHARE = 4, 0.2, 0.04  # the shares are of the budget
+_MOST_TRIALS, _SEARCH_SHARE, _TRIAL_SHARE = 4, 0.25, 0.035  # the shares are of the budget
 _LEAST_SAMPLE, _MOST_SAMPLE, _LEAST_OF_A_CLASS = 64, 4096, 4
 _USUAL_MINUTES, _USUAL_PROBES = 10, 3  # without a budget: the longer of these
 # A trial's loss may be this share of what the other trials let us expect.
-_SURPRISE_OF_BACKBONE, _SURPRISE_OF_SIZE = 0.7, 0.9
+_SURPRISE = 0.9
 PROBE_ALONE: dict[str, Any] = {"train_steps": 0, "freeze": "backbone"}
 
 
@@ -153,23 +153,32 @@ class Search:
     def _best(self) -> Trial:
         return min(self._trials, key=lambda trial: self._promise(trial, self._clock.left))
 
+    def _trial_secs(self, option: Option) -> float:
+        pace = self._pace(option)
+        return pace.setup + pace.image * self._sample_size
+
     def _hoped_for(self, option: Option) -> tuple[float, float]:
         """Its promise, should its trial go well."""
         own = [trial for trial in self._trials if trial.option.backbone == option.backbone]
-        like, pace = min(own or self._trials, key=lambda trial: trial.loss / trial.option.loss), self._pace(option)
-        surprise = _SURPRISE_OF_SIZE if own or option.size > USUAL_SIZE else _SURPRISE_OF_BACKBONE
-        loss = like.loss * option.loss / like.option.loss * surprise
-        trial_secs = pace.setup + pace.image * self._sample_size
-        return self._promise(like._replace(option=option, pace=pace, loss=loss), self._clock.left - trial_secs)
+        kin = [trial for trial in self._trials if trial.option.backbone.training == option.backbone.training]
+        like = min(own or kin or self._trials, key=lambda trial: trial.loss / trial.option.loss)
+        loss = like.loss * option.loss / like.option.loss * _SURPRISE
+        hoped = like._replace(option=option, pace=self._pace(option), loss=loss)
+        return self._promise(hoped, self._clock.left - self._trial_secs(option))
 
-    def _next(self, is_searching: bool) -> Option | None:
+    def _next(self, search_secs: float) -> Option | None:
+        """`search_secs` are left for trials. One that is needed to keep the budget is made even so."""
         if not self._trials:
             return next(iter(self._untried), None)
-        option, best = (
-            min(self._untried, key=self._hoped_for, default=None),
-            self._promise(self._best(), self._clock.left),
-        )
-        return option if option and self._hoped_for(option) < best and (is_searching or best[0]) else None
+        best, tried = self._promise(self._best(), self._clock.left), self._trials[0].option.backbone
+        options = [each for each in self._untried if best[0] or self._trial_secs(each) < search_secs]
+        seconds = [each for each in options if each.backbone != tried and each.size <= USUAL_SIZE]
+        if len(self._trials) == 1 and seconds:
+            second = min((each for each in seconds if each.backbone == seconds[0].backbone), key=self._hoped_for)
+            if not self._hoped_for(second)[0]:
+                return second
+        option = min(options, key=self._hoped_for, default=None)
+        return option if option and self._hoped_for(option) < best and len(self._trials) < _MOST_TRIALS else None
 
     def _begin(self, first: Trial) -> None:
         """Settles the budget and the sample, by the machine's speed."""
@@ -181,9 +190,7 @@ class Search:
 
     def best(self) -> Trial:
         clock, began, fault = self._clock, self._clock.elapsed, None
-        while option := self._next(
-            len(self._trials) < _MOST_TRIALS and clock.elapsed - began < _SEARCH_SHARE * clock.secs
-        ):
+        while option := self._next(_SEARCH_SHARE * clock.secs - (clock.elapsed - began)):
             self._untried.remove(option)
             try:
                 trial, probe = self._prepared(option)

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from cifar10_estimator.data.contract import IMAGE
+from cifar10_estimator.data.contract import IMAGE, Batch
 from cifar10_estimator.errors import first_line, where_raised
-from cifar10_estimator.models.contract import Model, Role, WeightSpec
+from cifar10_estimator.models.contract import Model, Role, Values, WeightSpec
 from cifar10_estimator.models.plain import PlainModel
 from cifar10_estimator.tasks.contract import LOGITS
 
@@ -21,11 +21,16 @@ def _random(spec: WeightSpec, rng: np.random.Generator) -> np.ndarray:
     return values / np.float32(math.sqrt(math.prod(spec.shape[:-1])))
 
 
-def channels_first_fault(model: Model) -> str:
-    """What goes wrong with the channels first; empty if nothing does."""
+def random_pass(model: Model) -> tuple[Values, Batch]:
+    """Weights and images on which a model's faults show."""
     rng = np.random.default_rng(0)
     weights = {name: _random(spec, rng) for name, spec in model.weights.items()}
-    batch = {IMAGE: rng.integers(0, 256, (2, *model.shape), np.uint8)}
+    return weights, {IMAGE: rng.integers(0, 256, (2, *model.shape), np.uint8)}
+
+
+def channels_first_fault(model: Model) -> str:
+    """What goes wrong with the channels first; empty if nothing does."""
+    weights, batch = random_pass(model)
     try:
         last, first = (PlainModel(model, channels_first)(weights, batch)[LOGITS] for channels_first in (False, True))
     except Exception as error:  # the network is the user's own code

@@ -14,7 +14,9 @@ from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.models.classifying import EMBEDDINGS
-from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, Model, Values
+from cifar10_estimator.models.contract import Model, Values
+from cifar10_estimator.models.layouts import random_pass
+from cifar10_estimator.models.plain import PlainModel
 from cifar10_estimator.probing.cache import FeatureCache
 from cifar10_estimator.tasks.contract import LOGITS
 from cifar10_estimator.towers.inference import Predictor
@@ -24,20 +26,27 @@ _SAVING_SECS = 30.0
 _AFFECTING = "batch_norm_epsilon", "test_time_augmentation", "byte_order", "image_shape"
 
 
-def _unsuitable(model: Model) -> UserError:
-    return UserError(f"A probe needs logits that come straight from a dense layer, and {model.name}'s do not.")
-
-
-def check_head(model: Model) -> None:
-    shapes, outputs = [model.weights[name].shape for name in model.head], (model.task.outputs,)
-    is_dense = shapes and shapes[0][1:] == outputs and shapes[1:] in ([], [outputs])
-    if not is_dense or EMBEDDINGS not in model.signatures[DEFAULT_SIGNATURE].outputs:
-        raise _unsuitable(model)
-
-
 def logits_of(model: Model, weights: Values, features: np.ndarray) -> np.ndarray:
     kernel, *bias = (weights[name] for name in model.head)
     return features @ kernel + sum(bias)
+
+
+def _ends_in_dense_layer(model: Model) -> bool:
+    shapes, outputs = [model.weights[name].shape for name in model.head], (model.task.outputs,)
+    if not (shapes and shapes[0][1:] == outputs and shapes[1:] in ([], [outputs])):
+        return False
+    weights, batch = random_pass(model)
+    found = PlainModel(model)(weights, batch)
+    limit = 1e-3 * np.abs(found[LOGITS]).max()
+    return EMBEDDINGS in found and np.allclose(logits_of(model, weights, found[EMBEDDINGS]), found[LOGITS], 0, limit)
+
+
+def check_head(model: Model) -> None:
+    if not (model.pretrained or _ends_in_dense_layer(model)):
+        raise UserError(
+            f"A probe needs logits that come straight from a dense layer, and those of {model.name} do not; end it "
+            "in one, or train it with another recipe."
+        )
 
 
 def _key(predictor: Predictor, weights: Values, config: Config, data: DataSpec) -> str | None:
@@ -47,7 +56,7 @@ def _key(predictor: Predictor, weights: Values, config: Config, data: DataSpec) 
         return None
     network = (own.family, own.layout, own.mean, own.deviation) if own else (model.name, config.mult_decay)
     pixels = dataclasses.replace(data, class_names=()), [getattr(config, name) for name in _AFFECTING]
-    key = hashlib.sha256(repr((_VERSION, network, pixels, predictor.dtype.name)).encode())
+    key = hashlib.sha256(repr((_VERSION, network, pixels, predictor.dtype.name, predictor.devices.on_gpus)).encode())
     for name in model.weights:
         if name not in model.head:
             key.update(weights[name].tobytes())
@@ -64,13 +73,9 @@ class Features:
         return FeatureCache(_key(self._predictor, self._weights, self._config, self._data))
 
     def _of_images(self, images: np.ndarray) -> np.ndarray:
-        model, found = self._predictor.model, self._predictor(self._weights, images)
-        error = np.abs(logits_of(model, self._weights, found[EMBEDDINGS]) - found[LOGITS]).max()
-        if error > 0.05 * np.abs(found[LOGITS]).max():  # which leaves room for bfloat16
-            raise _unsuitable(model)
-        if not np.isfinite(error):
-            raise UserError(f"{model.name} gives features that are NaN or infinite; check its weights.")
-        return found[EMBEDDINGS]
+        if not np.isfinite(features := self._predictor(self._weights, images)[EMBEDDINGS]).all():
+            raise UserError(f"{self._config.model} gives features that are NaN or infinite; check its weights.")
+        return features
 
     def _compute(self, examples: Examples, again: bool) -> np.ndarray:
         cache = FeatureCache(None) if examples.digests is None else self._cache

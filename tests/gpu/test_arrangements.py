@@ -8,6 +8,7 @@ import pytest
 
 from tests.gpu import standin
 from tests.helpers import COLD_MAIN, ROOT, TINY, assert_same, command, latest, result_of
+from tests.pretrained.published import publish
 
 GIB = 2**30
 
@@ -23,6 +24,14 @@ def test_two_towers_open_two_gpus_and_keep_to_their_share_of_memory(on_gpus, tin
     for gpu in (0, 1):
         taken = sum(event.size for event in ran.events if (event.name, event.gpu) == ("take memory", gpu))
         assert taken == pytest.approx(4 * GIB, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["registers", "convnext", "mobilenetv3_small_050"])
+def test_a_hub_model_is_probed_and_fine_tuned_on_all_four(name, on_gpus, tmp_path):
+    flags = [f"--model={publish(name, tmp_path)}", "--synthetic", "--image-size=32", "--stochastic-depth=0.1"]
+    ran = on_gpus(*flags, "--fit-head", "--train-steps=3", "--num-gpus=4", f"--job-dir={tmp_path / 'job'}").succeeded()
+    assert ran.count("all-reduce") == dict.fromkeys(range(4), 3) and "Warning" not in ran.err
 
 
 def test_an_older_gpu_gets_float16_and_data_that_does_not_fit_comes_from_pinned_memory(on_gpus, tiny, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from cifar10_estimator.compat import tf
-from cifar10_estimator.kernels import compiler, loading, ops
+from cifar10_estimator.kernels import compiler, loading, ops, rows
 from cifar10_estimator.models.backend import Backend
 from tests.helpers import ROOT
 
@@ -33,6 +33,32 @@ def with_gradients(function, inputs, dy):
 def assert_close(actual, expected, tolerance=1e-5):
     for mine, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(mine, theirs, rtol=0, atol=tolerance * np.abs(theirs).max(), strict=False)
+
+
+def _layer_norm(x, gamma, beta):
+    mean, variance = tf.nn.moments(x, -1, keepdims=True)
+    return (x - mean) / tf.sqrt(variance + 1e-3) * gamma + beta
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(tf.float32, 2e-6), (tf.bfloat16, 2**-8)])
+@pytest.mark.parametrize("shape", [(1, 3), (7, 3, 37), (2, 5, 9, 16), (700, 200)])
+def test_layer_norm_and_gelu_and_their_gradients_match_float64(normal, shape, dtype, tolerance):
+    (x, dy), weights = (tf.cast(3 * normal(*shape) + 1, dtype) for _ in range(2)), normal(2, shape[-1])
+    for ours, exact, inputs in (
+        (functools.partial(rows.layer_norm, epsilon=1e-3), _layer_norm, [x, *weights]),
+        (rows.gelu, tf.nn.gelu, [x]),
+    ):
+        expected = with_gradients(exact, [tf.cast(each, tf.float64) for each in inputs], dy)
+        assert_close([tf.cast(each, tf.float64) for each in with_gradients(ours, inputs, dy)], expected, tolerance)
+
+
+def test_gelu_takes_extreme_numbers_and_no_rows():
+    np.testing.assert_allclose(
+        rows.gelu(tf.constant([-1e30, -40, 0, 40, 1e30, np.nan])), [0, 0, 0, 40, 1e30, np.nan], 1e-6, 1e-9
+    )
+    assert with_gradients(
+        functools.partial(rows.layer_norm, epsilon=1), [tf.zeros([0, 2]), *tf.ones([2, 2])], np.zeros((0, 2))
+    )[2].numpy().tolist() == [0, 0]
 
 
 def check_convolution(normal, shape, filters, size, stride, padding):

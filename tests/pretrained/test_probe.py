@@ -1,0 +1,143 @@
+import csv
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import cifar10_estimator as ce
+from cifar10_estimator.config.schema import LossSettings
+from cifar10_estimator.probing import cache, head
+from cifar10_estimator.probing.head import Labelled, fit_head
+from cifar10_estimator.tasks.single_label import SingleLabel
+from cifar10_estimator.training.plan import make_plan
+from cifar10_estimator.training.state import first_weights
+from tests.helpers import TINY, assert_same, command, latest, result_of
+from tests.pretrained.published import write_photos
+
+pytest.importorskip("scipy")
+
+
+def clusters(count, noise, seed):
+    rng, labels = np.random.default_rng(seed), np.arange(count) % 7 % 3
+    centres = np.random.default_rng(0).normal(0, 1, (3, 40))
+    return Labelled(
+        np.float32(5 + (centres[labels] + rng.normal(0, noise, (count, 40))) * np.linspace(1, 9, 40)),
+        labels.astype(np.int32),
+    )
+
+
+def test_the_head_is_the_least_of_the_weighted_loss_and_its_penalty(monkeypatch):
+    monkeypatch.setattr(head, "_CHUNK", 64)
+    train, weights = clusters(150, 4, 1), np.array([1, 2, 4])
+    task = SingleLabel("abc", LossSettings(class_weights="1,2,4"), train.labels)
+    found = fit_head(train, clusters(300, 4, 2), task)
+    centred = train.features - train.features.mean(0)
+
+    def gradient(kernel, bias):
+        odds = np.exp(train.features @ kernel + bias)
+        errors = (odds / odds.sum(1, keepdims=True) - np.eye(3)[train.labels]) * weights[train.labels, None]
+        return np.abs(centred.T @ errors / len(errors) + found.penalty * centred.var() * kernel).max()
+
+    assert gradient(found.kernel, found.bias) < 0.01 * gradient(0 * found.kernel, 0 * found.bias)
+
+
+def test_validation_asks_for_a_stronger_penalty_where_there_is_more_noise():
+    task = SingleLabel("abc", LossSettings())
+    clean, noisy = (fit_head(clusters(60, noise, 1), clusters(300, noise, 2), task) for noise in (0.5, 6))
+    assert noisy.penalty >= 100 * clean.penalty and clean.metrics["accuracy"] == 1
+
+
+def test_a_probe_is_an_ordinary_job_and_computes_only_what_is_new(published, tmp_path, capsys, feature_cache):
+    photos, job = write_photos(tmp_path / "photos", spread=40), tmp_path / "job"
+    flags = ["--recipe=probe", f"--model={published('registers')}", f"--data-dir={photos}", "--num-gpus=2"]
+
+    def computed(*more):
+        command(*flags, f"--job-dir={job}", *more)
+        return [int(each) for each in re.findall(r"of which (\d+) were not in the cache", capsys.readouterr().err)]
+
+    def rows(subset):
+        return [row for row in csv.DictReader((job / "examples-used.csv").open()) if row["subset"] == subset]
+
+    assert computed() == [72 - len(rows("eval"))]
+    result, first, test = result_of(job), latest(job), rows("eval")
+    predicted = ce.predict(job, [photos / row["id"] for row in test])["labels"]
+    assert result["accuracy"] == np.mean(predicted == [row["label"] for row in test]) > 0.8
+    assert (result["global_step"], result["best_step"]) == (0, 0)
+    assert computed() == [] and result_of(job) == result
+
+    (photos / rows("train")[0]["id"]).rename(photos / "red/moved.jpg")
+    assert computed() == [0] and np.abs(latest(job)["logits/kernel"] - first["logits/kernel"]).max() > 0.01
+    assert result_of(job / "earlier-run-1") == result
+    shutil.move(write_photos(tmp_path / "more", each=9, first=100) / "blue", photos / "navy")
+    assert computed() == [sum(row["label"] == "navy" for row in rows("train") + rows("validation"))]
+    assert latest(job)["logits/bias"].shape == (4,)
+    for damaged in feature_cache.glob("*/*.npz"):
+        damaged.write_bytes(damaged.read_bytes()[:-30])
+    assert computed("--class-weights=balanced") == [81 - len(rows("eval"))]
+
+    command(*flags, f"--job-dir={job}", "--class-weights=balanced", "--train-steps=2")
+    assert result_of(job)["global_step"] == 2
+    assert_same(latest(job), {name: value for name, value in first.items() if name.startswith("backbone")}, 0)
+
+
+def test_the_cache_tells_apart_all_that_features_depend_on(published, photos, tmp_path, feature_cache):
+    def computed(change=lambda weights: weights, **settings):
+        settings = {"model": published("vit"), "precision": "float32", **settings}
+        plan = make_plan(ce.make_config(recipe="probe", data_dir=photos, **settings))
+        probe = plan.probe(change(first_weights(plan)))
+        probe.features(plan.dataset.subsets["validation"])
+        return probe.features.computed
+
+    count, bias = computed(), "backbone/final/norm/beta"
+    assert count and not computed(lambda weights: weights | {"logits/bias": weights["logits/bias"] + 1})
+    assert computed(lambda weights: weights | {bias: weights[bias] + 1}) == count
+    for settings in ({"crop_fraction": 1}, {"test_time_augmentation": "flip"}, {"precision": "bfloat16"}):
+        assert computed(**settings) == count
+
+
+def test_the_longest_unused_features_make_room(feature_cache, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_BYTES", 10_000)
+    for key in "abc":
+        own = cache.FeatureCache(key)
+        own.known[2**63 + 1] = np.ones(1000, np.float32)
+        own.save()
+    assert [list(cache.FeatureCache(key).known) for key in "abc"] == [[], [2**63 + 1], [2**63 + 1]]
+
+
+def test_two_passes_give_float32s_classes(published, photos):
+    plan = make_plan(ce.make_config(recipe="probe", model=published("vit"), data_dir=photos, precision="bfloat16"))
+    weights, examples = first_weights(plan), plan.dataset.subsets["train"]
+    images = examples.read(np.arange(len(examples)))
+    # The first two classes are tied on one image, halfway between its two results.
+    gaps = [np.diff(each(weights, images)["logits"][0, :2])[0] for each in (plan.predictor, plan.predictor.rough)]
+    weights = weights | {"logits/bias": weights["logits/bias"] - np.float32([0, np.mean(gaps), 99])}
+    exact = plan.predictor(weights, images)["classes"]
+    assert (plan.predictor.rough(weights, images)["classes"] != exact).any()
+    assert (plan.predictor.predict(weights, images)["classes"] == exact).all()
+    confusion = np.bincount(examples.labels * 3 + exact, minlength=9).reshape(3, 3)
+    assert (plan.probe(weights).evaluate(examples).metrics()["confusion"] == confusion).all()
+
+
+def test_your_own_network_is_probed_but_never_cached(photos, tmp_path, feature_cache):
+    command(
+        "--recipe=probe", f"--model={TINY}", "--image-size=16", f"--data-dir={photos}", f"--job-dir={tmp_path / 'j'}"
+    )
+    assert result_of(tmp_path / "j")["global_step"] == 0 and not feature_cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--recipe=probe", "--model=resnet"], "needs a trained network"),
+        (["--train-steps=0"], "at least 1"),
+        (["--time-budget-minutes=3"], "guides --recipe=auto"),
+        (["--recipe=auto", "--model=resnet18"], "works with models from the Hub"),
+        (["--stochastic-depth=0.1"], "has no --stochastic-depth"),
+        (["--fit-head", "--model=tests.networks:Doubled", "--synthetic"], "straight from a dense layer"),
+        (["benchmark", "--recipe=auto"], "makes its choice in `train`"),
+        (["ray", "--fit-head", f"--model={TINY}"], "fitted on one machine"),
+    ],
+)
+def test_what_cannot_work_is_refused(flags, words, refused, tmp_path):
+    assert words in refused(*flags, f"--job-dir={tmp_path}")

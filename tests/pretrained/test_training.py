@@ -1,0 +1,129 @@
+"""Hub models get all that the other networks do."""
+
+import json
+import shutil
+import subprocess
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import cifar10_estimator as ce
+from cifar10_estimator.compat import tf
+from cifar10_estimator.export import litert
+from cifar10_estimator.models.backend import Backend
+from cifar10_estimator.models.contract import Context, RandomContext
+from cifar10_estimator.models.layers import Layers
+from cifar10_estimator.models.recorder import Recorder
+from cifar10_estimator.tools.tower_check import replicas_after
+from tests import rounding
+from tests.helpers import MAIN, Steps, assert_same, command, latest, result_of, serve, with_slow
+
+MOBILE = "mobilenetv3_small_050"
+PLAIN_STEPS = {"optimizer": "sgd", "lr_schedule": "constant", "learning_rate": 0.05, "precision": "float32"}
+
+
+@pytest.mark.parametrize("name", with_slow(["registers"], ["convnext"]))
+def test_towers_and_the_gpu_step_make_one_towers_update_under_stochastic_depth(name, published):
+    settings = {"model": published(name), "stochastic_depth": 0.5, **PLAIN_STEPS}
+    one = Steps(**settings, num_gpus=1, cpu_kernels=False)
+    rounding.assert_same_update(Steps(**settings, num_gpus=3).after, one.after, one.before, rounding.SMOOTH)
+    like_gpus = {"variable_strategy": "replicated", "xla": True, "data_format": "channels_first", "num_gpus": 2}
+    for replica in replicas_after(Steps(0, **settings, **like_gpus).plan, 1):
+        rounding.assert_same_update(replica, one.after, one.before, rounding.SMOOTH, one.plan.model.weights)
+    assert one.outputs[0].scalars["loss"] != Steps(**settings | {"stochastic_depth": 0}).outputs[0].scalars["loss"]
+
+
+def test_stochastic_depth_drops_whole_examples_and_keeps_the_mean():
+    random = RandomContext(1, tf.constant(0, tf.int64), 0, 4000)
+    dropped = Layers(Recorder({}), Context(Backend(), random=random)).drop_path("d", tf.ones([4000, 3, 2]), 0.2).numpy()
+    assert set(dropped.sum((1, 2))) == {0, 7.5} and dropped.mean() == pytest.approx(1, abs=0.03)
+
+
+def test_each_block_learns_at_a_share_of_the_next_ones_rate(published):
+    settings = {"model": published("vit"), **PLAIN_STEPS, "head_lr_factor": 2}
+    even, decayed = (Steps(**settings, layer_decay=decay) for decay in (1, 0.5))
+    shares = {"stem": 1 / 16, "block1": 1 / 8, "block2": 1 / 4, "block3": 1 / 2}
+    for name, before in ((name, even.before[name]) for name in even.plan.model.weights):
+        expected = (even.after[name] - before) * shares.get(name.split("/")[1], 1)
+        np.testing.assert_allclose(decayed.after[name] - before, expected, atol=3e-7, err_msg=name)
+
+
+@pytest.mark.parametrize("name", with_slow(["registers", "convnext"], [MOBILE]))
+def test_each_examples_gradient_by_layers_is_its_own_backward_pass(name, published):
+    network, weights = ce.create_network(ce.make_config(model=published(name), synthetic=True, image_size=36))
+    images, labels = np.random.default_rng(0).integers(0, 256, (2, 36, 36, 3), np.uint8), [3, 7]
+    found, expected = (
+        ce.per_example_gradients(network, weights, images, labels, method=m) for m in ("layerwise", "copies")
+    )
+    largest = max(np.abs(each).max() for each in expected.values())
+    assert_same(found, expected, 1e-4 * largest)
+    assert np.abs(found[next(iter(weights))]).max() > 1e-4 * largest
+
+
+def test_a_job_resumes_exactly_and_exports_when_its_model_is_gone(published, photos, tmp_path, capsys):
+    folder, job = shutil.copytree(published("registers"), tmp_path / "model"), tmp_path / "job"
+    flags = [f"--model={folder}", f"--data-dir={photos}", "--train-steps=4", "--save-checkpoints-steps=2", "--seed=1"]
+    flags += ["--stochastic-depth=0.3", "--num-gpus=2", "--eval-every-steps=4", f"--job-dir={job}"]
+    command(*flags)
+    assert capsys.readouterr().err.count("licence is cc-by-nc-4.0") == 1
+    expected = latest(job)
+    shutil.rmtree(folder)
+    for path in job.glob("model.ckpt-4.*"):
+        path.unlink()
+    command(*flags)
+    assert "licence" not in capsys.readouterr().err
+    assert_same(latest(job), expected, 0)
+
+    command("export", f"--job-dir={job}", f"--output={tmp_path / 'export'}")
+    rule, origin = (
+        json.loads((tmp_path / f"export/assets.extra/{name}.json").read_text())
+        for name in ("preprocessing", "pretrained")
+    )
+    assert (rule["resample"], rule["crop_fraction"], rule["height"]) == ("bicubic", 0.8, 32)
+    assert (origin["licence"], origin["mean"]) == ("cc-by-nc-4.0", [0.4, 0.5, 0.6])
+    photo = photos / "red/0.jpg"  # of 66×50 pixels
+    pixels = np.asarray(Image.open(photo).resize((32, 32), Image.BICUBIC, (13, 5, 53, 45)))
+    logits = ce.predict(job, photo)["logits"]
+    np.testing.assert_allclose(serve(tmp_path / "export", image=pixels[None])["logits"], logits, atol=1e-5)
+    served = serve(tmp_path / "export", "serving_bytes", image_bytes=[photo.read_bytes()])
+    np.testing.assert_allclose(served["logits"], logits, atol=0.02)
+
+
+def test_a_job_goes_on_at_another_size(published, photos, tmp_path):
+    flags = {"model": published("vit"), "data_dir": photos, "freeze": "backbone"}
+    ce.train(ce.make_config(**flags, job_dir=tmp_path, train_steps=1))
+    (_, direct), (_, from_job) = (
+        ce.create_network(ce.make_config(**flags, image_size=50, **source))
+        for source in ({}, {"warm_start_from": tmp_path})
+    )
+    assert from_job["backbone/stem/positions"].shape == (37, 24)
+    assert_same(from_job, direct | {name: latest(tmp_path)[name] for name in ("logits/kernel", "logits/bias")}, 0)
+
+
+@pytest.mark.parametrize("name", with_slow(["registers"], ["convnext", "resnet", MOBILE]))
+def test_a_pruned_job_exports_in_every_format(name, published, photos, tmp_path, capsys):
+    pytest.importorskip("tf2onnx")
+    pruning = "--pruning-hparams=target_sparsity=0.5,sparsity_structure=channel,schedule_fractions=[0,0.5]"
+    flags = [f"--model={published(name)}", "--image-size=32", f"--data-dir={photos}", f"--job-dir={tmp_path}"]
+    command(*flags, pruning + ",pruning_frequency=1", "--train-steps=4", "--eval-every-steps=4", "--seed=1")
+    exported = tf.train.load_checkpoint(f"{result_of(tmp_path)['export_dir']}/variables/variables")
+    assert any(tuple(shape) != latest(tmp_path)[n].shape for n, shape in exported.get_variable_to_shape_map().items())
+    for kind in (["--format=onnx"], ["--format=tflite"], ["--format=tflite", "--quantize=int8"]):
+        command("export", f"--job-dir={tmp_path}", *kind)
+    file, images = tmp_path / "export/tflite/model-4-int8.tflite", np.uint8(np.indices((2, 32, 32, 3)).sum(0) * 3)
+    assert "pretrained.json" in zipfile.ZipFile(file).namelist()
+    expected = serve(result_of(tmp_path)["export_dir"], image=images)["embeddings"]
+    found = litert.runner(file.read_bytes())(image=images)["embeddings"]
+    assert np.linalg.norm(found - expected) < 0.2 * np.linalg.norm(expected)
+
+
+@pytest.mark.slow
+def test_two_workers_make_the_update_of_one_with_both_batches(published, tmp_path):
+    settings = {"model": published("registers"), "stochastic_depth": 0.5, **PLAIN_STEPS, "seed": 1, "synthetic": True}
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    flags += ["--train-steps=2", "--train-batch-size=5", f"--job-dir={tmp_path}"]
+    subprocess.run([*MAIN, "launch", "--workers=2", "--ps=0", "--", *flags], check=True)
+    one = Steps(2, **settings)
+    rounding.assert_same_update(latest(tmp_path), one.after, one.before, rounding.SMOOTH, one.plan.model.weights)

@@ -80,6 +80,7 @@ setup(
             "pytest-timeout",
             "ruff",
             "mypy",
+            "optuna",
             "setuptools>=70.1",  # .ci/run builds the wheel in this environment
             "ai-edge-litert",
             "moto[server]>=5",

@@ -8,6 +8,7 @@ from cifar10_estimator.models.contract import Model, layers_of
 
 USUAL_SIZE = 224
 _SIZES = USUAL_SIZE, 168, 112, 308
+_BYTES_OF_FILE, _BYTES_OF_WEIGHT = 10_000, 700  # of graph and metadata, in a LiteRT file
 
 
 class Training(NamedTuple):
@@ -65,12 +66,12 @@ def options_of(backbone: Backbone, given_size: int | None, are_tiny: bool) -> li
 
 
 def int8_megabytes(model: Model) -> float:
-    """A little more than its LiteRT file takes. Each of a kernel's outputs has a scale and a zero point."""
-    sizes = (
-        math.prod(spec.shape) + 12 * spec.shape[-1] if name.endswith("/kernel") else 4 * math.prod(spec.shape)
-        for name, spec in model.weights.items()
-    )
-    return (sum(sizes) + 600 * len(model.weights)) / 1e6
+    """A little more than its LiteRT file takes. Only large kernels become int8, with a scale for each output."""
+    total = _BYTES_OF_FILE + _BYTES_OF_WEIGHT * len(model.weights)
+    for name, spec in model.weights.items():
+        size = math.prod(spec.shape)
+        total += size + 4 * spec.shape[-1] if name.endswith("/kernel") and size >= 1024 else 4 * size
+    return total / 1e6
 
 
 def all_but_last_third(model: Model) -> tuple[str, int]:

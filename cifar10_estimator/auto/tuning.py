@@ -23,6 +23,7 @@ _TRIAL_EPOCHS, _LEAST_EPOCHS_OF_ALL = 3, 5  # in fewer, the last blocks alone do
 _ENOUGH_EPOCHS, _ENOUGH_STEPS, _MOST_EPOCHS = 12, 600, 40
 _WARMUP_SHARE, _LEAST_WARMUP = 0.2, 3
 _CPU_BATCH = 16
+_LAST_BLOCKS_RATE = 2  # times the model's own
 
 
 def most_steps(examples: int, batch_size: int) -> int:
@@ -43,12 +44,14 @@ class Tuning:
         batch = plan.config.train_batch_size if "train_batch_size" in self._pinned else batch
         steps = min(most_steps(examples, batch), math.ceil(epochs * examples / batch))
         steps = plan.total_steps if "train_steps" in self._pinned else steps
+        rate = plan.config.learning_rate * (batch / _CPU_BATCH) ** 0.5 * (_LAST_BLOCKS_RATE if freeze else 1)
         return {
             "freeze": freeze,
             "train_batch_size": batch,
             "train_steps": steps,
             "warmup_steps": max(_LEAST_WARMUP, round(_WARMUP_SHARE * steps)),
-            "learning_rate": float(f"{plan.config.learning_rate * (batch / _CPU_BATCH) ** 0.5:.2g}"),
+            "learning_rate": float(f"{rate:.2g}"),
+            "label_smoothing": 0.1,  # without it, the probe's head leaves hardly any loss to learn from
         }
 
     def _loss_after_trial(self, freeze: str, said: str) -> float:

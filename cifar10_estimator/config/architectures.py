@@ -19,13 +19,14 @@ class Family(NamedTuple):
     learning_rate: float  # for fine-tuning
     layer_decay: float
     is_mostly_products: bool = False  # of matrices, which a CPU with bfloat16 makes several times faster
+    has_fixed_ranges: bool = False  # no few activations are so large that one int8 range would lose the others
 
 
 FAMILIES = {
     "vit": Family("vit:Vit", 2e-4, 0.85, is_mostly_products=True),
     "convnext": Family("convnext:ConvNeXt", 5e-4, 0.9, is_mostly_products=True),
     "efficientnet": Family("efficientnet:EfficientNet", 1e-3, 1.0),
-    "resnet": Family("imagenet_resnet:PretrainedResNet", 1e-3, 1.0),
+    "resnet": Family("imagenet_resnet:PretrainedResNet", 1e-3, 1.0, has_fixed_ranges=True),
 }
 
 _VIT_SIZES = {"tiny": (192, 12, 3), "small": (384, 12, 6), "base": (768, 12, 12), "large": (1024, 24, 16)}

@@ -22,7 +22,7 @@ _SPRINT = {
 _PROBE = {"fit_head": True, "preprocessing": "photo", "eval_batch_size": 32, "label_smoothing": 0}
 CHOSEN = (
     *("model", "image_size", "freeze", "train_steps", "train_epochs", "warmup_steps"),
-    *("train_batch_size", "eval_batch_size", "learning_rate"),
+    *("train_batch_size", "eval_batch_size", "learning_rate", "label_smoothing"),
 )
 
 RECIPES: dict[str, dict[str, Any]] = {

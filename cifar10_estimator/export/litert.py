@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cifar10_estimator.compat import Tensor, quietly, tf
+from cifar10_estimator.config.architectures import FAMILIES
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.export.litert_file import fills_in_dense_layers, with_sparse_products
@@ -52,12 +53,14 @@ class _DenseByConvolution(Layers):
 
 def _converted(model: Model, weights: Values, calibration: Examples | None) -> bytes:
     serve = with_constant_weights(model, weights)
+    # Without a calibration, each input sets its own ranges. XNNPACK takes no sparse kernels with that.
+    is_calibrated = not model.pretrained or FAMILIES[model.pretrained.family].has_fixed_ranges
     with _silently():
         converter = tf.lite.TFLiteConverter.from_concrete_functions([serve.get_concrete_function()], tf.Module())
-        converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY]
-        if calibration:
+        converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY] * is_calibrated
+        converter.optimizations += [tf.lite.Optimize.DEFAULT] if calibration else []
+        if calibration and is_calibrated:
             positions = calibration.spread(_CALIBRATION_EXAMPLES)
-            converter.optimizations.append(tf.lite.Optimize.DEFAULT)
             converter.representative_dataset = lambda: ([calibration.read(one)] for one in positions[:, None])
         try:
             return converter.convert()
@@ -75,7 +78,8 @@ def convert(model: Model, weights: Values, calibration: Examples | None = None) 
         content = with_sparse_products(content)
     elif fills_in_dense_layers(content) and isinstance(model, ClassifierModel):
         # In int8, XNNPACK fails on these and takes the same convolution.
-        content = _converted(ClassifierModel(model.architecture, model.task, _DenseByConvolution), weights, calibration)
+        by_convolution = ClassifierModel(model.architecture, model.task, _DenseByConvolution)
+        content = _converted(by_convolution, weights, calibration)
         _release_memory()
     return content
 

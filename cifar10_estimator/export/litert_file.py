@@ -22,9 +22,17 @@ _MOST_DENSITY = 0.07
 class _AligningBuilder(flatbuffers.Builder):
     """The schema aligns buffers to 16 bytes, which its Python code forgets."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._zero_points: dict[bytes, int] = {}
+
     def CreateNumpyVector(self, x: np.ndarray) -> int:
+        # An int8 kernel has an int64 zero for each output. Kernels can share these.
+        if x.dtype == np.int64 and x.tobytes() in self._zero_points:
+            return self._zero_points[x.tobytes()]
         self.Prep(16, x.nbytes)
-        return super().CreateNumpyVector(x)
+        offset = super().CreateNumpyVector(x)
+        return self._zero_points.setdefault(x.tobytes(), offset) if x.dtype == np.int64 else offset
 
 
 class _File:

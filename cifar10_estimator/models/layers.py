@@ -38,6 +38,10 @@ def _layer(use: ChannelUse) -> Callable[[_Method[_P]], _Method[_P]]:
 class Layers:
     """The `net` that a network is given: one pass through it. `training` says whether the pass trains."""
 
+    # A dense layer over tokens is then one matrix product, and not a 1×1 convolution. That is faster, and is quantised
+    # token by token, but LiteRT cannot store its kernel sparse.
+    lists_tokens = False
+
     def __init__(self, recorder: Recorder, context: Context, epsilon: float = 1e-5) -> None:
         self.training = context.random is not None
         self._recorder, self._context, self._backend, self._epsilon = recorder, context, context.backend, epsilon
@@ -209,7 +213,7 @@ class Layers:
         kernel = self._get(f"{name}/kernel", WeightSpec((inputs, units), init, Role.KERNEL))
         if x.shape.rank == 2:
             y = self._tap(Tap(TapKind.DENSE, kernel, x, tf.matmul(x, tf.cast(kernel, x.dtype))))
-        elif self._context.taps is None and self.channel_axis(x) == x.shape.rank - 1:
+        elif self.lists_tokens and self._context.taps is None and self.channel_axis(x) == x.shape.rank - 1:
             y = tf.matmul(tf.reshape(x, [-1, inputs]), tf.cast(kernel, x.dtype))
             y = tf.reshape(self.bias(name, y) if bias else y, [-1, *x.shape[1:-1], kernel.shape[1]])
             bias = False

@@ -75,11 +75,15 @@ class PretrainedNetwork(Network):
         return net.head("logits", tf.cast(features, tf.float32), self.num_classes)
 
 
+class _TokenLayers(Layers):
+    lists_tokens = True
+
+
 class PretrainedModel(ClassifierModel):
     channels_first_fault = ""
 
     def __init__(self, network: PretrainedNetwork, task: Task) -> None:
-        super().__init__(network, task)
+        super().__init__(network, task, _TokenLayers)
         self._network, self.pretrained = network, network.pretrained
 
     def foreign_names(self) -> Mapping[str, str]:

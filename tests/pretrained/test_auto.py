@@ -40,7 +40,7 @@ def machine(published, monkeypatch):
         Machine.timed += [name for examples in subsets for name in examples.ids]
         return Machine.secs
 
-    names = {"dinov2": 0.04, "vit": 0.02, "convnext": 0.005}  # their parameters
+    names = {"dinov2": 0.07, "vit": 0.02, "convnext": 0.005}  # their parameters
     backbones = [Backbone(str(published(name)), size, loss=1 + 0.1 * n) for n, (name, size) in enumerate(names.items())]
     monkeypatch.setattr(search, "BACKBONES", backbones)
     monkeypatch.setattr(search, "_LEAST_SAMPLE", 24)
@@ -129,7 +129,7 @@ def test_a_model_that_is_too_large_or_cannot_be_had_is_passed_over(auto, machine
     machine.secs, missing = 1, tmp_path / "missing"
     missing.mkdir()
     monkeypatch.setattr(search, "BACKBONES", [Backbone(str(missing), 0.001), *search.BACKBONES])
-    config, said = auto("--time-budget-minutes=2", "--max-model-mb=0.039")
+    config, said = auto("--time-budget-minutes=2", "--max-model-mb=0.06")
     assert config["model"].endswith("convnext") and "dinov2" not in said
     assert re.search(r"(?s)passing it over: \S+ has no config.json.*passing it over: \S+vit takes", said)
     assert "raise --max-model-mb" in refused(

@@ -10,15 +10,17 @@ import pytest
 from PIL import Image
 
 import cifar10_estimator as ce
+from cifar10_estimator.auto.backbones import int8_megabytes
 from cifar10_estimator.compat import tf
 from cifar10_estimator.export import litert
+from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.contract import Context, RandomContext
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.recorder import Recorder
 from cifar10_estimator.tools.tower_check import replicas_after
 from tests import rounding
-from tests.helpers import MAIN, Steps, assert_same, command, latest, result_of, serve, with_slow
+from tests.helpers import MAIN, PYTHON, ROOT, Steps, assert_same, command, latest, result_of, serve, with_slow
 
 MOBILE = "mobilenetv3_small_050"
 PLAIN_STEPS = {"optimizer": "sgd", "lr_schedule": "constant", "learning_rate": 0.05, "precision": "float32"}
@@ -102,18 +104,26 @@ def test_a_job_goes_on_at_another_size(published, photos, tmp_path):
     assert_same(from_job, direct | {name: latest(tmp_path)[name] for name in ("logits/kernel", "logits/bias")}, 0)
 
 
-@pytest.mark.parametrize("name", with_slow(["registers"], ["convnext", "resnet", MOBILE]))
-def test_a_pruned_job_exports_in_every_format(name, published, photos, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("name", "structure"),
+    with_slow(
+        [("registers", "channel")],
+        [("registers", "unstructured"), ("convnext", "unstructured"), ("resnet", "channel"), (MOBILE, "channel")],
+    ),
+)
+def test_a_pruned_job_exports_in_every_format(name, structure, published, photos, tmp_path, capsys):
     pytest.importorskip("tf2onnx")
-    pruning = "--pruning-hparams=target_sparsity=0.5,sparsity_structure=channel,schedule_fractions=[0,0.5]"
+    pruning = f"--pruning-hparams=target_sparsity=0.8,sparsity_structure={structure},schedule_fractions=[0,0.5]"
     flags = [f"--model={published(name)}", "--image-size=32", f"--data-dir={photos}", f"--job-dir={tmp_path}"]
     command(*flags, pruning + ",pruning_frequency=1", "--train-steps=4", "--eval-every-steps=4", "--seed=1")
     exported = tf.train.load_checkpoint(f"{result_of(tmp_path)['export_dir']}/variables/variables")
-    assert any(tuple(shape) != latest(tmp_path)[n].shape for n, shape in exported.get_variable_to_shape_map().items())
+    kernels = {name: value for name, value in latest(tmp_path).items() if name.endswith("/kernel")}
+    assert min(np.count_nonzero(exported.get_tensor(name)) / value.size for name, value in kernels.items()) < 0.3
     for kind in (["--format=onnx"], ["--format=tflite"], ["--format=tflite", "--quantize=int8"]):
         command("export", f"--job-dir={tmp_path}", *kind)
     file, images = tmp_path / "export/tflite/model-4-int8.tflite", np.uint8(np.indices((2, 32, 32, 3)).sum(0) * 3)
     assert "pretrained.json" in zipfile.ZipFile(file).namelist()
+    assert file.stat().st_size < 1e6 * int8_megabytes(model_of(ce.load_model(tmp_path)[0]))
     expected = serve(result_of(tmp_path)["export_dir"], image=images)["embeddings"]
     found = litert.runner(file.read_bytes())(image=images)["embeddings"]
     assert np.linalg.norm(found - expected) < 0.2 * np.linalg.norm(expected)
@@ -127,3 +137,12 @@ def test_two_workers_make_the_update_of_one_with_both_batches(published, tmp_pat
     subprocess.run([*MAIN, "launch", "--workers=2", "--ps=0", "--", *flags], check=True)
     one = Steps(2, **settings)
     rounding.assert_same_update(latest(tmp_path), one.after, one.before, rounding.SMOOTH, one.plan.model.weights)
+
+
+@pytest.mark.slow
+def test_the_sweep_example_names_the_job_that_validates_best(published, photos, tmp_path):
+    pytest.importorskip("optuna")
+    words = [PYTHON, ROOT / "examples/sweep.py", photos, tmp_path, "2", published("convnext")]
+    said = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+    best = max("01", key=lambda number: result_of(tmp_path / number)["validation_accuracy"])
+    assert said.startswith(f"The best is {tmp_path}/{best}, with {{'learning_rate': ")

@@ -12,6 +12,7 @@ from cifar10_estimator.training.contract import Callback, Run, StepReport
 LAST_BLOCKS, ALL_BLOCKS = 1.4, 3.1
 LEAST_EPOCHS = 1
 _SECOND_PASS = 1.2  # the same of an image that is scored, as the close calls are computed again
+_USED = 0.97  # of the budget; the rest is for a test that takes longer than expected
 _SLACK = 0.92  # of the time that is left, so much is planned: machines change their speed
 _WORTH_A_RESTART = 1.2  # times as many steps
 
@@ -28,7 +29,7 @@ class Clock:
 
     @property
     def left(self) -> float:
-        return self.secs - self.elapsed
+        return _USED * self.secs - self.elapsed
 
 
 class Counts(NamedTuple):

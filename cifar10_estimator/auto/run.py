@@ -70,12 +70,13 @@ def train(config: Config, started: float, callbacks: Sequence[Callback] = ()) ->
     """As `training.run.train`. The budget counts from `started`, by time.monotonic."""
     clock, pinned = Clock(started, config.time_budget_minutes or 0), config.pinned
     with run.job_dir_of(config) as job_dir:
-        if job_dir.is_ours and job_dir.saved_steps():
+        job_dir.refuse_anothers()
+        if job_dir.saved_steps():
             raise UserError(f"{job_dir} holds a job of another recipe; choose a new --job-dir.")
-        search = Search(job_dir.with_seed(config), choose_devices(config), job_dir, clock)
+        with run.guarded(job_dir):
+            search = Search(job_dir.with_seed(config), choose_devices(config), job_dir, clock)
+            plan = Tuning(search, best := search.best(), pinned, clock).plan()
         with job_dir.in_use(), run.guarded(job_dir):
-            best = search.best()
-            plan = Tuning(search, best, pinned, clock).plan()
             if run.begin(plan, results := Results(plan)):
                 if "train_steps" in pinned:
                     run.take_steps(plan, results, callbacks)

@@ -100,6 +100,7 @@ class Search:
     def plan(self, option: Option, choices: dict[str, Any], job_dir: JobDirectory | None = None) -> Plan:
         own = {"model": option.backbone.model, "image_size": option.size}
         config = with_choices(self._config, self._fixed | own | choices)
+        self._fixed["pretrained"] = config.pretrained  # so that the Hub is not asked again for the same model
         dataset = self._source.read(config) if self._source else read_dataset(config)
         job_dir = job_dir or self._job_dir
         return make_plan(config, self._devices, dataset=dataset.drawn(dataset.draw), job_dir=job_dir)

@@ -36,11 +36,14 @@ class Pretrained:
     @property
     def weights(self) -> str:
         """As --warm-start-from takes them."""
-        return hub.at_revision(self.source, self.revision)
+        return hub.at_revision(os.path.expanduser(self.source), self.revision)
 
 
 def parse_pretrained(label: str, value: Any) -> Pretrained:
-    return value if isinstance(value, Pretrained) else Pretrained(**value)
+    try:
+        return value if isinstance(value, Pretrained) else Pretrained(**value)
+    except TypeError:
+        raise UserError("The setting `pretrained` is not as a job wrote it; restore the job's config.json.") from None
 
 
 def is_published(model: str) -> bool:

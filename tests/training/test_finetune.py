@@ -100,7 +100,7 @@ def test_the_recipe_asks_the_hub_for_its_models_weights(monkeypatch, refused, tm
 
     monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "hf_hub_download", unreachable)
     said = refused("--synthetic", "--recipe=finetune", "--model=resnet34", f"--job-dir={tmp_path}")
-    assert "('timm/resnet34.a1_in1k', 'model.safetensors')" in said and "give that file" in said
+    assert "('timm/resnet34.a1_in1k', 'model.safetensors')" in said and "give its folder" in said
 
 
 @pytest.mark.parametrize(

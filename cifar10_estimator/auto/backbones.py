@@ -30,8 +30,8 @@ class Backbone(NamedTuple):
     patch: int = 16  # its sizes are multiples of this
 
 
-# All are under the Apache 2.0 licence. The first two that are small enough are always tried.
-# Which way of training suits a set of photos differs more than anything else.
+# All are under the Apache 2.0 licence. The first two that are small enough are tried first, as nothing but a trial
+# tells which way of training suits a set of photos.
 BACKBONES = (
     Backbone("hf://facebook/dinov2-with-registers-small", 21.6, 1.4, 1.0, _SELF_SUPERVISED, 14),
     Backbone("hf://timm/vit_small_patch16_224.augreg_in21k_ft_in1k", 21.7, 1.0, 1.1),

@@ -24,7 +24,7 @@ from cifar10_estimator.training.results import Results
 logger = logging.getLogger(__name__)
 
 _LEAST_MISTAKES = 3  # with fewer, validation could not tell a gain from luck
-_OF_A_PROBE = "model", "image_size", "freeze", "train_steps"
+_OF_A_PROBE = "model", "image_size", "freeze", "train_steps", "eval_batch_size", "label_smoothing"
 
 
 def _with_length(plan: Plan, steps: int) -> Plan:
@@ -58,10 +58,8 @@ def _tune(plan: Plan, results: Results, pace: Pace, clock: Clock, callbacks: Seq
 
 def _as_flags(config: Config) -> str:
     assert config.pretrained
-    settings = {
-        name: getattr(config, name)
-        for name in ("recipe", *(CHOSEN if config.train_steps != 0 else _OF_A_PROBE), "seed")
-    }
+    names = "recipe", *(_OF_A_PROBE if config.train_steps == 0 else CHOSEN), "seed"
+    settings = {name: getattr(config, name) for name in names}
     settings["model"] = config.model if config.warm_start_from != config.pretrained.weights else config.warm_start_from
     return shlex.join(f"{flag_name(name)}={value}" for name, value in settings.items() if value is not None)
 

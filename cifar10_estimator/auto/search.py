@@ -64,10 +64,8 @@ def _sample(plan: Plan, size: int) -> tuple[Examples, Examples]:
     classes = np.random.default_rng(0).permutation(np.unique(validation.labels))
     classes = np.r_[classes, np.setdiff1d(train.labels, classes)][: size // 2 // _LEAST_OF_A_CLASS]
     validation = _of_each_class(validation, classes, size // 2)
-    train = _of_each_class(
-        train, classes if np.isin(classes, train.labels).any() else train.labels, size - len(validation)
-    )
-    return train, validation
+    classes = classes if np.isin(classes, train.labels).any() else train.labels
+    return _of_each_class(train, classes, size - len(validation)), validation
 
 
 class Search:
@@ -142,12 +140,9 @@ class Search:
         """Less is better: by how much it would overrun, and then the loss that it may end with."""
         counts, pace = counts_of(trial.plan), trial.pace
         epochs = pace.epochs_within(secs, counts)
-        gain = (
-            trial.option.backbone.training.gain
-            * min(1, epochs / 3)
-            * min(1, trial.error / 0.15)
-            * (epochs >= LEAST_EPOCHS)
-        )
+        # Fine-tuning gains less in few epochs, and where there are few mistakes to mend.
+        share = min(1, epochs / 3) * min(1, trial.error / 0.15) if epochs >= LEAST_EPOCHS else 0
+        gain = share * trial.option.backbone.training.gain
         # A sample is noisy, so what is known beforehand still counts.
         return max(0, pace.probe_secs(counts) - secs), trial.loss * trial.option.backbone.loss**0.5 * (1 - gain)
 

@@ -74,7 +74,7 @@ class Tuning:
     def plan(self) -> Plan:
         (option, _, pace, *_), counts, clock = self._best, self._counts, self._clock
         freeze, blocks = all_but_last_third(self._best.plan.model)
-        said, cost = f"the last {blocks} blocks", LAST_BLOCKS
+        said, cost = f"the last {blocks} blocks" if blocks > 1 else "the last block", LAST_BLOCKS
         each_trial = pace.starting_secs + pace.ending_secs(counts._replace(test=0))
         trials = _TRIAL_EPOCHS * (LAST_BLOCKS + ALL_BLOCKS) * counts.train * pace.image + 2 * each_trial
         is_open = not {"freeze", "train_steps"} & {*self._pinned}

@@ -162,4 +162,8 @@ def of_transformers(config: Mapping[str, Any]) -> tuple[str, Layout]:
     for key, value in {**fixed, "num_channels": 3}.items():  # type: ignore[dict-item]
         if config.get(key, value) != value:
             raise Lacking(f"{name} with {key}={config[key]}")
-    return family, layout_of(config)
+    for key, value in (layout := layout_of(config)).items():
+        is_count = all(isinstance(each, int) and each >= 0 for each in (value if isinstance(value, list) else [value]))
+        if not (isinstance(value, float) and 0 < value < 1 if "epsilon" in key else is_count):
+            raise ValueError(f"it gives the {key} as {value!r}")
+    return family, layout

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -106,7 +107,8 @@ def _described(source: str, config: Mapping[str, Any]) -> dict[str, Any]:
     if pixels["interpolation"] not in list(Interpolation):
         raise architectures.Lacking(f"{name} for images that are resized by {pixels['interpolation']}")
     numbers = [*pixels["mean"], *pixels["deviation"], pixels["crop_fraction"]]
-    if len(numbers) != 7 or not min(map(float, numbers[3:])) > 0 or not isinstance(pixels["size"], int):
+    are_sound = len(numbers) == 7 and all(map(math.isfinite, numbers)) and min(numbers[3:]) > 0
+    if not (are_sound and isinstance(pixels["size"], int)):
         raise ValueError(f"it prepares images by {json.dumps(pixels)}")
     return {"library": library, "architecture": name, "family": family, "layout": layout, **pixels}
 

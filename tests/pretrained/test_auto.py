@@ -79,7 +79,7 @@ def test_a_budget_that_nothing_fits_is_said_to_be_too_small(auto, machine):
 def test_a_run_that_finds_more_time_is_lengthened_and_can_be_repeated_and_resumed(auto, machine, tmp_path):
     machine.secs, job = 2, tmp_path / "job"
     config, said = auto("--time-budget-minutes=10", "--save-checkpoints-steps=5", "--weight-decay=0.01")
-    assert "fine-tuning of the last 1 blocks" in said and "At this speed the run gets 12 steps" in said
+    assert "fine-tuning of the last block" in said and "At this speed the run gets 12 steps" in said
     assert (config["train_steps"], config["warmup_steps"], config["weight_decay"]) == (12, 3, 0.01)
     start, midway = (checkpoints.read(job / f"model.ckpt-{step}") for step in (0, 10))
     moved = {name.split("/")[1] for name in start if name.endswith("/kernel") and (start[name] != midway[name]).any()}

@@ -75,6 +75,9 @@ def test_timms_is_read_from_its_new_files_and_its_old(encoding, tmp_path):
         (CONFIGS["dinov2"] | {"use_swiglu_ffn": True}, "dinov2 with use_swiglu_ffn=True"),
         (CONFIGS["resnet"] | {"downsample_in_bottleneck": True}, "with downsample_in_bottleneck"),
         ({"model_type": "vit"}, "it lacks 'hidden_size'"),
+        (CONFIGS["vit"] | {"layer_norm_eps": None}, "it gives the epsilon as None"),
+        (CONFIGS["convnext"] | {"depths": [1, 2.5]}, "it gives the blocks as [1, 2.5]"),
+        ({"architecture": "resnet18", **CONFIGS["resnet26"]["pretrained_cfg"], "mean": [np.nan] * 3}, "[NaN, NaN"),
         ({"size": 3}, "not one of timm's or transformers'"),
         ({"format_version": 1}, "is a job; give it as --warm-start-from"),
     ],
@@ -87,7 +90,7 @@ def test_a_folder_that_lacks_a_file_or_has_other_weights_is_refused(published, r
     folder = shutil.copytree(published("vit"), tmp_path / "model")
     flags = [f"--model={folder}", "--synthetic", f"--job-dir={tmp_path / 'job'}"]
     shutil.copy(published("registers") / "model.safetensors", folder)
-    assert "correct --model" in refused(*flags) or "Nothing in" in refused(*flags)
+    assert "correct --model" in refused(*flags)
     for name in ("model.safetensors", "preprocessor_config.json", "config.json"):
         (folder / name).unlink()
         assert f"has no {name}" in refused(*flags)

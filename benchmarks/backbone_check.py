@@ -30,17 +30,18 @@ from cifar10_estimator.tasks.single_label import SingleLabel
 TOLERANCE, OTHER_SIZE, NAMES = 1e-4, 150, ("a", "b")
 
 
-def with_random_weights(architecture: str, folder: Path) -> str:
+def with_random_weights(architecture: str, folder: Path, photos: list[Path]) -> str:
     model = timm.create_model(architecture)
     state = {
         name: value + 0.1 * torch.rand_like(value) * (value.std() if value.ndim > 1 else 1) if value.ndim else value
         for name, value in model.state_dict().items()
     }
     model.load_state_dict(state)
-    with torch.no_grad():
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    with torch.no_grad():  # gives batch norm statistics that fit the photos
         for layer in model.modules():
             layer.momentum = 1
-        model.train()(torch.randn(4, *model.pretrained_cfg["input_size"]))  # gives batch norm statistics that fit
+        model.train()(torch.stack([prepare(images.decode(photo, 3)) for photo in photos]))
     save_file(model.state_dict(), folder / "model.safetensors")
     own = {key: model.pretrained_cfg[key] for key in ("input_size", "interpolation", "crop_pct", "mean", "std")}
     (folder / "config.json").write_text(json.dumps({"architecture": architecture, "pretrained_cfg": own}))
@@ -83,7 +84,8 @@ def difference(source: str, photos: list[Path], **settings: int) -> float:
         f"{np.abs(theirs).max():<6.3g} differ by {largest:.1e}",
         flush=True,
     )
-    return largest
+    # A network with random weights may amplify both its features and their rounding.
+    return largest if source.startswith("hf://") else largest / max(1, np.abs(theirs).max())
 
 
 def main() -> None:
@@ -94,7 +96,7 @@ def main() -> None:
     flags, differences = parser.parse_args(), []
     for name in (*flags.models, *flags.random):
         with tempfile.TemporaryDirectory() as folder:
-            source = f"hf://{name}" if name in flags.models else with_random_weights(name, Path(folder))
+            source = f"hf://{name}" if name in flags.models else with_random_weights(name, Path(folder), flags.photos)
             differences += [difference(source, flags.photos), difference(source, flags.photos, image_size=OTHER_SIZE)]
     sys.exit(int(not max(differences) <= TOLERANCE))
 

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.photos.images import load
 from cifar10_estimator.jobs import checkpoints
 from tests.helpers import TINY, cifar_batches, command, encoded, events, result_of, serve, write_records
@@ -68,7 +69,9 @@ def test_the_bytes_signature_takes_png_and_jpeg_of_any_size(trained):
     export = result_of(trained)["best_export_dir"]
     large = np.ascontiguousarray(IMAGES[1].repeat(3, 0).repeat(4, 1))
     served = serve(export, "serving_bytes", image_bytes=[encoded(IMAGES[0]), encoded(large, "JPEG")])
-    expected = serve(export, image=np.stack([IMAGES[0], load(encoded(large, "JPEG"), (32, 32, 3))]))["probabilities"]
+    expected = serve(export, image=np.stack([IMAGES[0], load(encoded(large, "JPEG"), DataSpec((32, 32, 3), ()))]))[
+        "probabilities"
+    ]
     np.testing.assert_allclose(served["probabilities"][0], expected[0], atol=1e-6)
     np.testing.assert_allclose(served["probabilities"][1], expected[1], atol=0.02)
 

@@ -67,7 +67,7 @@ class Tuning:
         metrics = plan.predictor.evaluate(weights, plan.unseen[Subset.VALIDATION].examples).metrics()
         logger.info(
             f"  After {_TRIAL_EPOCHS} epochs of {said}, it gets {metrics['accuracy']:.1%} of the validation images "
-            f"right, with a loss of {metrics['loss']:.2f}."
+            f"right, with a loss of {metrics['loss']:.4f}."
         )
         return metrics["loss"]
 

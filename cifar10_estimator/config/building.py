@@ -18,11 +18,10 @@ from cifar10_estimator.config.models import (
     MODELS,
     ModelRecord,
     model_record,
-    names_pretrained,
     pretrained_record,
 )
 from cifar10_estimator.config.parsing import parse_settings
-from cifar10_estimator.config.pretrained import Pretrained, read_pretrained
+from cifar10_estimator.config.pretrained import Pretrained, is_published, read_pretrained
 from cifar10_estimator.config.recipes import CHOSEN, RECIPES
 from cifar10_estimator.config.schema import FIELDS, FLAGS, Config, settings_with
 from cifar10_estimator.errors import UserError, did_you_mean
@@ -135,12 +134,13 @@ def _with_stored_choices(given: dict[str, Any], stored: dict[str, Any]) -> dict[
 
 def _pretrained(model: str, given: dict[str, Any], stored: Callable[[], dict[str, Any]]) -> Pretrained | None:
     """A job keeps the record that it began with, so it needs neither a connection nor the model's folder."""
-    if model in MODELS or model == AUTO or (":" in model and not names_pretrained(model)):
+    # A built-in model's name wins over a folder's.
+    if model in (*MODELS, AUTO) or model.endswith(KERAS_FILE) or (":" in model and not is_published(model)):
         return None
     for known in (given.get("pretrained"), parse_settings({"pretrained": stored().get("pretrained")})["pretrained"]):
         if known and known.source == model:
             return known
-    return read_pretrained(model) if names_pretrained(model) else None
+    return read_pretrained(model) if is_published(model) else None
 
 
 def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
@@ -159,7 +159,8 @@ def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
         recipe["lr_schedule"] = Schedule.EXPONENTIAL  # old hparams strings name its steps, never the schedule
     defaults = dict(record.defaults)
     # Earlier releases gave a saved Keras model no rate of its own, and their jobs go on as they began.
-    if model.endswith(KERAS_FILE) and stored().get("learning_rate") == Config.learning_rate:
+    may_be_earlier = model.endswith(KERAS_FILE) and "learning_rate" not in given
+    if may_be_earlier and stored().get("learning_rate") == Config.learning_rate:
         del defaults["learning_rate"]
     if record.batch_per_tower:
         defaults["train_batch_size"] = record.batch_per_tower * max(1, given.get("num_gpus", Config.num_gpus))

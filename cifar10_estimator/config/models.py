@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cifar10_estimator.config.architectures import FAMILIES
-from cifar10_estimator.config.pretrained import Pretrained, is_published
+from cifar10_estimator.config.pretrained import Pretrained
 from cifar10_estimator.config.recipes import RECIPES
 from cifar10_estimator.hub import HUB
 
@@ -184,11 +184,6 @@ def pretrained_record(pretrained: Pretrained) -> ModelRecord:
     }
     overrides: dict[str, Any] = {"finetune": rates, "probe": {"freeze": "backbone"}}
     return ModelRecord(f"{_ZOO}.{family.network}", defaults, overrides, drops_blocks=True)
-
-
-def names_pretrained(model: str) -> bool:
-    """A built-in model's name wins over a folder's."""
-    return model not in MODELS and not model.endswith(KERAS_FILE) and is_published(model)
 
 
 def model_record(name: str, gan: bool = False) -> ModelRecord:

@@ -34,19 +34,21 @@ def check_source(given: str, model: Model) -> None:
         return
     if not (given and (own or model.name in IMAGENET_RESNETS) and (file := find(given))):
         return
+    if file.name != hub.WEIGHTS_FILE:  # a configuration describes only that one
+        return
     source = hub.at_revision(given, hub.revision_of(file)) if given.startswith(hub.HUB) else str(file.parent)
     try:
-        theirs = read_pretrained(source) if file.name == hub.WEIGHTS_FILE else None
+        theirs = read_pretrained(source)
     except hub.Unavailable:
         return
     network = (own.library, own.family, own.layout) if own else (TIMM, *of_timm(model.name, {}))
     pixels = (own.mean, own.deviation) if own else (IMAGENET_MEAN, IMAGENET_DEVIATION)
-    if theirs and (theirs.library, theirs.family, theirs.layout) != network:
+    if (theirs.library, theirs.family, theirs.layout) != network:
         raise UserError(
             f"{given} holds {theirs.library}'s {theirs.architecture}, which is another network than {model.name}; "
             f"write --model={source} and drop --warm-start-from."
         )
-    if theirs and (theirs.mean, theirs.deviation) != pixels:
+    if (theirs.mean, theirs.deviation) != pixels:
         logger.warning(
             f"{given} was trained on pixels with another mean and deviation than {model.name} gives it, which costs "
             f"accuracy; write --model={source} and drop --warm-start-from."

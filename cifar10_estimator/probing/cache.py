@@ -15,7 +15,7 @@ _MOST_BYTES = 2 * 10**9
 
 def _make_room(own: Path) -> None:
     """Those of other networks go, the longest unused first."""
-    files = sorted(own.parent.glob("*/*.npz"), key=lambda path: (path.parent == own, path.stat().st_mtime))
+    files = sorted(own.parent.glob("*/*.npz"), key=lambda path: path.stat().st_mtime)
     excess = sum(path.stat().st_size for path in files) - _MOST_BYTES
     for path in files:
         if excess > 0 and path.parent != own:

@@ -127,8 +127,8 @@ class EfficientNet(PretrainedNetwork):
         """And the padding that is left to the convolution. TensorFlow's SAME puts an odd pixel last."""
         if stride == 1 or not self.pretrained.layout["from_tensorflow"]:
             return x, None
-        totals = [max(0, size - 1 - (side - 1) % stride) for side in net.to_channels_last(x).shape[1:3]]
-        sides = dict(zip(net.spatial_axes(x), ((total // 2, total - total // 2) for total in totals)))
+        totals = {axis: max(0, size - 1 - (x.shape[axis] - 1) % stride) for axis in net.spatial_axes(x)}
+        sides = {axis: (total // 2, total - total // 2) for axis, total in totals.items()}
         return tf.pad(x, [sides.get(axis, (0, 0)) for axis in range(4)]), 0
 
     def _conv(self, net: Layers, name: str, x: Tensor, width: int | None, size: int = 1, stride: int = 1) -> Tensor:

@@ -45,8 +45,9 @@ def test_any_box_of_any_jpeg_gets_pillows_pixels(options, kernels):
         width, height = (int(side) for side in np.exp(rng.uniform(np.log(4) * (trial > 9), np.log(400), 2)))
         file, out = jpeg(rng, width, height, **options), np.zeros((*rng.integers(1, 70, 2), 3), np.uint8)
         box = augment.inception.box(rng.random(augment.DRAWS), width, height) if trial % 5 else (0, 0, width, height)
-        assert photos.cut_out_jpeg(file, (width, height), box, out, is_cubic := trial % 2 == 1)
-        np.testing.assert_array_equal(out, by_pillow(file, box, out.shape, is_cubic), f"{width}×{height}, {box}")
+        for is_cubic in (False, True):
+            assert photos.cut_out_jpeg(file, (width, height), box, out, is_cubic)
+            np.testing.assert_array_equal(out, by_pillow(file, box, out.shape, is_cubic), f"{width}×{height}, {box}")
 
 
 def rotated():

@@ -32,7 +32,7 @@ install() { # extras
 
 if [ "${1:-}" = test ]; then
   shift
-  install dev,gcs,onnx,parquet,pretrained,ray,s3,serve,tf1
+  install dev,gcs,heic,onnx,parquet,pretrained,ray,s3,serve,tf1
   cd "$here"
   exec "$python" -m pytest -n 2 --dist=loadfile --no-loadscope-reorder "$@"
 fi

@@ -50,7 +50,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11,<3.15",  # those for which TensorFlow and Keras have wheels; run.sh has the range too
     packages=find_packages(include=["cifar10_estimator", "cifar10_estimator.*"]),
-    package_data={"cifar10_estimator": ["py.typed", "__init__.pyi", "kernels/*.cc", "kernels/*.h"]},
+    package_data={"cifar10_estimator": ["py.typed", "__init__.pyi", "kernels/*.cc", "kernels/*.h", "reporting/*.html"]},
     install_requires=[
         f"tensorflow{TENSORFLOW}",
         "tensorflow-estimator==2.15.0",
@@ -58,15 +58,18 @@ setup(
         "absl-py>=2.1",
         "flatbuffers>=25",
         "ftfy>=6.1",
+        "jinja2>=3.1",
         "keras>=3.16,<4",
         "lazy-loader>=0.4",
         "numpy>=1.26",
         "pillow>=13",
+        "python-calamine>=0.4",
     ],
     extras_require={
         "gpu": [f"tensorflow[and-cuda]{TENSORFLOW}"],
         "gcs": ["gcsfs>=2026.12"],  # earlier ones never time out
         "s3": ["s3fs>=2026.9"],
+        "heic": ["pillow-heif>=1"],
         "onnx": ["tf2onnx>=1.17", "onnxruntime>=1.17"],
         "parquet": ["pyarrow>=15"],
         "pretrained": ["huggingface_hub>=0.30", "pyyaml>=6", "safetensors>=0.4", "scipy>=1.11"],
@@ -81,6 +84,8 @@ setup(
             "ruff",
             "mypy",
             "optuna",
+            "openpyxl",
+            "scikit-learn",
             "setuptools>=70.1",  # .ci/run builds the wheel in this environment
             "ai-edge-litert",
             "moto[server]>=5",

@@ -20,7 +20,8 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.choices import Precision
 from cifar10_estimator.data.batching.on_device import GATHERS
 from cifar10_estimator.data.contract import IMAGE
-from cifar10_estimator.data.dataset import DataSet, open_dataset
+from cifar10_estimator.data.dataset import DataSet
+from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import Context
 from cifar10_estimator.optim.contract import Tensors

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 import cifar10_estimator as ce
-from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.opening import open_dataset
 
 if __name__ == "__main__":
     dataset, folder = open_dataset(ce.make_config(data_dir=sys.argv[1])), Path(sys.argv[2])

@@ -23,6 +23,8 @@ from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.adapters import ClassifierModel
 from cifar10_estimator.models.contract import Model, Values
 from cifar10_estimator.models.network import Network
+from cifar10_estimator.tasks.multi_label import TAGS
+from cifar10_estimator.tasks.single_label import CLASSES
 from cifar10_estimator.tools.trained import TrainedModel
 from cifar10_estimator.towers.devices import choose_devices, session_config
 from cifar10_estimator.training import run
@@ -42,7 +44,7 @@ def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
 def predict(job_dir: str | Path, images: Any, checkpoint: str | int = "latest") -> dict[str, np.ndarray]:
     """Classifies paths, Pillow images or uint8 arrays of any size: one, a list of them, or an array of many.
 
-    It gives `classes`, `labels`, `probabilities` and `logits`, each with a row for each image, in their order.
+    It gives what an export does, with a row for each image in their order, and `labels`: the classes or tags by name.
     """
     trained = TrainedModel(JobDirectory(job_dir), str(checkpoint))
     shape: Any = getattr(images, "shape", ())
@@ -52,7 +54,10 @@ def predict(job_dir: str | Path, images: Any, checkpoint: str | int = "latest") 
         raise UserError("There is nothing to classify; pass at least one image.")
     batches = list(trained.predictions(from_pictures(pictures, trained.data)))
     found = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
-    return found | {"labels": np.array(trained.data.class_names)[found["classes"]]}
+    names = np.array(trained.data.class_names)
+    if TAGS in found:
+        return found | {"labels": np.fromiter((names[own].tolist() for own in found[TAGS]), object)}
+    return found | ({"labels": names[found[CLASSES]]} if CLASSES in found else {})
 
 
 def make_estimator(config: Config) -> Estimator:

@@ -3,6 +3,7 @@
 import atexit
 import csv
 import fcntl
+import itertools
 import json
 import os
 import re
@@ -144,5 +145,4 @@ def write_csv(path: Path | None, header: Sequence[str], rows: Iterable[Sequence[
         else:
             sys.stdout.reconfigure(errors=_ESCAPED)  # type: ignore[union-attr]
             writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(header)
-        writer.writerows([_inert(cell) for cell in row] for row in rows)
+        writer.writerows([_inert(cell) for cell in row] for row in itertools.chain([header], rows))

@@ -1,11 +1,16 @@
+import contextlib
+import functools
 import gc
+import io
+import itertools
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from cifar10_estimator.cli import main
+from cifar10_estimator.cli import COMMANDS, main
 from cifar10_estimator.compat import tf
 from tests import warm
 from tests.helpers import MAIN, write_cifar_binary
@@ -63,6 +68,23 @@ def trained(small, tmp_path_factory):
     return job
 
 
+@functools.cache
+def flags_of(*command):
+    with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
+        main([*command, "--helpfull"])
+    return set(re.findall(r"--[\w-]+", shown.getvalue())) | {"--help"}
+
+
+def assert_flags_exist(words, message):
+    """Any that the user did not type, unless the message sends the user to another command."""
+    command = list(itertools.takewhile(lambda word: word in (*COMMANDS, "score"), words[:2]))
+    if not re.search(r"`|\btrain with", message):
+        typed = {flag.replace("_", "-") for word in words for flag in re.findall(r"^--[\w-]+", word)}
+        named = {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--\w[\w-]*", message)} - typed
+        known = flags_of(*command) if named else ()
+        assert [flag for flag in named if flag not in known and flag.replace("--no", "--") not in known] == []
+
+
 @pytest.fixture
 def refused(capsys):
     """Runs a command that must fail, and returns its one line."""
@@ -74,6 +96,7 @@ def refused(capsys):
         lines = capsys.readouterr().err.splitlines()
         assert exit_info.value.code == 1
         assert [line for line in lines if line.startswith("Error: ")] == lines[-1:]
+        assert_flags_exist(list(map(str, words)), lines[-1])
         return lines[-1]
 
     return run

@@ -123,3 +123,8 @@ class Failing(Linear):
 class Doubled(Network):
     def logits(self, net, x):
         return 2 * net.head("logits", net.global_pool(x), self.num_classes)
+
+
+class Squashed(Linear):
+    def logits(self, net, x):
+        return tf.tanh(super().logits(net, x))

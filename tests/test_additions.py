@@ -13,7 +13,7 @@ from cifar10_estimator.config.models import MODELS
 from cifar10_estimator.config.tables import AUGMENTATIONS, OPTIMIZERS
 from cifar10_estimator.data.batching.augment import Augmentation
 from cifar10_estimator.data.batching.batches import Batches, InputShard
-from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.optim.contract import PeriodicExtension
 from cifar10_estimator.optim.optimizers import Optimizer
 from cifar10_estimator.tasks.single_label import SingleLabel

@@ -11,7 +11,8 @@ from cifar10_estimator.training.contract import Callback, Run, StepReport
 # What a training image costs, in images that are only classified.
 LAST_BLOCKS, ALL_BLOCKS = 1.4, 3.1
 LEAST_EPOCHS = 1
-_SECOND_PASS = 1.2  # the same of an image that is scored, as the close calls are computed again
+# The same of an image that is scored, where that needs float32: for close calls, or for every image.
+CLOSE_CALLS, IN_FLOAT32 = 1.2, 3.5
 _USED = 0.97  # of the budget; the rest is for a test that takes longer than expected
 _SLACK = 0.92  # of the time that is left, so much is planned: machines change their speed
 _WORTH_A_RESTART = 1.2  # times as many steps
@@ -36,6 +37,7 @@ class Counts(NamedTuple):
     train: int
     validation: int
     test: int
+    kept: int = 0  # those that a fine-tuned model's familiar embeddings are computed from
 
 
 class Pace(NamedTuple):
@@ -43,14 +45,15 @@ class Pace(NamedTuple):
 
     image: float  # to classify one
     setup: float  # to build the network and load it. Other fixed costs are reckoned in these.
+    scoring: float = CLOSE_CALLS
 
     def probe_secs(self, counts: Counts) -> float:
         """A whole job of that kind, with its test and its exports."""
-        return self.image * (counts.train + _SECOND_PASS * (counts.validation + counts.test)) + 4 * self.setup
+        return self.image * (counts.train + self.scoring * (counts.validation + counts.test)) + 4 * self.setup
 
     def ending_secs(self, counts: Counts) -> float:
         """From the last step on."""
-        return self.image * _SECOND_PASS * (counts.validation + counts.test) + 3 * self.setup
+        return self.image * (self.scoring * (counts.validation + counts.test) + counts.kept) + 3 * self.setup
 
     @property
     def starting_secs(self) -> float:

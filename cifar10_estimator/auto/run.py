@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from cifar10_estimator.auto.budget import Clock, OtherLength, Pace, Timekeeper
 from cifar10_estimator.auto.search import Search, counts_of
 from cifar10_estimator.auto.tuning import Tuning, most_steps
+from cifar10_estimator.config.choices import AUTO
 from cifar10_estimator.config.fields import flag_name
 from cifar10_estimator.config.recipes import CHOSEN
 from cifar10_estimator.config.schema import Config
@@ -24,7 +25,7 @@ from cifar10_estimator.training.results import Results
 logger = logging.getLogger(__name__)
 
 _LEAST_MISTAKES = 3  # with fewer, validation could not tell a gain from luck
-_OF_A_PROBE = "model", "image_size", "freeze", "train_steps", "eval_batch_size", "label_smoothing"
+_OF_A_PROBE = "model", "image_size", "resize", "freeze", "train_steps", "eval_batch_size", "label_smoothing"
 
 
 def _with_length(plan: Plan, steps: int) -> Plan:
@@ -35,8 +36,9 @@ def _with_length(plan: Plan, steps: int) -> Plan:
 
 def _tune(plan: Plan, results: Results, pace: Pace, clock: Clock, callbacks: Sequence[Callback]) -> Plan:
     """Returns the plan with its final length."""
-    counts, config, probe = counts_of(plan), plan.config, read_best(plan.job_dir)
-    if probe and (mistakes := round((1 - probe["validation_accuracy"]) * counts.validation)) < _LEAST_MISTAKES:
+    counts, config = counts_of(plan), plan.config
+    accuracy = (read_best(plan.job_dir) or {}).get("validation_accuracy")  # which only classes have
+    if accuracy and (mistakes := round((1 - accuracy) * counts.validation)) < _LEAST_MISTAKES:
         logger.info(f"The probe gets only {mistakes} wrong, so validation could not show a gain from fine-tuning.")
         return _with_length(plan, 0)
     most = most_steps(counts.train, config.train_batch_size)
@@ -61,7 +63,11 @@ def _as_flags(config: Config) -> str:
     names = "recipe", *(_OF_A_PROBE if config.train_steps == 0 else CHOSEN), "seed"
     settings = {name: getattr(config, name) for name in names}
     settings["model"] = config.model if config.warm_start_from != config.pretrained.weights else config.warm_start_from
-    return shlex.join(f"{flag_name(name)}={value}" for name, value in settings.items() if value is not None)
+    return shlex.join(
+        f"{flag_name(name)}={value}"
+        for name, value in settings.items()
+        if value not in (None, AUTO) or name == "recipe"
+    )
 
 
 def train(config: Config, started: float, callbacks: Sequence[Callback] = ()) -> Metrics:

@@ -8,15 +8,16 @@ import numpy as np
 
 from cifar10_estimator import hub
 from cifar10_estimator.auto.backbones import BACKBONES, USUAL_SIZE, Backbone, Option, int8_megabytes, options_of
-from cifar10_estimator.auto.budget import LEAST_EPOCHS, Clock, Counts, Pace
+from cifar10_estimator.auto.budget import CLOSE_CALLS, IN_FLOAT32, LEAST_EPOCHS, Clock, Counts, Pace
+from cifar10_estimator.auto.samples import mirroring_helps, sample_of, summary_of
 from cifar10_estimator.config.building import with_choices
-from cifar10_estimator.config.choices import Subset
+from cifar10_estimator.config.choices import AUTO, Resize, Subset
 from cifar10_estimator.config.schema import Config
-from cifar10_estimator.data.dataset import DataSource, read_dataset
-from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.opening import DataSource, read_dataset
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import lineage
 from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.probing.neighbours import VALIDATED, images_to_keep
 from cifar10_estimator.probing.probe import Probe
 from cifar10_estimator.towers.devices import Devices
 from cifar10_estimator.training.plan import Plan, make_plan
@@ -25,7 +26,9 @@ from cifar10_estimator.training.state import first_weights
 logger = logging.getLogger(__name__)
 
 _MOST_TRIALS, _SEARCH_SHARE, _TRIAL_SHARE = 4, 0.25, 0.035  # the shares are of the budget
-_LEAST_SAMPLE, _MOST_SAMPLE, _LEAST_OF_A_CLASS = 64, 4096, 4
+_LEAST_SAMPLE, _MOST_SAMPLE = 64, 4096
+# Each is tried where a crop keeps less than this share of the images, and is taken if it gives a clearly lower loss.
+_OTHER_RESIZES, _CLEARLY_LESS = {Resize.SQUASH: 0.8, Resize.PAD: 0.6}, 0.95
 _USUAL_MINUTES, _USUAL_PROBES = 10, 3  # without a budget: the longer of these
 # A trial's loss may be this share of what the other trials let us expect.
 _SURPRISE = 0.9
@@ -47,25 +50,9 @@ class Trial(NamedTuple):
 
 def counts_of(plan: Plan) -> Counts:
     scored = (len(plan.unseen[name].examples) for name in (Subset.VALIDATION, Subset.EVAL))
-    return Counts(len(plan.dataset.subsets[plan.config.train_subset]), *scored)
-
-
-def _of_each_class(examples: Examples, classes: np.ndarray, most: int) -> Examples:
-    """Those classes take turns. The draw is fixed, so that the choice does not depend on the seed."""
-    order = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(examples.labels, classes)))
-    order = order[np.argsort(examples.labels[order], kind="stable")]
-    turns = np.arange(len(order)) - np.searchsorted(examples.labels[order], examples.labels[order])
-    return examples.select(np.sort(order[np.argsort(turns, kind="stable")[:most]]))
-
-
-def _sample(plan: Plan, size: int) -> tuple[Examples, Examples]:
-    """Training and validation images, of fewer classes if there are too many for so few."""
-    train, validation = plan.dataset.subsets[plan.config.train_subset], plan.unseen[Subset.VALIDATION].examples
-    classes = np.random.default_rng(0).permutation(np.unique(validation.labels))
-    classes = np.r_[classes, np.setdiff1d(train.labels, classes)][: size // 2 // _LEAST_OF_A_CLASS]
-    validation = _of_each_class(validation, classes, size // 2)
-    classes = classes if np.isin(classes, train.labels).any() else train.labels
-    return _of_each_class(train, classes, size - len(validation)), validation
+    (validation, test), train = scored, len(plan.dataset.subsets[plan.config.train_subset])
+    kept = min(train, images_to_keep(plan.model.task.outputs)) + min(validation, VALIDATED)
+    return Counts(train, validation, test, kept * plan.config.calibrate)
 
 
 class Search:
@@ -78,6 +65,7 @@ class Search:
         self._untried = [one for each in self._backbones() for one in options_of(each, config.image_size, are_tiny)]
         self._announced: set[Backbone] = set()
         self._sample_size = 0
+        self._probes: dict[Option, Probe] = {}  # of the best trial so far
 
     def _backbones(self) -> list[Backbone]:
         config = self._config
@@ -116,25 +104,46 @@ class Search:
         probe.features.time(batch := train.select(train.spread(plan.config.eval_batch_size)))
         setup = self._clock.elapsed - began
         image = self._pace(option).image if self._trials else probe.features.time(batch)
-        return Trial(option, plan, Pace(image, setup)), probe
+        scoring = IN_FLOAT32 if plan.predictor.rough and not plan.model.task.close_calls else CLOSE_CALLS
+        return Trial(option, plan, Pace(image, setup, scoring)), probe
 
     def _scored(self, trial: Trial, probe: Probe) -> Trial:
-        train, validation = _sample(trial.plan, self._sample_size)
+        train, validation = sample_of(trial.plan, self._sample_size)
         image = probe.features.time(train, validation)
-        metrics = probe.fit(train, validation).metrics
+        head, resize = probe.fit(train, validation), trial.plan.dataset.spec.resize
         logger.info(
-            f"  At {trial.option.size} pixels, {trial.option.backbone.model.rpartition('/')[2]} takes {1 / image:,.0f} "
-            f"images/s. Fitted to {len(train):,}, it gets {metrics['accuracy']:.1%} of {len(validation):,} right, with "
-            f"a loss of {metrics['loss']:.2f}."
+            f"  At {trial.option.size} pixels{f' by {resize}' * (resize != Resize.CROP)}, "
+            f"{trial.option.backbone.model.rpartition('/')[2]} takes {1 / image:,.0f} images/s. Fitted to "
+            f"{len(train):,}, it gets {summary_of(trial.plan, head.metrics, '.2f')}."
         )
         pace = trial.pace._replace(image=image)
-        return trial._replace(pace=pace, loss=metrics["loss"], error=1 - metrics["accuracy"])
+        return trial._replace(pace=pace, loss=head.metrics["loss"], error=head.error)
+
+    def _with_best_resize(self, cropped: Trial, probe: Probe) -> Trial:
+        """It holds for all later trials."""
+        best, plan = cropped, cropped.plan
+        for resize, least_kept in _OTHER_RESIZES.items() if plan.config.resize == AUTO else ():
+            if self._source and plan.dataset.kept_by_crops.mean() < least_kept:
+                config = dataclasses.replace(plan.config, resize=resize.value)
+                dataset = self._source.read(config).drawn(plan.dataset.draw)
+                other = cropped._replace(plan=dataclasses.replace(plan, config=config, dataset=dataset))
+                other = self._scored(other, probe.on(dataset.spec))
+                best = other if other.loss < min(best.loss, _CLEARLY_LESS * cropped.loss) else best
+                self._fixed["resize"] = best.plan.dataset.spec.resize
+        return best
+
+    def mirrors(self, trial: Trial) -> bool:
+        plan = dataclasses.replace(trial.plan)
+        probe = self._probes.pop(trial.option, None) or plan.probe(first_weights(plan, quietly=True))
+        return mirroring_helps(plan, probe.on(plan.dataset.spec), *sample_of(plan, self._sample_size))
 
     def _pace(self, option: Option) -> Pace:
         """From the trial that was most like it."""
         near = min(self._trials, key=lambda trial: abs(np.log(trial.option.cost / option.cost)))
         larger = max(1, option.backbone.parameters / (near.option.backbone.parameters or 1)) ** 0.5
-        return Pace(near.pace.image * option.cost / near.option.cost, near.pace.setup * larger)
+        return near.pace._replace(
+            image=near.pace.image * option.cost / near.option.cost, setup=near.pace.setup * larger
+        )
 
     def _promise(self, trial: Trial, secs: float) -> tuple[float, float]:
         """Less is better: by how much it would overrun, and then the loss that it may end with."""
@@ -198,7 +207,10 @@ class Search:
             if not self._trials:
                 self._begin(trial)
             scored = self._scored(trial, probe)
-            self._trials.append(scored._replace(plan=dataclasses.replace(trial.plan)))  # without its sessions
+            scored = scored if self._trials else self._with_best_resize(scored, probe)
+            self._probes[option] = probe
+            self._trials.append(scored._replace(plan=dataclasses.replace(scored.plan)))  # without its sessions
+            self._probes = {own: each for own, each in self._probes.items() if own == self._best().option}
         if fault and not self._trials:
             raise fault
         return self._best()

@@ -1,6 +1,7 @@
 """What to do with the time that a probe leaves: nothing, the last blocks, or all of them."""
 
 import dataclasses
+import functools
 import logging
 import math
 import tempfile
@@ -8,6 +9,7 @@ from typing import Any
 
 from cifar10_estimator.auto.backbones import all_but_last_third
 from cifar10_estimator.auto.budget import ALL_BLOCKS, LAST_BLOCKS, LEAST_EPOCHS, Clock
+from cifar10_estimator.auto.samples import summary_of
 from cifar10_estimator.auto.search import PROBE_ALONE, Search, Trial, counts_of
 from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.errors import Interrupted
@@ -37,6 +39,10 @@ class Tuning:
         self._search, self._best, self._pinned, self._clock = search, best, pinned, clock
         self._counts = counts_of(best.plan)
 
+    @functools.cached_property
+    def _mirrors(self) -> bool | None:
+        return self._best.plan.config.mirror if "mirror" in self._pinned else self._search.mirrors(self._best)
+
     def _settings(self, freeze: str, epochs: float) -> dict[str, Any]:
         plan, examples, towers = self._best.plan, self._counts.train, len(self._best.plan.devices.towers)
         # GPUs want large batches, and a small set needs enough steps.
@@ -47,6 +53,7 @@ class Tuning:
         rate = plan.config.learning_rate * (batch / _CPU_BATCH) ** 0.5 * (_LAST_BLOCKS_RATE if freeze else 1)
         return {
             "freeze": freeze,
+            "mirror": self._mirrors,
             "train_batch_size": batch,
             "train_steps": steps,
             "warmup_steps": max(_LEAST_WARMUP, round(_WARMUP_SHARE * steps)),
@@ -65,17 +72,14 @@ class Tuning:
                 raise
             weights = inference_weights(plan.model, choose_checkpoint(plan.job_dir, LATEST)[1])
         metrics = plan.predictor.evaluate(weights, plan.unseen[Subset.VALIDATION].examples).metrics()
-        logger.info(
-            f"  After {_TRIAL_EPOCHS} epochs of {said}, it gets {metrics['accuracy']:.1%} of the validation images "
-            f"right, with a loss of {metrics['loss']:.4f}."
-        )
+        logger.info(f"  After {_TRIAL_EPOCHS} epochs of {said}, it gets {summary_of(plan, metrics, '.4f')}.")
         return metrics["loss"]
 
     def plan(self) -> Plan:
         (option, _, pace, *_), counts, clock = self._best, self._counts, self._clock
         freeze, blocks = all_but_last_third(self._best.plan.model)
         said, cost = f"the last {blocks} blocks" if blocks > 1 else "the last block", LAST_BLOCKS
-        each_trial = pace.starting_secs + pace.ending_secs(counts._replace(test=0))
+        each_trial = pace.starting_secs + pace.ending_secs(counts._replace(test=0, kept=0))
         trials = _TRIAL_EPOCHS * (LAST_BLOCKS + ALL_BLOCKS) * counts.train * pace.image + 2 * each_trial
         is_open = not {"freeze", "train_steps"} & {*self._pinned}
         has_time = pace.epochs_within(clock.left - trials, counts, ALL_BLOCKS) >= _LEAST_EPOCHS_OF_ALL
@@ -85,10 +89,11 @@ class Tuning:
             said, cost = "what --freeze leaves", ALL_BLOCKS
         epochs = pace.epochs_within(clock.left, counts, cost)
         tunes = self._best.plan.total_steps if "train_steps" in self._pinned else epochs >= LEAST_EPOCHS
+        settings = self._settings(freeze, epochs) if tunes else PROBE_ALONE
         logger.info(f"Chose {option}: a probe{f', and then fine-tuning of {said}' if tunes else ''}.")
         if (secs := pace.probe_secs(counts)) > clock.left:
             logger.warning(
                 f"even this takes about {(clock.elapsed + secs) / 60:.1f} minutes on this machine; raise "
                 "--time-budget-minutes for a better model."
             )
-        return self._search.plan(option, self._settings(freeze, epochs) if tunes else PROBE_ALONE)
+        return self._search.plan(option, settings)

@@ -31,7 +31,7 @@ def option(name: str, kind: Any, default: Any, purpose: str, **limits: Any) -> F
 @dataclass(frozen=True)
 class Parsed:
     options: dict[str, Any]  # the command's own flags, typed, with defaults
-    settings: dict[str, str]  # the Config's, only those given, as text
+    settings: dict[str, Any]  # the Config's, only those given, as text or a list of it
     rest: list[str]
 
 
@@ -109,7 +109,7 @@ def parse(
     if extra and not rest:
         raise UserError(f"{extra[0]!r} is not a flag; write flags as --name=value, or see --help.")
     repeats = {name: list(values[name].value or ()) for name in fields}
-    given = {name: each[-1] for name, each in repeats.items() if each}
+    given = {n: each if fields[n].metadata.get("repeatable") else each[-1] for n, each in repeats.items() if each}
     for name, field in own.items():
         if field.metadata.get("required") and not given.get(name):
             raise UserError(f"{flag_name(name)} is missing; add it, or see --help.")

@@ -3,63 +3,63 @@
 import json
 import logging
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cifar10_estimator.buckets.store import BucketError
 from cifar10_estimator.cli.arguments import option
 from cifar10_estimator.cli.job_flags import open_job, parse_job, subset_of, subset_option
+from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import replacing
+from cifar10_estimator.reporting.figures import figure, title_of
+
+if TYPE_CHECKING:
+    from cifar10_estimator.tools.evaluation import Evaluation
 
 logger = logging.getLogger(__name__)
 
 _USAGE = """usage: cifar10-estimator evaluate --job-dir=JOB [flags]
 
-Prints a checkpoint's accuracy, loss, figures by class and worst mistakes as JSON, and pictures those mistakes.
+Prints a checkpoint's scores, figures by class and worst mistakes as JSON, and pictures those mistakes.
 --data-dir may name other labelled images. All of them are scored, or only their test set if they have one."""
 _OPTIONS = [
     subset_option("eval"),
     option("mistakes", str, "", "The PNG file for the worst mistakes; JOB/mistakes-SUBSET.png if unset."),
+    option("report", str, "", "An HTML file to write: one page that explains the result."),
 ]
 _MOST_ROWS = 20
 
 
-def _show_classes(classes: list[dict[str, Any]]) -> None:
-    shown = classes if len(classes) <= _MOST_ROWS else sorted(classes, key=lambda each: each["f1"])[:_MOST_ROWS]
-    title = "class" if shown is classes else f"the {_MOST_ROWS} weakest classes"
-    width = max(len(title), *(len(each["label"]) for each in shown))
-    logger.info(f"{title:<{width}}  precision  recall      F1  examples")
-    for each in shown:
-        shares = f"{each['precision']:>11.1%}{each['recall']:>8.1%}{each['f1']:>8.1%}"
-        logger.info(f"{each['label']:<{width}}{shares}{each['examples']:>10,}")
+def _show_table(rows: Sequence[Mapping[str, Any]], first_title: str = "") -> None:
+    titles = [first_title or title_of(next(iter(rows[0]))), *map(title_of, list(rows[0])[1:])]
+    cells = [titles, *([figure(*item) for item in row.items()] for row in rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*cells))
+    for line in cells:
+        logger.info("  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]))
 
 
-def run(words: list[str]) -> None:
-    parsed = parse_job(words, _USAGE, _OPTIONS)
-    trained, subset, given = open_job(parsed), subset_of(parsed), parsed.options["mistakes"]
+def _show(summary: Mapping[str, Any]) -> None:
+    if len(classes := summary.get("classes", ())) > _MOST_ROWS:
+        _show_table(sorted(classes, key=lambda each: each["f1"])[:_MOST_ROWS], f"the {_MOST_ROWS} weakest")
+    elif classes:
+        _show_table(classes)
+    for name in summary.keys() & {"columns", "coverage"}:
+        _show_table(summary[name])
+
+
+def _picture_mistakes(evaluation: "Evaluation", given: str) -> None:
     from cifar10_estimator.reporting.pictures import mistakes_sheet
 
-    unseen = trained.to_score(subset)
-    unseen.announce()
-    examples, names = unseen.examples, trained.data.class_names
-    evaluator = trained.predictor.evaluate(trained.weights, examples)
-    metrics, mistakes = evaluator.metrics(), dict(evaluator.mistakes())
-    summary: dict[str, Any] = {
-        "accuracy": float(metrics["accuracy"]),
-        "loss": float(metrics["loss"]),
-        "eval_examples": len(examples),
-    }
-    summary |= evaluator.details() | {"worst_mistakes": [{"id": examples.id_of(i), **mistakes[i]} for i in mistakes]}
-    _show_classes(summary["classes"])
-    logger.info(f"The accuracy is {summary['accuracy']:.2%}, on {len(examples):,} images of {trained.config.data_dir}.")
-    sheet = Path(given).expanduser() if given else trained.job_dir / f"mistakes-{subset}.png"
+    trained, mistakes = evaluation.trained, evaluation.mistakes
+    sheet = Path(given).expanduser() if given else trained.job_dir / f"mistakes-{evaluation.subset}.png"
     elsewhere = "--mistakes=FILE pictures the worst mistakes elsewhere."
     try:
         if not given and (trained.is_original or not os.access(sheet.parent, os.W_OK)):
             logger.info(f"The job directory is read-only; {elsewhere}")
         elif mistakes:
             with replacing(sheet) as scratch:
-                mistakes_sheet(examples, mistakes, names).save(scratch, "PNG")
+                mistakes_sheet(evaluation.examples, mistakes, trained.data.class_names).save(scratch, "PNG")
             trained.job_dir.upload()
             logger.info(f"The worst {len(mistakes)} mistakes are pictured in {sheet}.")
         elif not given:
@@ -67,4 +67,26 @@ def run(words: list[str]) -> None:
             trained.job_dir.upload()
     except BucketError as error:  # the right to read is enough for the figures
         logger.warning(f"{error} {elsewhere}")
-    print(json.dumps({"subset": subset, "global_step": trained.step, **summary, **unseen.to_json()}))
+
+
+def run(words: list[str]) -> None:
+    parsed = parse_job(words, _USAGE, _OPTIONS)
+    report = Path(parsed.options["report"]).expanduser() if parsed.options["report"] else None
+    if report and (report.suffix.lower() not in (".html", ".htm") or report.is_dir()):
+        raise UserError(f"--report={report} is no name for a page; give a file that ends in .html.")
+    trained = open_job(parsed)
+    from cifar10_estimator.tools.evaluation import Evaluation
+    from cifar10_estimator.tools.explanation import write_report
+
+    evaluation = Evaluation(trained, subset_of(parsed))
+    summary, metric = evaluation.summary, evaluation.metric
+    _show(summary)
+    logger.info(
+        f"The {title_of(metric.name)} is {summary[metric.name]:{metric.style}}, on {len(evaluation.examples):,} images "
+        f"of {trained.config.data_dir}."
+    )
+    _picture_mistakes(evaluation, parsed.options["mistakes"])
+    if report:
+        write_report(evaluation, report)
+        logger.info(f"Wrote the report to {report}.")
+    print(json.dumps(summary))

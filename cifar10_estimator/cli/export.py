@@ -15,6 +15,7 @@ from cifar10_estimator.files import write_json
 logger = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
+    from cifar10_estimator.tasks.contract import Metric
     from cifar10_estimator.tools.trained import TrainedModel
 
 _USAGE = """usage: cifar10-estimator export --job-dir=JOB [--format=onnx|keras|tflite [--quantize=int8]] [--report]
@@ -72,11 +73,11 @@ def _contenders(trained: "TrainedModel", baseline: str) -> dict[str, "TrainedMod
     return models
 
 
-def _print_report(figures: dict[str, dict[str, float]], layers: dict[str, dict[str, float]]) -> None:
-    width = max(22, *(len(name) + 2 for name in ("", *layers)))
+def _print_report(figures: dict[str, dict[str, float]], layers: dict[str, dict[str, float]], metric: "Metric") -> None:
+    width = max(24, *(len(name) + 2 for name in ("", *layers)))
     print(" " * width + "".join(f"{name:>14}" for name in figures))
     for measure in next(iter(figures.values())):
-        style = ".2%" if measure == "accuracy" else ".3f" if measure.startswith("latency") else ","
+        style = metric.style if measure == metric.name else ".3f" if measure.startswith("latency") else ","
         print(f"{measure:<{width}}" + "".join(f"{each[measure]:>14{style}}" for each in figures.values()))
     if layers:
         print(f"\n{'zero or cut out':<{width}}{'target':>14}{'in the export':>14}")
@@ -124,7 +125,8 @@ def run(words: list[str]) -> None:
             exports[name] = path, count_zeros(each.model, each.exported_weights(), each.config.pruning_hparams, path)
         compared = compare(exports, unseen.examples, trained.model.task)
     figures, layers = compared.figures, compared.layers[_title(trained)]
-    _print_report(figures, layers)
+    assert trained.model.task.best
+    _print_report(figures, layers, trained.model.task.best)
     report = {"format": kind, "quantize": options["quantize"], "subset": subset_of(parsed), **figures, "layers": layers}
     report |= {"examples": len(unseen.examples), **unseen.to_json()}
     if not trained.is_original:

@@ -1,6 +1,5 @@
 """--help, --help=TOPIC and --helpfull."""
 
-import dataclasses
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ _COMMON = """job_dir data_dir recipe time_budget_minutes model num_layers image_
 _TOPICS: dict[str, type] = {
     "job": schema.JobSettings,
     "data": schema.DataSettings,
+    "labels": schema.LabelSettings,
     "augmentation": schema.RegulariserSettings,
     "model": schema.ModelSettings,
     "warm-start": schema.WarmStartSettings,
@@ -39,7 +39,7 @@ def _describe(fields: Iterable[Field]) -> Iterator[str]:
 
 
 def _section(topic: str, settings: Mapping[str, Field]) -> list[str]:
-    fields = [field for field in dataclasses.fields(_TOPICS[topic]) if field.name in settings]
+    fields = [settings[name] for name in _TOPICS[topic].__annotations__ if name in settings]
     return ["", f"{topic}: {_TOPICS[topic].__doc__}", *_describe(fields)] if fields else []
 
 

@@ -29,9 +29,12 @@ def _as_the_chiefs(own: Plan, run: dict[str, Any]) -> Plan:
 
 def follow_checkpoints(config: Config, job_dir: JobDirectory, cluster: Cluster) -> None:
     chief = cluster.workers[0]
+    history = History(loaded_statistics=frozenset(), precedent=job_dir.history().precedent)
+    plan, run = make_plan(config, history=history, job_dir=job_dir), None
     # Two machines cannot append to one object.
-    metrics_file = MetricsFile(job_dir.path, "evaluator-metrics.csv") if job_dir.is_remote else None
-    plan, run = make_plan(config, history=History(loaded_statistics=frozenset()), job_dir=job_dir), None
+    metrics_file = (
+        MetricsFile(job_dir.path, plan.model.task.best, "evaluator-metrics.csv") if job_dir.is_remote else None
+    )
     if not cluster.has_evaluator:
         logger.info(
             "The chief's TF_CONFIG lists no evaluator, so the chief exports and writes the result; this task only "

@@ -69,8 +69,9 @@ def _train(
         "--precision": devices.backend.dtype.name,
         "The number of training examples": str(len(dataset.given["train"])),
     }
-    own = {"batch_size": config.train_batch_size, "seed": config.seed, "shared": shared}
-    own |= {"step": alone.history.step, "history": alone.history.to_json()} if is_chief else {}
+    classes = dataset.spec.class_names if dataset.folder else ()
+    own: Note = {"batch_size": config.train_batch_size, "seed": config.seed, "shared": shared}
+    own |= {"step": alone.history.step, "history": alone.history.to_json(), "classes": classes} if is_chief else {}
     membership = Membership(cluster, config.cluster_timeout, synchronous, own)
     membership.before_leaving.append(job_dir.finish_uploads)
     joined.append(membership)
@@ -86,7 +87,7 @@ def _train(
     chief = roster[cluster.workers[0].name]
     config, history = (
         dataclasses.replace(config, seed=chief["seed"]),
-        History.from_json(chief["history"], chief["step"]),
+        History.from_json(chief["history"], chief["step"], chief["classes"]),
     )
     plan = make_plan(config, devices, strategy, dataset, history, job_dir)
     require_kind(plan.model, gan=False)

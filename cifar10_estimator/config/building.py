@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cifar10_estimator.buckets.storage import Storage
-from cifar10_estimator.config.choices import AUTO, Schedule, VariableStrategy
+from cifar10_estimator.config.choices import AUTO, Resize, Schedule, VariableStrategy, Views
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.hparams import read_hparams
 from cifar10_estimator.config.models import (
@@ -105,6 +105,8 @@ def _check(config: Config, record: ModelRecord) -> None:
         raise UserError("--accumulate-steps is larger than --train-batch-size; lower it.")
     if config.resume_from and config.warm_start_from:
         raise UserError("--resume-from and --warm-start-from both give the first weights; drop one of them.")
+    if config.mirror is False and config.test_time_augmentation in (Views.FLIP, Views.FLIP_SHIFT):
+        raise UserError(f"--test-time-augmentation={config.test_time_augmentation} contradicts --nomirror; drop one.")
     config.profile_range  # noqa: B018 (raises if malformed)
 
 
@@ -162,6 +164,8 @@ def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
     may_be_earlier = model.endswith(KERAS_FILE) and "learning_rate" not in given
     if may_be_earlier and stored().get("learning_rate") == Config.learning_rate:
         del defaults["learning_rate"]
+    if given.get("resize") in (Resize.PAD, Resize.SQUASH):
+        defaults.pop("crop_fraction", None)  # they are for keeping the whole image
     if record.batch_per_tower:
         defaults["train_batch_size"] = record.batch_per_tower * max(1, given.get("num_gpus", Config.num_gpus))
     merged = parse_settings(_merge(defaults, recipe, given, {"model": model, "pretrained": pretrained}))

@@ -24,6 +24,22 @@ class Subset(StrEnum):
     TRAIN_AND_VALIDATION = "train+validation"
 
 
+class TaskKind(StrEnum):
+    """What an image is labelled with: a class, any number of tags, or numbers."""
+
+    SINGLE_LABEL = auto()
+    MULTI_LABEL = auto()
+    REGRESSION = auto()
+
+
+class Resize(StrEnum):
+    """How an image of other proportions is made to fit."""
+
+    CROP = auto()
+    PAD = auto()
+    SQUASH = auto()
+
+
 class Interpolation(StrEnum):
     """By Pillow's names. Both are anti-aliased."""
 

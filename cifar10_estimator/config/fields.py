@@ -34,7 +34,7 @@ def setting(default: Any, help_text: str, traits: Trait | None = None, **metadat
 
     Its limits are `choices`, `least`, `above`, `below`, `most` and `regex`. A field that is unset by default may
     name a `twin`: the same quantity in another unit. `parse` takes the flag's name and the value, in place of the
-    type's parser.
+    type's parser. A `repeatable` flag gives a list of all its values.
     """
     return dataclasses.field(default=default, metadata={"help": help_text, "traits": traits or Trait(0), **metadata})
 

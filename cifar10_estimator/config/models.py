@@ -176,6 +176,7 @@ def pretrained_record(pretrained: Pretrained) -> ModelRecord:
         "weight_decay": 0.05,
         "weight_decay_pattern": "kernel$",
         "clip_gradient_norm": 1,
+        "calibrate": True,
         "warm_start_from": pretrained.weights,
         "image_size": pretrained.size,
         "crop_fraction": pretrained.crop_fraction,

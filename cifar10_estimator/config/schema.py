@@ -15,8 +15,10 @@ from cifar10_estimator.config.choices import (
     Execution,
     Interpolation,
     Precision,
+    Resize,
     Schedule,
     Subset,
+    TaskKind,
     VariableStrategy,
     Views,
 )
@@ -25,7 +27,15 @@ from cifar10_estimator.config.pretrained import Pretrained, parse_pretrained
 from cifar10_estimator.config.recipes import RECIPES
 from cifar10_estimator.config.references import parse_reference, parse_references
 from cifar10_estimator.config.tables import AUGMENTATIONS, OPTIMIZERS
-from cifar10_estimator.config.values import name_or_code, parse_class_weights, parse_model, parse_scale
+from cifar10_estimator.config.values import (
+    name_or_code,
+    parse_class_weights,
+    parse_label_sources,
+    parse_model,
+    parse_range,
+    parse_scale,
+    parse_texts,
+)
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.hub import HUB
 
@@ -59,7 +69,33 @@ class JobSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings:
+class LabelSettings:
+    """What the images are labelled with, where the data leaves that open."""
+
+    task: str = setting(
+        AUTO,
+        "A class, tags or numbers for each image; auto is a class, or what `convert` was given.",
+        NEEDS_LABELS,
+        choices=TaskKind,
+        or_auto=True,
+    )
+    labels: tuple[str, ...] = setting(
+        (),
+        "A table of images and labels, or folders:N for each image's Nth folder. It may be repeated.",
+        PER_WORKER | FOR_INFERENCE,
+        parse=parse_label_sources,
+        repeatable=True,
+    )
+    image_column: str = setting("", "Of a table or of Parquet files: its header or its number.", FOR_INFERENCE)
+    label_column: str = setting("", "The same for the labels; a,b for several, or one-hot.", FOR_INFERENCE)
+    group_column: str = setting("", "Images that agree in this column, or in folders:N, stay in one subset.")
+    exclude_labels: tuple[str, ...] = setting(
+        (), "Classes or tags to leave out, as a,b.", FOR_INFERENCE, parse=parse_texts, repeatable=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(LabelSettings):
     """Which examples are read, and how."""
 
     data_dir: str = setting(
@@ -75,6 +111,13 @@ class DataSettings:
     crop_fraction: float | None = setting(
         None, "Of a resized image's sides, the central share that is classified.", DEFINES_JOB, above=0, most=1
     )
+    resize: str = setting(
+        AUTO, "How images of other proportions are made to fit; auto is crop.", choices=Resize, or_auto=True
+    )
+    mirror: bool | None = setting(None, "Mirror training images; if unset, as --preprocessing does.")
+    pixel_range: tuple[float, ...] = setting(
+        (), "Black and white in images of over 8 bits; measured if unset.", DEFINES_JOB, parse=parse_range
+    )
     interpolation: str = setting("bilinear", "How images are resized.", DERIVED, choices=Interpolation)
     image_feature: str = setting("", "The image's name in the records, if it is not a usual one.", FOR_INFERENCE)
     label_feature: str = setting("", "The label's name in the records, if it is not a usual one.", FOR_INFERENCE)
@@ -84,7 +127,7 @@ class DataSettings:
     byte_order: str = setting(
         AUTO, "Of raw records; channels_first is a colour at a time.", FOR_INFERENCE, choices=DataFormat, or_auto=True
     )
-    labels_offset: int = setting(0, "Subtracted from every label.", DEFINES_JOB, least=0)
+    labels_offset: int = setting(0, "Subtracted from every label.", DEFINES_JOB | FOR_INFERENCE, least=0)
     bucket_cache_gb: float = setting(
         50.0, "Most local disk for copies of the data in buckets.", PER_WORKER | OF_MACHINE | FOR_INFERENCE, above=0
     )
@@ -109,10 +152,15 @@ class LossSettings:
     """What a classifier minimises."""
 
     loss: str = setting(
-        "", "my_module:name of loss(targets, logits); cross-entropy if unset.", NEEDS_LABELS, parse=parse_reference
+        "", "my_module:name of loss(targets, logits); the task's own if unset.", NEEDS_LABELS, parse=parse_reference
     )
     label_smoothing: float = setting(0.0, "Share of each label spread over all classes.", least=0, below=1)
     class_weights: str = setting("", "balanced, or a weight for each class.", NEEDS_LABELS, parse=parse_class_weights)
+    calibrate: bool = setting(
+        False,
+        "Calibrate the probabilities on validation, and score how unfamiliar an image is.",
+        PER_WORKER | FOR_INFERENCE | NEEDS_LABELS,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -297,7 +345,7 @@ class CheckpointSettings:
     )
     early_stopping_patience: int | None = setting(
         None,
-        "Stop after this many evaluations with no better accuracy.",
+        "Stop after this many evaluations with no better score.",
         PER_WORKER | SAVING_PACE | NEEDS_LABELS,
         least=1,
     )

@@ -33,6 +33,24 @@ def name_or_code(names: Mapping[str, object]) -> Callable[[str, Any], str]:
     return parse
 
 
+def parse_texts(label: str, value: Any) -> tuple[str, ...]:
+    """Of a flag that may be repeated. Each may hold spaces and commas."""
+    return tuple(str(each) for each in (value if isinstance(value, list | tuple) else [value]) if str(each))
+
+
+def parse_label_sources(label: str, value: Any) -> tuple[str, ...]:
+    """A table that is not found from here is looked for in the data's folder."""
+    paths = map(os.path.expanduser, parse_texts(label, value))
+    return tuple(os.path.abspath(path) if os.path.isfile(path) else path for path in paths)
+
+
+def parse_range(label: str, value: Any) -> tuple[float, ...]:
+    ends = _numbers(str(value))
+    if value not in ("", (), []) and not (len(ends) == 2 and ends[0] < ends[1]):
+        raise UserError(f"{label}={value} is not valid; give the values for black and white, such as 0,4095.")
+    return tuple(ends)
+
+
 def parse_model(label: str, value: Any) -> str:
     if isinstance(value, str | os.PathLike | int | float):
         return value if isinstance(value, str) else str(value)

@@ -27,6 +27,7 @@ class Examples:
     cut_out: CutOut | None = None  # only for images that are resized
     checksums: np.ndarray | None = None  # of each stored image
     digests: np.ndarray | None = None  # by which an image is known wherever it turns up
+    groups: np.ndarray | None = None  # the digests of their names; 0 for an image that has none
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -39,7 +40,9 @@ class Examples:
         return np.where(self.ids == "", np.arange(len(self)).astype(f"U{len(str(len(self)))}"), self.ids)
 
     def among(self, digests: np.ndarray) -> np.ndarray:
-        return np.zeros(len(self), bool) if self.digests is None else np.isin(self.digests, digests)
+        """Which have one of these digests, or are of a group that has."""
+        found = (np.isin(own, digests) for own in (self.digests, self.groups) if own is not None)
+        return functools.reduce(np.logical_or, found, np.zeros(len(self), bool))
 
     def spread(self, most: int) -> np.ndarray:
         """Up to that many positions, from the first to the last."""
@@ -58,7 +61,8 @@ class Examples:
 
     def fingerprint(self) -> str:
         """The same for the same examples in the same order, however their files are named, packed or sharded."""
-        parts = (self.labels, () if self.checksums is None else self.checksums)
+        labels = self.labels.view(np.uint32) if self.labels.dtype == np.float32 else self.labels
+        parts = (labels, () if self.checksums is None else self.checksums)
         return hashlib.sha256(b"".join(np.asarray(part, "<u4").tobytes() for part in parts)).hexdigest()[:16]
 
     def select(self, positions: np.ndarray) -> "Examples":
@@ -68,7 +72,7 @@ class Examples:
             self.all_ids[positions],
             lambda wanted: self.read(positions[wanted]),
             None if cut_out is None else lambda wanted, boxes: cut_out(positions[wanted], boxes),
-            *(None if each is None else each[positions] for each in (self.checksums, self.digests)),
+            *(None if each is None else each[positions] for each in (self.checksums, self.digests, self.groups)),
         )
 
     def cached(self, shape: Shape) -> "Examples":
@@ -93,7 +97,9 @@ def of_any_size(fill: Callable[[int, images.ChooseBox, np.ndarray], None], data:
 
 
 def from_arrays(pixels: np.ndarray, labels: np.ndarray) -> Examples:
-    return Examples(labels.astype(np.int32), np.full(len(labels), ""), pixels.__getitem__)
+    return Examples(
+        labels.astype(np.int32) if labels.ndim == 1 else labels, np.full(len(labels), ""), pixels.__getitem__
+    )
 
 
 def joined(first: Examples, second: Examples) -> Examples:

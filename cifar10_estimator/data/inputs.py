@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from cifar10_estimator.config.choices import TaskKind
 from cifar10_estimator.config.schema import DataSettings
 from cifar10_estimator.data.contract import DataSpec
-from cifar10_estimator.data.dataset import feature_names, given_shape
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.data.photos import images
+from cifar10_estimator.data.opening import feature_names, given_shape
+from cifar10_estimator.data.photos import colours, images
 from cifar10_estimator.data.records.features import NO_LABEL
 from cifar10_estimator.data.records.manifest import Manifest, read_manifest
 from cifar10_estimator.data.records.record_files import RecordFiles
@@ -45,14 +46,14 @@ def _from_images(paths: list[Path], data: DataSpec) -> Examples:
     readable = []
     for path in paths:
         try:
-            images.decode(path, data.shape[2])
+            images.decode(path, data.shape[2], data)
             readable.append(path)
         except images.UnreadableImage as error:
             if len(paths) == 1:
                 raise UserError(f"Cannot read {path} ({error}); give a PNG, a JPEG or records.") from None
             logger.warning(f"cannot read {path}: {error}")
     if not readable:
-        raise UserError(f"None of the {len(paths)} images could be read; replace the files named above.")
+        raise UserError(f"None of the {len(paths)} images could be read; see the reasons above.")
     if len(readable) < len(paths):
         logger.warning(f"{len(paths) - len(readable)} of {len(paths)} images are unreadable and get no row.")
     return replace(from_pictures(readable, data), ids=np.array([str(path) for path in readable]))
@@ -76,7 +77,7 @@ def from_pictures(pictures: Sequence[Any], data: DataSpec) -> Examples:
     def load(position: int) -> np.ndarray:
         picture = pictures[position]
         try:
-            return images.load(_as_source(picture), data)
+            return images.load(_as_source(picture, data), data)
         except images.UnreadableImage as error:
             name = picture if isinstance(picture, str | os.PathLike) else f"image {position}"
             raise UserError(f"Cannot read {name} ({error}); give image files, or uint8 pixels from 0 to 255.") from None
@@ -86,12 +87,14 @@ def from_pictures(pictures: Sequence[Any], data: DataSpec) -> Examples:
     )
 
 
-def _as_source(picture: Any) -> Path | bytes | Image.Image:
+def _as_source(picture: Any, data: DataSpec) -> Path | bytes | Image.Image:
     if isinstance(picture, str | os.PathLike):
         return Path(picture).expanduser()
     if isinstance(picture, bytes | Image.Image):
         return picture
     pixels = np.asarray(picture)
+    if data.pixel_range and (pixels.dtype.kind == "f" or pixels.dtype.itemsize == 2):
+        pixels = colours.to_8_bits(pixels, data.pixel_range)
     is_whole = pixels.dtype.kind in "iu" and pixels.size and 0 <= pixels.min() <= pixels.max() <= 255
     if not is_whole or pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
         raise images.UnreadableImage(f"it is {pixels.dtype} of shape {pixels.shape}, and the channels must be last")
@@ -109,15 +112,15 @@ def open_inputs(
     if not paths or 0 < len(pictures) < len(paths):
         found = "both images and records" if paths else "no images or records"
         raise UserError(f"--input holds {found}; give one kind.")
+    has_classes = data.task == TaskKind.SINGLE_LABEL
     if pictures:
-        examples, names = _from_images(pictures, data), set(data.class_names)
+        examples, names = _from_images(pictures, data), set(data.class_names * has_classes)
         return examples, [_class_of_folder(path, names) for path in examples.ids.tolist()]
-    files, manifest = RecordFiles(paths, feature_names(settings)), read_manifest(paths[0].parent)
+    files, manifest = RecordFiles(paths, feature_names(settings, data.task)), read_manifest(paths[0].parent)
     converted = [name for names in manifest.files.values() for name in names] if manifest else []
     manifest = manifest if all(path.parent == paths[0].parent and path.name in converted for path in paths) else None
-    truths = _classes_of_records(
-        files, manifest.class_names if manifest else (), data.class_names, settings.labels_offset
-    )
+    own_names = manifest.spec.class_names if manifest else ()
+    truths = _classes_of_records(files, own_names, data.class_names, settings.labels_offset) if has_classes else []
     return _from_records(files, paths, manifest, data, settings), truths
 
 
@@ -130,7 +133,7 @@ def _from_records(
     if not manifest:
         raw = files.raw_shapes(given_shape(settings) or data.shape)
         return files.examples(labels, data, raw, files.is_planar(raw, settings.byte_order))
-    examples = files.examples(labels, data, files.raw_shapes(manifest.shape))
+    examples = files.examples(labels, data, files.raw_shapes(manifest.spec.shape))
     for subset, places in places_in_source(manifest).items():
         if [path.name for path in paths] == manifest.files[subset] and len(places) == len(examples):
             return replace(examples, ids=places.astype(str))

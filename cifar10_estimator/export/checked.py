@@ -14,12 +14,13 @@ from cifar10_estimator.data.contract import IMAGE, DataSpec
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.export import litert, litert_metadata, onnx, saved_model
-from cifar10_estimator.export.description import as_files, description_of, with_zipped
+from cifar10_estimator.export.description import Description, as_files, description_of, with_zipped
 from cifar10_estimator.files import replacing
+from cifar10_estimator.jobs.calibration import calibrated
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import DEFAULT_SIGNATURE, Model, Values
 from cifar10_estimator.models.plain import PlainModel
-from cifar10_estimator.tasks.contract import LOGITS
+from cifar10_estimator.tasks.contract import LOGITS, Calibration
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +41,17 @@ class Exporter:
     def __init__(self, model: Model, data: DataSpec) -> None:
         """For the checkpoints of one job."""
         self._model, self._data, self._checked_step = model, data, -1
-        self._description = description_of(data, model.pretrained)
-        self._graph = functools.lru_cache(1)(lambda shapes: saved_model.serialized_graph(model, data, dict(shapes)))
+        self._graph: Callable[..., bytes] = functools.lru_cache(1)(
+            lambda own, shapes: saved_model.serialized_graph(own, data, dict(shapes))
+        )
         (self._input,) = model.signatures[DEFAULT_SIGNATURE].inputs
 
     @functools.cached_property
     def _plain(self) -> PlainModel:
         return PlainModel(self._model)
+
+    def _description(self, calibration: Calibration) -> Description:
+        return description_of(self._data, self._model.pretrained, calibration)
 
     def _job(self, stored: Values, inputs: np.ndarray) -> Values:
         """The model itself, with every channel."""
@@ -82,21 +87,24 @@ class Exporter:
             if not _is_close(found[name], expected[name]):
                 raise self._refusal(kind, f"gives other {name} than the job on {len(images)} images")
 
-    def _litert(self, stored: Values, calibration: Examples | None = None) -> bytes:
-        content = litert.convert(self._model, saved_model.exported_weights(self._model, stored), calibration)
-        return litert_metadata.described(content, Path(self._model.name).name, self._data, self._description)
+    def _litert(self, model: Model, stored: Values, description: Description, ranges: Examples | None = None) -> bytes:
+        content = litert.convert(model, saved_model.exported_weights(model, stored), ranges)
+        return litert_metadata.described(content, Path(model.name).name, self._data, description)
 
-    def _keras(self, stored: Values, images: np.ndarray) -> bytes:
+    def _keras(self, stored: Values, images: np.ndarray, description: Description) -> bytes:
         model: Any = self._model
         with tempfile.TemporaryDirectory() as scratch:
             model.save(path := Path(scratch, "model.keras"), saved_model.exported_weights(model, stored))
-            path.write_bytes(with_zipped(path.read_bytes(), as_files(self._description)))
+            path.write_bytes(with_zipped(path.read_bytes(), as_files(description)))
             self._check(ExportFormat.KERAS, functools.partial(model.runner, path), stored, images)
             return path.read_bytes()
 
-    def export(self, kind: ExportFormat, stored: Values, target: Path, images: np.ndarray) -> Path:
+    def export(
+        self, kind: ExportFormat, stored: Values, target: Path, images: np.ndarray, calibration: Calibration
+    ) -> Path:
         """`stored` is a checkpoint, and `images` are a few to check on."""
-        model, weights = self._model, saved_model.exported_weights(self._model, stored)
+        (model, stored), description = calibrated(self._model, stored, calibration), self._description(calibration)
+        weights = saved_model.exported_weights(model, stored)
         if kind is ExportFormat.SAVED_MODEL:
 
             def check(folder: Path) -> None:
@@ -104,22 +112,25 @@ class Exporter:
                     self._check(kind, functools.partial(saved_model.runner, folder), stored, images)
                     self._checked_step = step
 
-            graph = self._graph(tuple((name, value.shape) for name, value in weights.items()))
-            return saved_model.export_saved_model(graph, self._description, weights, target, check)
+            graph = self._graph(model, tuple((name, value.shape) for name, value in weights.items()))
+            return saved_model.export_saved_model(graph, description, weights, target, check)
         if kind is ExportFormat.KERAS:
-            return _write(target, self._keras(stored, images))
+            return _write(target, self._keras(stored, images, description))
         is_onnx = kind is ExportFormat.ONNX
-        content = onnx.convert(model, weights, self._description) if is_onnx else self._litert(stored)
+        content = onnx.convert(model, weights, description) if is_onnx else self._litert(model, stored, description)
         self._check(kind, functools.partial(onnx.runner if is_onnx else litert.runner, content), stored, images)
         return _write(target, content)
 
-    def int8(self, stored: Values, target: Path, calibration: Examples, others: Examples) -> Path:
-        """It cannot equal the job, so the user is told how often the two agree on `others`."""
-        content, positions = self._litert(stored, calibration), others.spread(_INT8_IMAGES)
+    def int8(self, stored: Values, target: Path, ranges: Examples, others: Examples, calibration: Calibration) -> Path:
+        """The `ranges` of its activations are measured. It cannot equal the job, so the user hears how often
+        the two agree on `others`.
+        """
+        (model, stored), positions = calibrated(self._model, stored, calibration), others.spread(_INT8_IMAGES)
+        content = self._litert(model, stored, self._description(calibration), ranges)
         batches = list(others.select(positions).batches(_INT8_BATCH))
         found = self._outputs(ExportFormat.TFLITE, functools.partial(litert.runner, content), batches)
         agreeing = sum(
-            int(np.sum(own[LOGITS].argmax(1) == self._job(stored, batch)[LOGITS].argmax(1)))
+            int(np.sum(model.task.agree(own[LOGITS], self._job(stored, batch)[LOGITS])))
             for own, batch in zip(found, batches)
         )
         share = agreeing / len(positions)

@@ -2,64 +2,23 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.config.choices import Interpolation
-from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.config.choices import Interpolation, Resize
+from cifar10_estimator.data.contract import DataSpec, Range
 from cifar10_estimator.data.photos.images import PIXEL_LIMIT
+from cifar10_estimator.export.file_bytes import ABSENT, File
+from cifar10_estimator.export.profiles import to_srgb
 
 _ORIENTATION_TAG = 0x0112
-_ABSENT = -1
 _MOST_EXIF_TEXT = 2**17  # bytes; compressed ones may grow a thousand times
 _EXIF_AS_TEXT = b"Raw profile type exif\0"
 
 
-class _File:
-    """Past its end it reads as zeros, so a damaged header fails in the decoder and not here."""
-
-    def __init__(self, content: Tensor) -> None:
-        self.content, self.size = tf.pad(content, [(0, 1)]), tf.size(content, tf.int64)
-
-    def _at(self, place: Tensor, count: int) -> Tensor:
-        places = tf.expand_dims(tf.cast(place, tf.int64), -1) + np.arange(count)
-        return tf.cast(tf.gather(self.content, tf.maximum(tf.minimum(places, self.size), 0)), tf.int64)
-
-    def number(self, place: Tensor, count: int, little_endian: Tensor = False) -> Tensor:
-        weights = 256 ** np.arange(count)
-        weights = weights[::-1] if little_endian is False else tf.where(little_endian, weights, weights[::-1])
-        return tf.reduce_sum(self._at(place, count) * weights, -1)
-
-    def has(self, place: Tensor, text: bytes) -> Tensor:
-        return tf.reduce_all(tf.equal(self._at(place, len(text)), list(text)))
-
-    def png_chunk(self, *beginnings: bytes) -> Tensor:
-        """Where the content begins of the first chunk whose kind and content begin in one of these ways."""
-        (place,) = tf.while_loop(
-            lambda at: (at < self.size) & ~tf.reduce_any([self.has(at + 4, each) for each in beginnings]),
-            lambda at: [at + 12 + self.number(at, 4)],
-            [tf.constant(8, tf.int64)],
-        )
-        return tf.where(place < self.size, place + 8, _ABSENT)
-
-    def jpeg_exif(self) -> Tensor:
-        def is_exif(at: Tensor) -> Tensor:
-            return self.has(at, b"\xff\xe1") & self.has(at + 4, b"Exif\0\0")
-
-        (place,) = tf.while_loop(
-            lambda at: self.has(at, b"\xff") & ~self.has(at, b"\xff\xda") & ~is_exif(at),  # up to the pixels
-            lambda at: [at + tf.where(self.has(at, b"\xff\xff"), tf.constant(1, tf.int64), 2 + self.number(at + 2, 2))],
-            [tf.constant(2, tf.int64)],
-        )
-        return tf.where(is_exif(place), place + 10, _ABSENT)
-
-
-def _from(file: _File, place: Tensor) -> Tensor:
-    return file.content[tf.where(place > _ABSENT, place, file.size) :]
-
-
-def _exif_as_text(encoded: Tensor, file: _File, place: Tensor) -> Tensor:
+def _exif_as_text(encoded: Tensor, file: File, place: Tensor) -> Tensor:
     """ImageMagick writes three lines of heading and then hexadecimal digits, in a chunk that may be compressed."""
     is_compressed = file.has(place - 4, b"zTXt")
     skipped = len(_EXIF_AS_TEXT) + tf.cast(is_compressed, tf.int64)
@@ -71,13 +30,13 @@ def _exif_as_text(encoded: Tensor, file: _File, place: Tensor) -> Tensor:
     return tf.cast(tf.reduce_sum(tf.reshape(digits % 16 + digits // 64 * 9, [-1, 2]) * [16, 1], 1), tf.uint8)
 
 
-def _png_exif(encoded: Tensor, file: _File) -> Tensor:
+def _png_exif(encoded: Tensor, file: File) -> Tensor:
     own, as_text = file.png_chunk(b"eXIf"), file.png_chunk(b"tEXt" + _EXIF_AS_TEXT, b"zTXt" + _EXIF_AS_TEXT)
-    is_text = (own <= _ABSENT) & (as_text > _ABSENT) & (file.number(as_text - 8, 4) <= _MOST_EXIF_TEXT)
-    return tf.cond(is_text, lambda: _exif_as_text(encoded, file, as_text), lambda: _from(file, own))
+    is_text = (own <= ABSENT) & (as_text > ABSENT) & (file.number(as_text - 8, 4) <= _MOST_EXIF_TEXT)
+    return tf.cond(is_text, lambda: _exif_as_text(encoded, file, as_text), lambda: file.rest(own))
 
 
-def _orientation(encoded: Tensor, file: _File) -> Tensor:
+def _orientation(encoded: Tensor, file: File) -> Tensor:
     """From 1 to 8, by the EXIF data with which `file` begins or, failing that, by the image's XMP."""
     exif = 6 * tf.cast(file.has(0, b"Exif\0\0"), tf.int64)
     little = file.has(exif, b"II")
@@ -108,72 +67,106 @@ def _within_limit(encoded: Tensor, sides: Tensor) -> Tensor:
         return tf.identity(encoded)
 
 
-def _png(encoded: Tensor, file: _File) -> tuple[Tensor, Tensor]:
+def _png(encoded: Tensor, file: File, pixel_range: Range | None) -> tuple[Tensor, Tensor]:
     # TensorFlow's PNG decoder takes other formats too, whose sizes are not where a PNG file has them.
     is_png = file.has(0, b"\x89PNG\r\n\x1a\n") & file.has(12, b"IHDR")
     with tf.control_dependencies([tf.Assert(is_png, ["The image is not a PNG or JPEG file."])]):
         encoded = _within_limit(encoded, file.number([16, 20], 4))
 
+    def decoded(channels: int) -> Tensor:
+        if not pixel_range:
+            return tf.io.decode_png(encoded, channels)
+        lows, highs = np.array([*[pixel_range] * 3, (0, 65535)][:channels], np.float32).T
+
+        def scaled() -> Tensor:
+            values = tf.cast(tf.io.decode_png(encoded, channels, tf.uint16), tf.float32)
+            return tf.saturate_cast(tf.round((values - lows) * (255 / (highs - lows))), tf.uint8)
+
+        # Pillow reads grey with alpha at 8 bits.
+        is_deep = tf.equal(bits, 16) & tf.not_equal(colour_type, 4)
+        return tf.cond(is_deep, scaled, lambda: tf.io.decode_png(encoded, channels))
+
     def over_white() -> Tensor:
-        pixels = tf.io.decode_png(encoded, 4)
+        pixels = decoded(4)
         darkness, opacity = (tf.cast(part, tf.uint16) for part in (255 - pixels[..., :3], pixels[..., 3:]))
         return 255 - tf.cast((darkness * opacity + 127) // 255, tf.uint8)
 
     # The alpha that TensorFlow makes up for a file without any is right only at 8 bits.
     bits, colour_type = file.number(24, 1), file.number(25, 1)
-    has_alpha = (colour_type >= 4) | ((file.png_chunk(b"tRNS") > _ABSENT) & (bits < 16))
-    return tf.cond(has_alpha, over_white, lambda: tf.io.decode_png(encoded, 3)), _png_exif(encoded, file)
+    has_alpha = (colour_type >= 4) | ((file.png_chunk(b"tRNS") > ABSENT) & (bits < 16))
+    return tf.cond(has_alpha, over_white, lambda: decoded(3)), _png_exif(encoded, file)
 
 
-def _jpeg(encoded: Tensor, file: _File) -> tuple[Tensor, Tensor]:
+def _jpeg(encoded: Tensor, file: File) -> tuple[Tensor, Tensor]:
     encoded = _within_limit(encoded, tf.io.extract_jpeg_shape(encoded, tf.int64)[:2])
-    return tf.io.decode_jpeg(encoded, 3, dct_method="INTEGER_ACCURATE"), _from(file, file.jpeg_exif())
+    return tf.io.decode_jpeg(encoded, 3, dct_method="INTEGER_ACCURATE"), file.rest(
+        file.jpeg_segment(b"\xff\xe1", b"Exif\0\0")
+    )
 
 
-def _traced(function: Callable[[Tensor], Tensor], shape: list[int | None]) -> Callable[[Tensor], Tensor]:
+def _traced(function: Callable[..., Tensor], *specs: Any) -> Callable[..., Tensor]:
     """A tf.function would be traced again in each export's graph, which takes seconds."""
     with tf.Graph().as_default():
-        return tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec(shape, tf.string))
+        return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
-@functools.cache
-def _colours() -> Callable[[Tensor], Tensor]:
+@functools.lru_cache(4)
+def _colours(pixel_range: Range | None) -> Callable[[Tensor], Tensor]:
     """From a file to its RGB pixels: upright, with anything transparent laid over white."""
 
     def decode(encoded: Tensor) -> Tensor:
-        file = _File(tf.io.decode_raw(encoded, tf.uint8))
-        image, exif = tf.cond(tf.io.is_jpeg(encoded), lambda: _jpeg(encoded, file), lambda: _png(encoded, file))
-        return _upright(image, _orientation(encoded, _File(exif)))
+        file = File(tf.io.decode_raw(encoded, tf.uint8))
+        image, exif = tf.cond(
+            tf.io.is_jpeg(encoded), lambda: _jpeg(encoded, file), lambda: _png(encoded, file, pixel_range)
+        )
+        return _upright(image, _orientation(encoded, File(exif)))
 
-    return _traced(decode, [])
+    return _traced(decode, tf.TensorSpec([], tf.string))
+
+
+@functools.cache
+def _to_srgb() -> Callable[[Tensor, Tensor], Tensor]:
+    return _traced(to_srgb, tf.TensorSpec([], tf.string), tf.TensorSpec([None, None, 3], tf.uint8))
 
 
 def _centre(image: Tensor, data: DataSpec) -> Tensor:
     rows, columns, channels = data.shape
     size, target = tf.cast(tf.shape(image)[:2], tf.float32), tf.constant([rows, columns], tf.float32)
-    scale = tf.reduce_max(target / size) / data.crop_fraction
+    fit = {Resize.CROP: tf.reduce_max, Resize.PAD: tf.reduce_min, Resize.SQUASH: tf.identity}[Resize(data.resize)]
+    scale = fit(target / size) / data.crop_fraction
+    seen = tf.minimum(size, target / scale)  # of the image, and then what that fills of the result
+    filled = tf.maximum(tf.floor(seen * scale + 0.5001), 1)
+    scale, filled, margins = filled / seen, tf.cast(filled, tf.int32), tf.cast(target - filled, tf.int32)
+    shift = (seen - size) * scale / 2
 
     def along(axis: int, pixels: Tensor) -> Tensor:
         is_own = np.arange(2) == axis
         resized = tf.raw_ops.ScaleAndTranslate(
             images=pixels,
-            size=tf.where(is_own, [rows, columns], tf.shape(pixels)[1:3]),
+            size=tf.where(is_own, filled, tf.shape(pixels)[1:3]),
             scale=tf.where(is_own, scale, 1.0),
-            translation=tf.where(is_own, (target - size * scale) / 2, 0.0),
+            translation=tf.where(is_own, shift, 0.0),
             kernel_type="keyscubic" if data.interpolation == Interpolation.BICUBIC else "triangle",
         )
         return tf.clip_by_value(resized, 0, 255)
 
     # Pillow clips a cubic's overshoot after each pass, so their order matters. This is how it chooses it.
-    goes_down_first = size[0] - rows > tf.maximum(0.0, 2 * (size[1] - columns))
+    excess = tf.shape(image)[:2] - filled
+    goes_down_first = excess[0] > tf.maximum(0, 2 * excess[1])
     image = tf.reduce_sum(tf.cast(image, tf.float32) * [0.299, 0.587, 0.114], 2, True) if channels == 1 else image
     resized = tf.cond(goes_down_first, lambda: along(1, along(0, image[None])), lambda: along(0, along(1, image[None])))
-    return tf.ensure_shape(tf.cast(tf.round(resized[0]), tf.uint8), data.shape)
+    padded = tf.pad(resized[0], tf.pad(tf.stack([margins // 2, margins - margins // 2], 1), [(0, 1), (0, 0)]))
+    return tf.ensure_shape(tf.cast(tf.round(padded), tf.uint8), data.shape)
 
 
 @functools.lru_cache(4)
 def decoder(data: DataSpec) -> Callable[[Tensor], Tensor]:
     """From a batch of files to a batch of images. It is traced once, however often a run exports."""
-    colours, output = _colours(), tf.TensorSpec(data.shape, tf.uint8)
-    one = tf.autograph.experimental.do_not_convert(lambda encoded: _centre(colours(encoded), data))
-    return _traced(lambda files: tf.map_fn(one, files, fn_output_signature=output), [None])
+    colours, output = _colours(data.pixel_range), tf.TensorSpec(data.shape, tf.uint8)
+    converted = _to_srgb() if data.to_srgb and data.shape[2] == 3 else lambda _, pixels: pixels
+
+    @tf.autograph.experimental.do_not_convert
+    def one(encoded: Tensor) -> Tensor:
+        return tf.ensure_shape(converted(encoded, _centre(colours(encoded), data)), data.shape)
+
+    return _traced(lambda files: tf.map_fn(one, files, fn_output_signature=output), tf.TensorSpec([None], tf.string))

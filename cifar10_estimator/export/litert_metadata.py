@@ -12,8 +12,10 @@ import numpy as np
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.export.description import CLASS_NAMES, PREPROCESSING, as_files, with_zipped
 from cifar10_estimator.export.litert_file import output_names, with_metadata
-from cifar10_estimator.tasks.contract import LOGITS
-from cifar10_estimator.tasks.single_label import CLASSES, PROBABILITIES
+from cifar10_estimator.tasks.contract import LOGITS, PROBABILITIES
+from cifar10_estimator.tasks.multi_label import TAGS
+from cifar10_estimator.tasks.regression import VALUES
+from cifar10_estimator.tasks.single_label import CLASSES
 
 Table = dict[int, Any]  # by field: text, a table, a list of tables, float32 numbers, or a NumPy integer
 
@@ -62,7 +64,7 @@ def _input(data: DataSpec) -> Table:
 
 
 def _output(name: str) -> Table:
-    kind = {PROBABILITIES: _AXIS_LABELS, LOGITS: _AXIS_LABELS, CLASSES: _VALUE_LABELS}.get(name)
+    kind = _AXIS_LABELS if name in (PROBABILITIES, LOGITS, TAGS, VALUES) else _VALUE_LABELS * (name == CLASSES)
     return {0: name, 3: {0: _FEATURE, 1: {}}, 6: [_file(_LABELS, "A class on each line.", kind)] if kind else []}
 
 

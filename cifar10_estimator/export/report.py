@@ -13,7 +13,7 @@ from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.export import litert
 from cifar10_estimator.export.zeros import Zeros
 from cifar10_estimator.files import plain_path
-from cifar10_estimator.tasks.contract import LOGITS, Task
+from cifar10_estimator.tasks.contract import LOGITS, Task, scored
 
 _ROUNDS, _CALLS = 15, 5
 _MOST_SECONDS = 20  # a large model gets fewer rounds and calls
@@ -38,9 +38,7 @@ def _load(path: Path) -> Classify:
 
 
 def _score(classify: Classify, examples: Examples, task: Task) -> dict[str, float]:
-    evaluator = task.evaluator()
-    for start, images in zip(range(0, len(examples), _BATCH), examples.batches(_BATCH)):
-        evaluator.update(classify(images), examples.labels[start : start + _BATCH])
+    evaluator = scored(task, map(classify, examples.batches(_BATCH)), examples.labels)
     return {task.best.name: float(evaluator.metrics()[task.best.name])} if task.best else {}
 
 

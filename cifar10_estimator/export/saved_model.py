@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +52,7 @@ def _signature_def(model: Model, data: DataSpec, weights: Mapping[str, Tensor], 
     ((name, spec),) = signature.inputs.items()
     placeholder = examples = v1.placeholder(spec.dtype, spec.shape, name)
     if name == ENCODED_IMAGE:
-        examples = decoding.decoder(replace(data, class_names=()))(placeholder)
+        examples = decoding.decoder(data.of_pixels)(placeholder)
     count, rest = tf.shape(examples)[0], examples.shape[1:]
     filled = tf.pad(examples, [(0, tf.maximum(LEAST_EXAMPLES - count, 0))] + [(0, 0)] * len(rest))
     filled.set_shape((None, *rest))

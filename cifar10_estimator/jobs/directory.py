@@ -15,7 +15,7 @@ from cifar10_estimator import files
 from cifar10_estimator.buckets.storage import Storage
 from cifar10_estimator.config.parsing import parse_settings
 from cifar10_estimator.config.schema import Config
-from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.data.contract import DataSpec, Precedent
 from cifar10_estimator.data.subsets.splits import Draw
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.jobs import checkpoints
@@ -116,9 +116,8 @@ class JobDirectory(Storage):
 
     def settings(self) -> tuple[Config, DataSpec]:
         with self.record() as stored:
-            config, data = Config(**parse_settings(stored["config"] | {"job_dir": str(self)})), stored["data"]
-            shape, names = tuple(data["shape"]), tuple(data["class_names"])
-            return config, DataSpec(shape, names, data["crop_fraction"], config.interpolation)
+            config = Config(**parse_settings(stored["config"] | {"job_dir": str(self)}))
+            return config, DataSpec.from_json(stored["data"], config.interpolation)
 
     def last_run(self) -> dict[str, Any]:
         """Its `Job.run`."""
@@ -135,12 +134,13 @@ class JobDirectory(Storage):
         if not (self.is_ours and (steps := self.saved_steps())):
             return History()
         with self.record() as stored:
+            names = tuple(stored["data"]["class_names"])
             if "history" in stored:
-                return History.from_json(stored["history"], steps[-1])
+                return History.from_json(stored["history"], steps[-1], names)
             # The first release kept none.
             sizes = stored.get("run", {}).get("batch_sizes") or [stored["config"]["train_batch_size"]]
             per_step = sum(sizes) / (1 if stored.get("run", {}).get("synchronous", True) else len(sizes))
-            return History(steps[-1], (Stretch(0, 0, per_step),), frozenset(), Draw.SPREAD)
+            return History(steps[-1], (Stretch(0, 0, per_step),), frozenset(), Draw.SPREAD, Precedent(names, True))
 
     def with_seed(self, config: Config) -> Config:
         """A run that was given no seed draws one, and keeps it when it resumes."""
@@ -157,6 +157,8 @@ def has_content(path: Path) -> bool:
 def data_differences(before: DataSpec, now: DataSpec) -> list[str]:
     if before.shape != now.shape:
         return [f"its images are {before.shape}, not {now.shape}"]
+    if before.task != now.task:
+        return [f"its task is {before.task}, not {now.task}"]
     if len(before.class_names) != len(now.class_names):
         return [f"it has {len(before.class_names)} classes, not {len(now.class_names)}"]
     renamed = [(old, new) for old, new in zip(before.class_names, now.class_names) if old != new]

@@ -6,6 +6,7 @@ from cifar10_estimator.optim.averaging import WeightAveraging, averaged
 from cifar10_estimator.optim.contract import RunOutline, StepExtension
 from cifar10_estimator.pruning.pruner import Pruner, masked
 from cifar10_estimator.pruning.settings import parse_pruning
+from cifar10_estimator.tasks.contract import TEMPERATURE
 
 # The settings under which a run leaves the masks that it starts with as they are.
 KEEP_MASKS = {"pruning_hparams": "end_pruning_step=0"}
@@ -24,5 +25,6 @@ def lost_extensions(stored: Values, before: UpdateSettings, now: UpdateSettings)
 
 
 def inference_weights(model: Model, stored: Values) -> Values:
-    """From any checkpoint, the weights to evaluate and export."""
-    return masked(averaged({name: stored[name] for name in model.weights if name in stored}, stored), stored)
+    """From any checkpoint, the weights to evaluate and export. calibration.py may have added a temperature to it."""
+    weights = masked(averaged({name: stored[name] for name in model.weights if name in stored}, stored), stored)
+    return weights | {name: weights[name] / stored[TEMPERATURE] for name in model.head if TEMPERATURE in stored}

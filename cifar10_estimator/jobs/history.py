@@ -1,8 +1,10 @@
 """What a job's earlier runs settled, which its settings do not say. config.json keeps it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from cifar10_estimator.data.contract import Precedent
 from cifar10_estimator.data.subsets.splits import Draw
 
 
@@ -20,6 +22,7 @@ class History:
     stretches: tuple[Stretch, ...] = ()
     loaded_statistics: frozenset[str] | None = None  # those that a warm start gave; None before the first step
     draw: Draw = Draw.BY_CONTENT
+    precedent: Precedent = Precedent()  # its classes are kept beside the history, and not in it
 
     def stretches_with(self, examples_per_step: float) -> tuple[Stretch, ...]:
         """The last is the one that a run at this batch size is in."""
@@ -39,9 +42,11 @@ class History:
 
     def to_json(self) -> dict[str, Any]:
         loaded = sorted(self.loaded_statistics or ())
-        return {"stretches": self.stretches, "loaded_statistics": loaded, **self.draw.to_json()}
+        reader = {} if self.precedent.is_released else {"reader": 2}
+        return {"stretches": self.stretches, "loaded_statistics": loaded, **self.draw.to_json(), **reader}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], step: int) -> Self:
+    def from_json(cls, stored: dict[str, Any], step: int, class_names: Sequence[str] = ()) -> Self:
         stretches = tuple(Stretch(*each) for each in stored["stretches"])
-        return cls(step, stretches, frozenset(stored["loaded_statistics"]), Draw.from_json(stored))
+        precedent = Precedent(tuple(class_names), is_released="reader" not in stored)
+        return cls(step, stretches, frozenset(stored["loaded_statistics"]), Draw.from_json(stored), precedent)

@@ -12,7 +12,8 @@ from cifar10_estimator import console
 from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.buckets.store import Store
 from cifar10_estimator.config.schema import Config
-from cifar10_estimator.data.dataset import DataSet, read_dataset
+from cifar10_estimator.data.dataset import DataSet
+from cifar10_estimator.data.opening import read_dataset
 from cifar10_estimator.data.photos.images import files_under
 from cifar10_estimator.data.subsets.copies import Listing
 from cifar10_estimator.data.subsets.unseen import NO_DIGESTS, Seen
@@ -54,7 +55,9 @@ def differing_subset(job_dir: JobDirectory, dataset: DataSet) -> str | None:
 
 def as_divided_by(job_dir: JobDirectory, dataset: DataSet) -> DataSet | None:
     """With the job's own subsets and labels, if it is the job's data."""
-    dataset, draw = dataset.relabelled(job_dir.settings()[1].class_names), job_dir.history().draw
+    if (data := job_dir.settings()[1]).task != dataset.spec.task:
+        return None
+    dataset, draw = dataset.relabelled(data.class_names), job_dir.history().draw
     with contextlib.suppress(UserError):  # too few examples
         return None if differing_subset(job_dir, drawn := dataset.drawn(draw)) else drawn
     return None
@@ -84,7 +87,7 @@ def _possible_data(job_dir: JobDirectory, config: Config, at_hand: DataSet) -> I
     own = Path(config.data_dir)
     if next(files_under(own), None) and not (at_hand.folder and at_hand.folder.resolve() == own.resolve()):
         with contextlib.suppress(UserError):
-            yield from _earlier_states(job_dir, read_dataset(config, config.model))
+            yield from _earlier_states(job_dir, read_dataset(config, config.model, None, job_dir.history().precedent))
 
 
 def examples_of(job_dir: JobDirectory, at_hand: DataSet) -> tuple[Listing, np.ndarray] | None:

@@ -57,8 +57,7 @@ def _settings(config: Config) -> dict[str, Any]:
 def _data_record(dataset: DataSet) -> dict[str, Any]:
     counts = {subset: len(examples) for subset, examples in dataset.subsets.items()}
     fingerprints = {subset: dataset.subsets[subset].fingerprint() for subset in lineage.FIXED_SUBSETS}
-    spec = {name: getattr(dataset.spec, name) for name in ("shape", "class_names", "crop_fraction")}
-    return spec | {"counts": counts, "fingerprints": fingerprints}
+    return dataset.spec.to_json() | {"counts": counts, "fingerprints": fingerprints}
 
 
 def _check_same_examples(job: Job) -> None:

@@ -1,6 +1,5 @@
 """What a model's head takes, computed once for each image."""
 
-import dataclasses
 import functools
 import hashlib
 import time
@@ -24,6 +23,8 @@ from cifar10_estimator.towers.inference import Predictor
 _VERSION = 1  # raise it when an image's pixels, or a network's arithmetic, change
 _SAVING_SECS = 30.0
 _AFFECTING = "batch_norm_epsilon", "test_time_augmentation", "byte_order", "image_shape"
+
+Caches = dict[str, FeatureCache]  # those that a run has opened, by key
 
 
 def logits_of(model: Model, weights: Values, features: np.ndarray) -> np.ndarray:
@@ -49,13 +50,24 @@ def check_head(model: Model) -> None:
         )
 
 
-def _key(predictor: Predictor, weights: Values, config: Config, data: DataSpec) -> str | None:
-    """None for the user's own network, whose code may change under the same name and weights."""
+def check_scaling(model: Model) -> None:
+    """A temperature is folded into the head, so that every export has it."""
+    if model.pretrained:
+        return
+    weights, batch = random_pass(model)
+    plain, halved = PlainModel(model), {name: weights[name] / 2 for name in model.head}
+    whole, half = (plain(each, batch)[LOGITS] for each in (weights, weights | halved))
+    if not np.allclose(whole, 2 * half, 0, 1e-3 * np.abs(whole).max()):
+        raise UserError(
+            f"--calibrate needs logits that are proportional to the last layer's weights, and those of {model.name} "
+            "are not; end it in a dense layer, or give --nocalibrate."
+        )
+
+
+def _key(predictor: Predictor, weights: Values, config: Config, data: DataSpec) -> str:
     model, own = predictor.model, config.pretrained
-    if not (own or model.name in MODELS):
-        return None
     network = (own.family, own.layout, own.mean, own.deviation) if own else (model.name, config.mult_decay)
-    pixels = dataclasses.replace(data, class_names=()), [getattr(config, name) for name in _AFFECTING]
+    pixels = data.of_pixels, [getattr(config, name) for name in _AFFECTING]
     key = hashlib.sha256(repr((_VERSION, network, pixels, predictor.dtype.name, predictor.devices.on_gpus)).encode())
     for name in model.weights:
         if name not in model.head:
@@ -64,13 +76,18 @@ def _key(predictor: Predictor, weights: Values, config: Config, data: DataSpec) 
 
 
 class Features:
-    def __init__(self, predictor: Predictor, weights: Values, config: Config, data: DataSpec) -> None:
+    def __init__(self, predictor: Predictor, weights: Values, config: Config, data: DataSpec, caches: Caches) -> None:
+        self._caches = caches
         self._predictor, self._weights, self._config, self._data = predictor, weights, config, data
         self.computed = 0  # images that the cache did not have
 
     @functools.cached_property
     def _cache(self) -> FeatureCache:
-        return FeatureCache(_key(self._predictor, self._weights, self._config, self._data))
+        """Not on disk for the user's own network, whose code may change under the same name and weights."""
+        if (key := _key(self._predictor, self._weights, self._config, self._data)) not in self._caches:
+            is_ours = self._config.pretrained or self._predictor.model.name in MODELS
+            self._caches[key] = FeatureCache(key if is_ours else None)
+        return self._caches[key]
 
     def _of_images(self, images: np.ndarray) -> np.ndarray:
         if not np.isfinite(features := self._predictor(self._weights, images)[EMBEDDINGS]).all():

@@ -8,7 +8,7 @@ import numpy as np
 from cifar10_estimator.compat import cpu_session, tf, v1
 from cifar10_estimator.data.contract import LABEL
 from cifar10_estimator.errors import import_extra
-from cifar10_estimator.tasks.contract import LOGITS, Task
+from cifar10_estimator.tasks.contract import LOGITS, Task, scored
 
 # On half the squared weights, beside the mean loss, for centred features whose variances average one.
 _PENALTIES = np.logspace(0, -5, 11)
@@ -25,7 +25,8 @@ class Head(NamedTuple):
     kernel: np.ndarray
     bias: np.ndarray
     penalty: float
-    metrics: dict[str, float]  # on the validation examples
+    metrics: dict[str, float]  # on the validation examples, as is the `error`
+    error: float
 
 
 def _mean_loss(task: Task, train: Labelled) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
@@ -70,9 +71,9 @@ def fit_head(train: Labelled, validation: Labelled, task: Task, has_bias: bool =
         found = minimize(objective, (weights / units).ravel(), (units, penalty), "L-BFGS-B", True, options=limits)
         weights = found.x.reshape(weights.shape) * units
         kernel = (axes @ weights[:-1]).astype(np.float32)
-        bias, evaluator = (weights[-1] - mean @ kernel).astype(np.float32), task.evaluator()
-        evaluator.update(validation.features @ kernel + bias, validation.labels)
-        heads.append(Head(kernel, bias, penalty, evaluator.metrics()))
+        bias = (weights[-1] - mean @ kernel).astype(np.float32)
+        evaluator = scored(task, [validation.features @ kernel + bias], validation.labels)
+        heads.append(Head(kernel, bias, penalty, evaluator.metrics(), evaluator.error()))
         if len(heads) - np.argmin([head.metrics["loss"] for head in heads]) > 2:
             break
     least = min(head.metrics["loss"] for head in heads)

@@ -1,6 +1,8 @@
 """A model with a fitted head, and its scores from the same features."""
 
+import functools
 import logging
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -8,9 +10,8 @@ from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.models.contract import Values
-from cifar10_estimator.probing.features import Features, logits_of
+from cifar10_estimator.probing.features import Caches, Features, logits_of
 from cifar10_estimator.probing.head import Head, Labelled, fit_head
-from cifar10_estimator.tasks.contract import Evaluator
 from cifar10_estimator.towers.inference import Predictor
 
 logger = logging.getLogger(__name__)
@@ -19,10 +20,15 @@ _ROWS_AT_ONCE = 1024
 
 
 class Probe:
-    def __init__(self, predictor: Predictor, weights: Values, config: Config, data: DataSpec) -> None:
+    def __init__(self, predictor: Predictor, weights: Values, config: Config, data: DataSpec, caches: Caches) -> None:
         self._model, self._weights = predictor.model, weights
-        self._exact = Features(predictor, weights, config, data)
-        self.features = Features(predictor.rough, weights, config, data) if predictor.rough else self._exact
+        self._with_data = functools.partial(Probe, predictor, weights, config, caches=caches)
+        self._exact = Features(predictor, weights, config, data, caches)
+        self.features = Features(predictor.rough, weights, config, data, caches) if predictor.rough else self._exact
+
+    def on(self, data: DataSpec) -> "Probe":
+        """For examples that are resized in another way."""
+        return self._with_data(data)
 
     def fit(self, train: Examples, validation: Examples) -> Head:
         both = (Labelled(self.features(each), each.labels) for each in (train, validation))
@@ -36,12 +42,12 @@ class Probe:
         )
         return dict(zip(self._model.head, (head.kernel, head.bias)))
 
-    def evaluate(self, examples: Examples) -> Evaluator:
-        """As `Predictor.evaluate` does."""
-        model, features, evaluator = self._model, self.features(examples), self._model.task.evaluator()
+    def logits(self, examples: Examples) -> Iterator[np.ndarray]:
+        """As `Predictor.logits` gives them."""
+        model, close_calls = self._model, self._model.task.close_calls
+        features = (self.features if close_calls else self._exact)(examples)
         for start in range(0, len(examples), _ROWS_AT_ONCE):
             logits = logits_of(model, self._weights, features[start : start + _ROWS_AT_ONCE])
-            if self.features is not self._exact and len(close := np.flatnonzero(model.task.close_calls(logits))):
+            if close_calls and self.features is not self._exact and len(close := np.flatnonzero(close_calls(logits))):
                 logits[close] = logits_of(model, self._weights, self._exact(examples.select(start + close)))
-            evaluator.update(logits, examples.labels[start : start + _ROWS_AT_ONCE])
-        return evaluator
+            yield logits

@@ -2,13 +2,14 @@
 
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.labels import texts
+from cifar10_estimator.tasks.contract import Mistake
 
 MOST_DRAWN_CLASSES = 100
 _FONT_SIZE = 12
@@ -50,14 +51,19 @@ def sheet(images: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
     return canvas
 
 
-def mistakes_sheet(examples: Examples, mistakes: Mapping[int, Mapping[str, Any]], names: Sequence[str]) -> Image.Image:
-    """`mistakes` are an evaluator's, by position."""
+def captions_of(labels: np.ndarray, names: Sequence[str]) -> list[str]:
+    return texts(labels, [class_caption(names, number) for number in range(len(names))]).tolist()
+
+
+def mistakes_sheet(examples: Examples, mistakes: Sequence[Mistake], names: Sequence[str]) -> Image.Image:
+    positions, predicted = (np.array([each[field] for each in mistakes]) for field in (0, 1))
     captions = [
-        f"true {class_caption(names, examples.labels[position])}\n"
-        f"{each['probability']:.0%} {class_caption(names, names.index(each['label']))}"
-        for position, each in mistakes.items()
+        f"true {truth}\n{'said' if each.probability is None else f'{each.probability:.0%}'} {said}"
+        for each, truth, said in zip(
+            mistakes, *(captions_of(own, names) for own in (examples.labels[positions], predicted))
+        )
     ]
-    return sheet(examples.read(np.array(list(mistakes))), captions)
+    return sheet(examples.read(positions), captions)
 
 
 def confusion_picture(counts: np.ndarray, names: Sequence[str]) -> Image.Image:

@@ -1,6 +1,6 @@
 """The Task contract: all that depends on the kind of label."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +11,10 @@ from cifar10_estimator.data.contract import Batch
 
 LOGITS = "logits"  # the output that a task's loss and predictions are made from
 PENALTY = "penalty"  # an output of a training pass: what the model's own regularisers add to the loss
+PROBABILITIES, UNFAMILIARITY = "probabilities", "unfamiliarity"
+TEMPERATURE, THRESHOLDS = "temperature", "thresholds"  # metrics of an evaluator that fits a Calibration
+Z_95 = 1.959964  # deviations of a normal distribution
+_WORST = 25
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,40 @@ class Metric(NamedTuple):
         return value > other if self.higher_is_better else value < other
 
 
+@dataclass(frozen=True)
+class Calibration:
+    """What validation chooses for one checkpoint, besides its weights."""
+
+    temperature: float | None = None  # it divides the logits
+    thresholds: tuple[float, ...] = ()  # above which each tag's logit, so divided, sets it
+
+    @classmethod
+    def of(cls, metrics: Mapping[str, Any]) -> "Calibration":
+        temperature = float(metrics[TEMPERATURE]) if TEMPERATURE in metrics else None
+        return cls(temperature, tuple(float(each) / (temperature or 1) for each in metrics.get(THRESHOLDS, ())))
+
+    @property
+    def untempered(self) -> "Calibration":
+        return Calibration(None, tuple(each * (self.temperature or 1) for each in self.thresholds))
+
+    @property
+    def probabilities(self) -> list[float]:
+        """Of the thresholds."""
+        return np.exp(-np.logaddexp(0, -np.array(self.thresholds))).tolist()
+
+
+class Mistake(NamedTuple):
+    position: int
+    predicted: np.ndarray  # as a label
+    output: int  # the logit that it is most due to
+    probability: float | None = None  # of a predicted class
+
+
+def worst_of(losses: np.ndarray, is_wrong: np.ndarray) -> list[int]:
+    wrong = np.flatnonzero(is_wrong)
+    return wrong[np.argsort(-losses[wrong], kind="stable")[:_WORST]].tolist()
+
+
 class Evaluator(Protocol):
     """Scores a model in NumPy, a batch at a time."""
 
@@ -43,8 +81,14 @@ class Evaluator(Protocol):
     def metrics(self) -> dict[str, Any]:
         """Of the examples so far, which may be none: `loss`, `examples`, the best metric and any others, in NumPy."""
 
-    def mistakes(self) -> list[tuple[int, dict[str, Any]]]:
-        """The worst examples, by position, each with what went wrong."""
+    def error(self) -> float:
+        """The share of the way from a perfect score to a useless one."""
+
+    def interval(self) -> tuple[float, float]:
+        """Of the best metric, at 95 % confidence."""
+
+    def mistakes(self) -> list[Mistake]:
+        """The worst come first."""
 
     def details(self) -> dict[str, Any]:
         """What `evaluate` adds to the metrics."""
@@ -54,6 +98,10 @@ class Task(Protocol):
     outputs: int  # the width of the model's head
     best: Metric | None  # by which checkpoints are compared; None where nothing is validated
     samples: Batch | None = None  # fixed inputs whose outputs are pictured, where the model makes images
+    label_type: Any = np.int32
+    calibration: Calibration | None = None  # until it has one, its evaluator fits one
+    # From logits that were computed in 16 bits, which examples might score otherwise in 32. None if all might.
+    close_calls: Callable[[np.ndarray], np.ndarray] | None = None
 
     def objectives(self, has_penalty: bool = False) -> Sequence[Objective]:
         """A training step makes one update for each, in this order."""
@@ -61,8 +109,29 @@ class Task(Protocol):
     def predictions(self, logits: Tensor) -> dict[str, Tensor]:
         """What an export gives, by name."""
 
-    def close_calls(self, logits: np.ndarray) -> np.ndarray:
-        """Which examples' predictions might be others, had the logits not been computed in 16 bits."""
-        return np.ones(len(logits), bool)
+    def training_row(self, means: Mapping[str, float]) -> tuple[float, float | None]:
+        """From the means of some steps' scalars: the loss, and the best metric if training measures it."""
+        return means["loss"], None
+
+    def calibrated(self, calibration: Calibration) -> "Task":
+        """For logits that have been divided by its temperature."""
+        return self
+
+    def agree(self, logits: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """For which examples two models predict the same."""
+        return np.isclose(logits, others).all(1)
 
     def evaluator(self) -> Evaluator: ...
+
+
+def figures_of(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Those of an evaluation's metrics that are single scores."""
+    return {name: float(value) for name, value in metrics.items() if isinstance(value, np.floating)}
+
+
+def scored(task: Task, logits: Iterable[np.ndarray], labels: np.ndarray) -> Evaluator:
+    """`logits` come a batch at a time."""
+    evaluator, start = task.evaluator(), 0
+    for batch in logits:
+        evaluator.update(batch, labels[start : (start := start + len(batch))])
+    return evaluator

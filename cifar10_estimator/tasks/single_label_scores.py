@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.tasks.contract import Evaluator
+from cifar10_estimator.tasks.contract import TEMPERATURE, Z_95, Evaluator, Mistake, worst_of
+from cifar10_estimator.tasks.temperature import TEMPERATURES, best_temperature, doubt
 
-_WORST = 25
+_BINS, _CONFIDENCES = 15, (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _MOST_CLASSES_IN_A_MATRIX = 2000
 # `probability` is of the predicted class, and `rank` is how many classes came before the true one.
 _OUTCOME = np.dtype([("label", int), ("predicted", int), ("probability", float), ("loss", float), ("rank", int)])
@@ -16,8 +17,10 @@ _OUTCOME = np.dtype([("label", int), ("predicted", int), ("probability", float),
 class Scores(Evaluator):
     """The logits are not kept: with many classes they would fill the memory."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], fits_temperature: bool = False) -> None:
         self._names, self._batches = names, [np.zeros(0, _OUTCOME)]
+        # At each temperature, the summed loss of the labels, and that of a label that is spread over all classes.
+        self._tempered = np.zeros((len(TEMPERATURES) * fits_temperature, 2))
 
     def update(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         shifted, own = logits - logits.max(1, keepdims=True), labels[:, None]
@@ -25,6 +28,9 @@ class Scores(Evaluator):
         before = (logits > true) | ((logits == true) & (np.arange(logits.shape[1]) < own))
         losses = np.log(totals) - np.take_along_axis(shifted, own, 1)[:, 0]
         self._batches.append(np.rec.fromarrays([labels, logits.argmax(1), 1 / totals, losses, before.sum(1)], _OUTCOME))
+        targets = np.array([np.take_along_axis(shifted, own, 1).sum(dtype=float), shifted.mean(1).sum(dtype=float)])
+        for sums, temperature in zip(self._tempered, TEMPERATURES.tolist()):
+            sums += np.log(np.exp(shifted / temperature).sum(1, np.float64)).sum() - targets / temperature
         return losses
 
     @property
@@ -41,15 +47,42 @@ class Scores(Evaluator):
             codes, times = np.unique(codes, return_counts=True)
             confusion = {"confusion_pairs": np.column_stack([*np.divmod(codes, classes), times])}
         accuracy, loss = np.sum(outcomes["label"] == outcomes["predicted"]) / count, outcomes["loss"].sum() / count
-        return {"accuracy": accuracy, "loss": loss, "examples": np.int64(len(outcomes)), **confusion}
+        metrics = {"accuracy": accuracy, "loss": loss, "examples": np.int64(len(outcomes)), **confusion}
+        if len(self._tempered):
+            metrics[TEMPERATURE] = best_temperature(self._tempered @ [1 - doubt(count), doubt(count)])
+        return metrics
 
-    def mistakes(self) -> list[tuple[int, dict[str, Any]]]:
-        outcomes, names = self._outcomes, self._names
-        wrong = np.flatnonzero(outcomes["rank"])
-        worst = wrong[np.argsort(-outcomes["loss"][wrong], kind="stable")[:_WORST]]
+    def error(self) -> float:
+        return float(np.mean(self._outcomes["rank"] > 0))
+
+    def interval(self) -> tuple[float, float]:
+        """Wilson's."""
+        share, spread = 1 - self.error(), Z_95**2 / len(self._outcomes)
+        margin = np.sqrt(spread * share * (1 - share) + spread**2 / 4)
+        return (share + spread / 2 - margin) / (1 + spread), (share + spread / 2 + margin) / (1 + spread)
+
+    def reliability(self) -> np.ndarray:
+        """For each of some equal ranges of confidence that has examples: their count, mean confidence and accuracy."""
+        confidences, are_right = self._outcomes["probability"], self._outcomes["rank"] == 0
+        bins = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], confidences)
+        counts, *sums = (np.bincount(bins, each, _BINS) for each in (None, confidences, are_right))
+        return np.column_stack([counts, *(each / np.maximum(counts, 1) for each in sums)])[counts > 0]
+
+    def coverage(self, confidences: Sequence[float] = _CONFIDENCES) -> list[dict[str, float]]:
+        """How many examples reach each confidence, if any does, and how many of those are right."""
+        outcomes = self._outcomes
         return [
-            (position, {"true_label": names[label], "label": names[predicted], "probability": probability})
-            for position, (label, predicted, probability, _, _) in zip(worst.tolist(), outcomes[worst].tolist())
+            {"min_confidence": least, "coverage": len(ranks) / len(outcomes), "accuracy": float(np.mean(ranks == 0))}
+            for least in confidences
+            if len(ranks := outcomes["rank"][outcomes["probability"] >= least])
+        ]
+
+    def mistakes(self) -> list[Mistake]:
+        outcomes = self._outcomes
+        predicted, probabilities = outcomes["predicted"], outcomes["probability"]
+        return [
+            Mistake(at, predicted[at], int(predicted[at]), float(probabilities[at]))
+            for at in worst_of(outcomes["loss"], outcomes["rank"] > 0)
         ]
 
     def details(self) -> dict[str, Any]:
@@ -71,11 +104,18 @@ class Scores(Evaluator):
             if there or said
         ]
         macro_f1 = float(np.mean([each["f1"] for each in classes]))
-        return {"top_5_accuracy": float(np.mean(ranks < 5)), "macro_f1": macro_f1, "classes": classes}
+        counts_of_bins, confidences, accuracies = self.reliability().T
+        return {
+            "top_5_accuracy": float(np.mean(ranks < 5)),
+            "macro_f1": macro_f1,
+            "expected_calibration_error": float(np.average(np.abs(confidences - accuracies), weights=counts_of_bins)),
+            "classes": classes,
+            "coverage": self.coverage(),
+        }
 
 
-def confusion_pairs(metrics: Mapping[str, Any]) -> np.ndarray:
+def confusion_pairs(metrics: Mapping[str, Any]) -> np.ndarray | None:
     """From an evaluation's metrics: rows of a true class, a predicted one, and how often that happened."""
     if "confusion" not in metrics:
-        return metrics["confusion_pairs"]
+        return metrics.get("confusion_pairs")
     return np.column_stack([np.argwhere(metrics["confusion"]), metrics["confusion"][metrics["confusion"] > 0]])

@@ -14,7 +14,7 @@ from cifar10_estimator.models.adapters import ClassifierModel
 from cifar10_estimator.per_example.methods import per_example_gradient_norms
 from cifar10_estimator.reporting import pictures
 from cifar10_estimator.tasks.contract import LOGITS
-from cifar10_estimator.tasks.single_label import CLASSES
+from cifar10_estimator.tasks.single_label import CLASSES, SingleLabel
 from cifar10_estimator.tools.trained import TrainedModel
 from cifar10_estimator.towers.devices import prepare_eager
 
@@ -30,6 +30,8 @@ def score(trained: TrainedModel, subset: str, output: Path, shown: int, method: 
             else "a GAN, which has no labels to score"
         )
         raise UserError(f"This job holds {held}; give the --job-dir of a classifier in our layers.")
+    if not isinstance(model.task, SingleLabel):
+        raise UserError("`gradients` is for one class for each image; give the --job-dir of such a classifier.")
     examples = trained.subset(subset)
     prepare_eager(trained.devices)
     weights = {name: tf.constant(value) for name, value in trained.weights_with_masks().items()}

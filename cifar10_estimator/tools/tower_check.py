@@ -8,7 +8,7 @@ import numpy as np
 from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.batching import augment
-from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.models.contract import Values, trainable_shapes
 from cifar10_estimator.towers.devices import session_config
 from cifar10_estimator.training.plan import Plan, make_plan

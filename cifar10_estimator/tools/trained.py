@@ -1,141 +1,105 @@
-"""A job's trained model, opened from its directory alone."""
+"""What a trained model is used for: predictions, scores and exports, each with its calibration."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
-import operator
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.config.choices import ExportFormat, Subset, Views
-from cifar10_estimator.config.fields import Trait
-from cifar10_estimator.config.schema import Config, settings_with
-from cifar10_estimator.data.dataset import DataSet, class_numbers, read_dataset
-from cifar10_estimator.data.examples import Examples, joined
+from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.photos.images import files_under
-from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets, without_seen
-from cifar10_estimator.errors import UserError, listed
+from cifar10_estimator.data.subsets.unseen import Seen, unseen_subsets
+from cifar10_estimator.errors import UserError
 from cifar10_estimator.export.checked import Exporter
 from cifar10_estimator.export.saved_model import exported_weights
-from cifar10_estimator.jobs import foreign, lineage, original
-from cifar10_estimator.jobs.best import LATEST, choose_checkpoint
-from cifar10_estimator.jobs.directory import MODEL_FILE, JobDirectory
+from cifar10_estimator.jobs import lineage
+from cifar10_estimator.jobs.calibration import Fitted, calibrated, read_fitted, write_fitted
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.jobs.sample import read_sample, sample_of
+from cifar10_estimator.models.classifying import EMBEDDINGS
 from cifar10_estimator.models.contract import Values, mask_name
-from cifar10_estimator.models.loading import create_model
-from cifar10_estimator.tasks.single_label import SingleLabel
-from cifar10_estimator.towers.devices import choose_devices, count_gpus, fitted_to
-from cifar10_estimator.towers.inference import Predictor
+from cifar10_estimator.probing.features import Features, check_scaling
+from cifar10_estimator.probing.neighbours import familiar_of, has_embeddings, unfamiliarity
+from cifar10_estimator.tasks.contract import UNFAMILIARITY, Calibration, Evaluator, scored
+from cifar10_estimator.tools.opened import OpenedJob
+from cifar10_estimator.towers.inference import Predictor, quick_predictor
 
 logger = logging.getLogger(__name__)
 
 
-class TrainedModel:
-    def __init__(self, job_dir: JobDirectory, checkpoint: str = LATEST, **settings: Any) -> None:
-        self.job_dir, self.is_original = job_dir, job_dir.is_original
-        if self.is_original:
-            self.checkpoint, self.stored = choose_checkpoint(job_dir, checkpoint)
-            config = Config(job_dir=str(job_dir), **original.resnet_settings(self.checkpoint, self.stored))
-        else:
-            config, self.data = job_dir.settings()
-            self.checkpoint, self.stored = choose_checkpoint(job_dir, checkpoint)
-        self._towers_were_asked_for = "num_gpus" in settings
-        if not self._towers_were_asked_for and (found := count_gpus(config.num_gpus)):
-            settings["num_gpus"] = min(config.num_gpus, found)
-        self._data_was_given = "data_dir" in settings
-        if self._data_was_given:
-            settings["synthetic"] = False
-        # How the job happened to run says nothing of the machine that opens it.
-        defaults = {name: getattr(Config, name) for name in settings_with(Trait.OF_MACHINE)}
-        self.config = dataclasses.replace(config, **defaults | settings)
-        if self.is_original:
-            self.data = original.data_spec(
-                self.stored, self._as_read.spec.class_names if self._data_was_given else None
-            )
-        devices = choose_devices(self.config, warn=self._towers_were_asked_for)
-        self.model = create_model(
-            self.config, self.data.shape, SingleLabel(self.data.class_names, self.config), job_dir / MODEL_FILE
+class TrainedModel(OpenedJob):
+    @functools.cached_property
+    def quick(self) -> Predictor:
+        """For many images, where the last digits do not matter."""
+        predictor = quick_predictor(self.model, self.devices, self.config.eval_batch_size)
+        return predictor.rough or self.predictor
+
+    @functools.cached_property
+    def features(self) -> Features:
+        return Features(self.quick, self.weights, self.config, self.data, {})
+
+    def _fit(self, kept: Fitted, wanted: Calibration, keeps_images: bool) -> Fitted:
+        """What the job did not keep for this checkpoint is made from its data."""
+        calibration, familiar = kept
+        lacks = (wanted.temperature and not calibration.temperature) or (
+            wanted.thresholds and not calibration.thresholds
         )
-        if self.is_original:
-            self.stored = foreign.translate(self.model, self.stored, self.checkpoint).values
-            logger.info(f"Reading {self.checkpoint} as the TensorFlow 1 example's ResNet-{config.num_layers}.")
-        self.step = int(self.stored["global_step"])
-        for name, spec in self.model.weights.items():
-            if name not in self.stored or self.stored[name].shape != spec.shape:
-                raise UserError(
-                    f"{job_dir} has no weights that fit {name} of {config.model}; restore that model's code."
-                )
-        self.devices = fitted_to(self.model, devices)
-        self.weights = inference_weights(self.model, self.stored)
-        self.predictor = Predictor(self.model, self.devices, self.config.eval_batch_size)
+        if not (lacks or (keeps_images and not familiar)):
+            return kept
+        data = self.own_data
+        seen = Seen() if self.is_original else lineage.seen_by(self.job_dir, data)
+        validation = unseen_subsets(data, seen)[Subset.VALIDATION].examples
+        logger.info(f"Calibrating step {self.step:,} on its {len(validation):,} validation images.")
+        if wanted.temperature:
+            check_scaling(self.model)
+        if lacks:
+            calibration = Calibration.of(self.predictor.evaluate(self.weights, validation).metrics())
+        if keeps_images:
+            familiar = familiar_of(self.model, self.features, data.subsets[self.config.train_subset], validation)
+        if not self.is_original:
+            with contextlib.suppress(OSError):  # a read-only job only costs time
+                write_fitted(self.job_dir, self.weights, Fitted(calibration, familiar))
+        return Fitted(calibration, familiar)
+
+    def fitted(self, with_familiar: bool = False) -> Fitted:
+        wanted = Calibration.of(self.model.task.evaluator().metrics()) if self.model.task.best else Calibration()
+        keeps_images = with_familiar and self.config.calibrate and has_embeddings(self.model)
+        if wanted == Calibration() and not keeps_images:
+            return Fitted(wanted)
+        kept = read_fitted(self.job_dir, self.weights) or Fitted(Calibration())
+        try:
+            calibration, familiar = self._fit(kept, wanted, keeps_images)
+        except UserError as error:
+            if self._calibration_was_asked_for:
+                raise
+            logger.warning(f"step {self.step:,} is not wholly calibrated. {error}")
+            calibration, familiar = kept
+        return Fitted(calibration if wanted.temperature else calibration.untempered, familiar if keeps_images else None)
 
     @functools.cached_property
-    def _as_read(self) -> DataSet:
-        config = self.config
-        if not (config.synthetic or is_bucket(config.data_dir) or Path(config.data_dir).is_dir()):
-            raise UserError(f"The records in {config.data_dir} are gone; give --data-dir.")
-        return read_dataset(config, config.model, None if self.is_original else self.data)
+    def calibration(self) -> Calibration:
+        return self.fitted().calibration
 
-    @functools.cached_property
-    def _dataset(self) -> DataSet:
-        """With the model's classes, and no subset drawn."""
-        dataset, names = self._as_read, self.data.class_names
-        names = names[:-1] if self.is_original and names[-1] == original.UNUSED_CLASS else names
-        own = np.array(dataset.spec.class_names)
-        present = np.isin(np.arange(len(own)), np.concatenate([each.labels for each in dataset.given.values()]))
-        if unknown := own[present & (class_numbers(own.tolist(), names) < 0)].tolist():
-            raise UserError(
-                f"The model was trained on other data: it knows the classes {listed(names)}, and not "
-                f"{listed(unknown)}; correct --data-dir."
-            )
-        if dataset.spec.shape != self.data.shape:
-            raise UserError(
-                f"The model was trained on other data: its images are {self.data.shape}, not {dataset.spec.shape}; "
-                "correct --data-dir."
-            )
-        return dataset.relabelled(names)
-
-    @functools.cached_property
-    def _drawn(self) -> DataSet:
-        return self._dataset.drawn(self.job_dir.history().draw)
-
-    def subset(self, name: str) -> Examples:
-        return self._drawn.subsets[name]
-
-    def to_score(self, subset: str, beside: "TrainedModel | None" = None) -> Unseen:
-        """A subset without the images that went into the model, or into another that it is compared with.
-
-        Other data than the job's is all for testing, unless it has a test set of its own.
-        """
-        if subset == Subset.TRAIN:
-            return Unseen(self.subset(subset), 0, "", "")
-        dataset = self._dataset
-        jobs = [each.job_dir for each in (self, beside) if each and not each.is_original]
-        seen = functools.reduce(operator.or_, (lineage.seen_by(job, dataset) for job in jobs), Seen())
-        is_other_data = self._data_was_given and (self.is_original or not lineage.as_divided_by(self.job_dir, dataset))
-        if subset == Subset.VALIDATION or not is_other_data:
-            return unseen_subsets(self._drawn, seen)[subset]
-        given = dataset.given
-        own_test = given.get(Subset.EVAL) or (None if dataset.folder else given.get(Subset.VALIDATION))
-        examples = dataset.readable(own_test or functools.reduce(joined, given.values()))
-        unseen = without_seen(examples, seen, "test images" if own_test else "images")
-        if not len(unseen.examples):
-            raise UserError(
-                f"The job trained or validated on all {len(examples):,} images to be scored in {self.config.data_dir}; "
-                "give --data-dir new ones, or see their predictions with `predict`."
-            )
-        return unseen
-
-    def predictions(self, examples: Examples) -> Iterator[dict[str, np.ndarray]]:
-        """A batch at a time: classes, probabilities and logits."""
+    def predictions(self, examples: Examples) -> Iterator[Values]:
+        """A batch at a time: what an export gives, and under --calibrate each image's unfamiliarity."""
         self.model.task.evaluator()  # which a model without labels refuses
-        return self.predictor.predictions(self.weights, examples)
+        calibration, familiar = self.fitted(with_familiar=True)
+        model, stored = calibrated(self.model, self.stored, calibration)
+        predictor = (
+            self.predictor if model is self.model else Predictor(model, self.devices, self.config.eval_batch_size)
+        )
+        batches = predictor.predictions(inference_weights(model, stored), examples)
+        return (
+            own | ({UNFAMILIARITY: unfamiliarity(familiar, own[EMBEDDINGS])} if familiar else {}) for own in batches
+        )
+
+    def evaluate(self, examples: Examples) -> Evaluator:
+        calibration = self.calibration
+        logits = (batch / (calibration.temperature or 1) for batch in self.predictor.logits(self.weights, examples))
+        return scored(self.model.task.calibrated(calibration), logits, examples.labels)
 
     def weights_with_masks(self) -> Values:
         return self.weights | {mask: self.stored[mask] for mask in map(mask_name, self.weights) if mask in self.stored}
@@ -167,6 +131,9 @@ class TrainedModel:
         is_folder = kind is ExportFormat.SAVED_MODEL
         name = str(self.step) if is_folder else f"model-{self.step}{'-int8' if quantize else ''}.{kind}"
         target, exporter = target or self.job_dir / "export" / kind / name, Exporter(self.model, self.data)
+        if kind is ExportFormat.KERAS and self.data.scales:
+            logger.warning("a Keras model gives deviations from the mean; its task.json has the means and deviations.")
         if quantize:
-            return exporter.int8(self.stored, target, self.subset(Subset.TRAIN), self.subset(Subset.VALIDATION))
-        return exporter.export(kind, self.stored, target, self._sample())
+            examples = self.subset(Subset.TRAIN), self.subset(Subset.VALIDATION)
+            return exporter.int8(self.stored, target, *examples, self.calibration)
+        return exporter.export(kind, self.stored, target, self._sample(), self.calibration)

@@ -11,9 +11,8 @@ import numpy as np
 from cifar10_estimator.compat import Tensor, tf, v1
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.models.classifying import EMBEDDINGS
 from cifar10_estimator.models.contract import Context, Model, Values
-from cifar10_estimator.tasks.contract import LOGITS, Evaluator
+from cifar10_estimator.tasks.contract import LOGITS, Evaluator, scored
 from cifar10_estimator.towers.devices import Devices, session_config
 from cifar10_estimator.towers.variables import Variables
 from cifar10_estimator.towers.vectors import LARGE, group_by_kind
@@ -83,18 +82,18 @@ class Predictor:
         return {name: np.concatenate([each[name] for each in outputs])[:count] for name in outputs[0]}
 
     def predict(self, weights: Values, images: np.ndarray) -> Values:
-        """The task's predictions."""
-        return {name: value for name, value in self(weights, images).items() if name != EMBEDDINGS}
+        """The same, by any quicker way that gives the same score."""
+        return self(weights, images)
 
     def predictions(self, weights: Values, examples: Examples) -> Iterator[Values]:
         """A batch at a time."""
         return (self.predict(weights, images) for images in examples.batches(self._batch_size))
 
+    def logits(self, weights: Values, examples: Examples) -> Iterator[np.ndarray]:
+        return (found[LOGITS] for found in self.predictions(weights, examples))
+
     def evaluate(self, weights: Values, examples: Examples) -> Evaluator:
-        evaluator = self.model.task.evaluator()
-        for start, found in zip(range(0, len(examples), self._batch_size), self.predictions(weights, examples)):
-            evaluator.update(found[LOGITS], examples.labels[start : start + self._batch_size])
-        return evaluator
+        return scored(self.model.task, self.logits(weights, examples), examples.labels)
 
 
 class TwoPassPredictor(Predictor):
@@ -107,8 +106,15 @@ class TwoPassPredictor(Predictor):
         self.rough = Predictor(model, devices, batch_size, devices.backend.dtype)
 
     def predict(self, weights: Values, images: np.ndarray) -> Values:
-        found = self.rough.predict(weights, images)
-        if (close := self.model.task.close_calls(found[LOGITS])).any():
-            for name, exact in super().predict(weights, images[close]).items():
+        if not (close_calls := self.model.task.close_calls):
+            return self(weights, images)
+        found = self.rough(weights, images)
+        if (close := close_calls(found[LOGITS])).any():
+            for name, exact in self(weights, images[close]).items():
                 found[name][close] = exact
         return found
+
+
+def quick_predictor(model: Model, devices: Devices, batch_size: int) -> Predictor:
+    has_16_bits = not devices.on_gpus and devices.backend.dtype == tf.bfloat16
+    return (TwoPassPredictor if has_16_bits else Predictor)(model, devices, batch_size)

@@ -84,7 +84,7 @@ class Callback(Protocol):
         return None
 
     def after_evaluation(self, run: Run, metrics: Mapping[str, Any]) -> None:
-        """`metrics` has the validation's `accuracy` and `loss`."""
+        """`metrics` has the validation's `loss`, and the task's own, such as `accuracy`."""
         return None
 
     def flush(self, run: Run) -> None:

@@ -8,14 +8,15 @@ from functools import cached_property
 
 import numpy as np
 
-from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.compat import Tensor
 from cifar10_estimator.config import references
 from cifar10_estimator.config.choices import Execution, Subset
 from cifar10_estimator.config.fields import flag_name
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.batching.batches import Batches, InputShard
-from cifar10_estimator.data.dataset import DataSet, open_dataset
+from cifar10_estimator.data.dataset import DataSet
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.opening import read_dataset
 from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import lineage, original, pretrained
@@ -29,12 +30,12 @@ from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.optim.contract import RunOutline, Step
 from cifar10_estimator.optim.schedules import LearningRate
 from cifar10_estimator.optim.update import NoiseSource, StatisticsDecay, Update, blank, make_update
-from cifar10_estimator.probing.features import check_head
+from cifar10_estimator.probing.features import Caches, check_head, check_scaling
 from cifar10_estimator.probing.probe import Probe
-from cifar10_estimator.tasks.single_label import SingleLabel
+from cifar10_estimator.tasks.creating import create_task
 from cifar10_estimator.towers.averaging import tower_rows
 from cifar10_estimator.towers.devices import Devices, choose_devices, fitted_to, prepare_eager
-from cifar10_estimator.towers.inference import Predictor, TwoPassPredictor
+from cifar10_estimator.towers.inference import Predictor, quick_predictor
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.strategy import Strategy
 
@@ -127,11 +128,16 @@ class Plan:
 
     @cached_property
     def predictor(self) -> Predictor:
-        """For every evaluation of the run."""
-        return predictor_for(self.config, self.model, self.devices.local())
+        """For every evaluation of the run. Most of a probe's time is inference."""
+        kind = quick_predictor if self.config.fit_head else Predictor
+        return kind(self.model, self.devices.local(), self.config.eval_batch_size)
+
+    @cached_property
+    def _feature_caches(self) -> Caches:
+        return {}
 
     def probe(self, weights: Values) -> Probe:
-        return Probe(self.predictor, weights, self.config, self.dataset.spec)
+        return Probe(self.predictor, weights, self.config, self.dataset.spec, self._feature_caches)
 
     @cached_property
     def seen(self) -> Seen:
@@ -213,12 +219,6 @@ class Plan:
             yield examples.read(np.arange(first, len(examples), count))
 
 
-def predictor_for(config: Config, model: Model, devices: Devices) -> Predictor:
-    """Most of a probe's time is inference."""
-    is_worth_two = config.fit_head and not devices.on_gpus and devices.backend.dtype == tf.bfloat16
-    return (TwoPassPredictor if is_worth_two else Predictor)(model, devices, config.eval_batch_size)
-
-
 def checked_callbacks(callbacks: Sequence[Callback]) -> list[Callback]:
     for callback in callbacks:
         if Callback not in type(callback).__mro__:
@@ -230,6 +230,8 @@ def _check_fit(config: Config, model: Model) -> None:
     names = list(model.weights)
     if config.fit_head:
         check_head(model)
+    elif config.calibrate:
+        check_scaling(model)
     for setting in ("weight_decay_pattern", "param_histograms", "freeze"):
         pattern = getattr(config, setting)
         if names and not any(re.search(pattern, name) for name in names):
@@ -259,7 +261,9 @@ def make_plan(
     job_dir = job_dir or JobDirectory(config.job_dir)
     config = original.with_settings_of_source(config, job_dir)
     history = history or (job_dir.history() if config.job_dir else History())
-    dataset, is_new = dataset or open_dataset(config, config.model, history.draw), history.loaded_statistics is None
+    if not dataset or dataset.is_as_released != history.precedent.is_released:
+        dataset = read_dataset(config, config.model, None, history.precedent).drawn(history.draw)
+    is_new = history.loaded_statistics is None
     parent = lineage.parent_of(config.warm_start_from) if is_new else None
     if parent and (same := lineage.as_divided_by(parent, dataset)):  # so that its held-out images stay held out
         history = replace(history, draw=same.draw)
@@ -270,7 +274,7 @@ def make_plan(
     if devices.execution is not Execution.GRAPH:
         prepare_eager(devices)
     (shape, names), kept = (dataset.spec.shape, dataset.spec.class_names), job_dir / MODEL_FILE
-    task = SingleLabel(names, config, dataset.subsets[config.train_subset].labels)
+    task = create_task(dataset.spec, config, dataset.subsets[config.train_subset].labels)
     model = create_model(config, shape, task, kept if history.step else None)
     _check_fit(config, model)
     if is_new:

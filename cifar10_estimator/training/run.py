@@ -14,7 +14,7 @@ from cifar10_estimator.config.choices import Execution, Subset
 from cifar10_estimator.config.models import model_record
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.batching.input_fn import plain_input_errors
-from cifar10_estimator.data.dataset import describe
+from cifar10_estimator.data.opening import describe
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import checkpoints, resuming
 from cifar10_estimator.jobs.directory import JobDirectory
@@ -87,6 +87,8 @@ def announce(plan: Plan, step: int) -> None:
         f"{name}, {parameters:,} parameters{f' and {frozen:,} frozen' if config.freeze else ''}, on {towers}: "
         f"{work if plan.total_steps else 'a probe'}, seed {config.seed}."
     )
+    if plan.total_steps:
+        logger.info(plan.batches.description)
     for warning in plan.model.warnings:
         logger.warning(warning)
     if step >= plan.total_steps > 0:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from cifar10_estimator import UserError, make_config
 from cifar10_estimator.compat import tf
-from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.data.records.manifest import CIFAR10_CLASSES
 from tests.helpers import TINY, command, encoded, write_records
 

@@ -17,7 +17,7 @@ from cifar10_estimator import UserError, make_config
 from cifar10_estimator.cli.training_flags import parse_training
 from cifar10_estimator.cluster.tf_config import model_dir_in, read_tf_config
 from cifar10_estimator.compat import tf
-from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.data.sources import cifar, folder, idx
 from cifar10_estimator.data.sources.source import ReadOptions
 from tests.helpers import PYTHON, ROOT, encoded, example_of, write_records
@@ -61,12 +61,13 @@ def parsers(root):
         read_tf_config(text, make_config()), model_dir_in(text)
 
     example = {"image": bytes(12), "label": [0, 1], "height": 2, "width": 2, "depth": 3, "id": b"a"}
-    for name in ("example", "names", "manifest", "table/images", "idx", "pickle"):
+    for name in ("example", "names", "manifest", "table/images", "lines/images", "idx", "pickle"):
         (root / name).mkdir(parents=True)
     for name in ("names", "manifest"):
         write_records(root / name / "train.tfrecords", [example] * 4)
     for n in range(4):
-        (root / f"table/images/{n}.png").write_bytes(encoded(np.zeros((2, 2), np.uint8)))
+        for name in ("table", "lines"):
+            (root / f"{name}/images/{n}.png").write_bytes(encoded(np.zeros((2, 2), np.uint8)))
     (root / "idx/train-images-idx3-ubyte").write_bytes(bytes([0, 0, 8, 3, *[0, 0, 0, 2] * 3, *range(8)]))
     batch = pickle.dumps({b"data": np.zeros((1, 3072), np.uint8), b"fine_labels": [1]}, 2)
     for name in ("train", "test"):
@@ -92,6 +93,13 @@ def parsers(root):
         "table": (
             b'id,label,split\n0,"a",train\n1,b,train\n2.png,a,val\n3,b,test\n',
             in_file("table/labels.csv", lambda path: folder.read_folder(path, ReadOptions())),
+        ),
+        "lines": (
+            b"".join(b'{"file": "%d.png", "tags": ["a", "%d"], "x": 1.5}\n' % (n, n % 2) for n in range(4)),
+            in_file(
+                "lines/labels.jsonl",
+                lambda path: folder.read_folder(path, ReadOptions(make_config(task="multi_label"))),
+            ),
         ),
         "idx": (bytes([0, 0, 12, 1, 0, 0, 0, 2, *[0] * 7, 1]), in_file("idx/train-labels-idx1-ubyte", idx.read_idx)),
         "pickle": (pickle.dumps({b"fine_label_names": [b"a", b"b"]}, 2), in_file("pickle/meta", cifar.read_cifar100)),

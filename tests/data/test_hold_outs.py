@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import cifar10_estimator as ce
-from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.data.subsets import splits
 from tests.formats import record
 from tests.helpers import ROOT, command, latest, result_of, write_records

@@ -7,7 +7,7 @@ from cifar10_estimator import UserError, make_config, make_input_fn
 from cifar10_estimator.compat import v1
 from cifar10_estimator.data.batching.augment import DRAWS, Draws, crop_flip
 from cifar10_estimator.data.batching.batches import Batches, InputShard
-from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.data.records import tfrecord
 from cifar10_estimator.data.records.features import FeatureNames
 from tests.helpers import TINY, command, result_of, slim_example, write_records

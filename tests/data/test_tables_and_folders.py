@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cifar10_estimator import make_config
-from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.data.subsets import splits
 from tests.helpers import command, encoded, write_cifar_binary, write_records
 
@@ -109,14 +109,14 @@ def test_an_unlabelled_test_folder_is_passed_over(text, flat, tmp_path, capsys):
     flat(text)
     flat("id,age\n0,3\n1,3\n", "test.csv")
     assert shades_and_classes(convert(tmp_path), *COUNTS) == expected("train")
-    assert "passing over 6 images that have no label" in capsys.readouterr().err
+    assert "passing over 6 images that have no label or no subset" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "images of 0 classes"),
-        ("id,colour,size\n" + ROWS.replace("\n", ",big\n"), "give --label-column one of id, colour, size"),
+        ("", "No labels tell the images"),
+        ("id,colour,size\n" + ROWS.replace("\n", ",big\n"), "--label-column=colour gives 3 labels"),
         ("id,label\n" + ROWS + "0,zebra\n", "Line 14 of"),
         ("id,label\n" + ROWS.replace('"café"', "Café", 1), "spell a class one way"),
         ("id,label\n" + ROWS.replace('"dog, big"', "dog, big", 1), "stray quote or separator"),

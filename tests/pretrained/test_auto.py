@@ -6,14 +6,18 @@ import shlex
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import cifar10_estimator as ce
 from cifar10_estimator import StepReport
-from cifar10_estimator.auto import budget, search, tuning
+from cifar10_estimator.auto import budget, samples, search, tuning
 from cifar10_estimator.auto.backbones import Backbone
 from cifar10_estimator.auto.budget import OtherLength, Timekeeper
+from cifar10_estimator.data.examples import from_arrays
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.probing.features import Features
+from cifar10_estimator.tasks.single_label import SingleLabel
+from cifar10_estimator.training.plan import make_plan
 from tests.helpers import assert_same, command, latest, result_of
 from tests.pretrained.published import write_photos
 
@@ -108,6 +112,32 @@ def test_fine_tuning_that_does_harm_is_undone(auto, published, hard_photos, tmp_
     ]
     photos = sorted(hard_photos.glob("test/*/*"))
     np.testing.assert_array_equal(*(ce.predict(tmp_path / job, photos)["logits"] for job in ("job", "probe")))
+
+
+def test_validation_keeps_the_ends_of_long_images(auto, machine, published, tmp_path):
+    machine.secs = 1
+    for path in write_photos(tmp_path / "long", spread=20).glob("*/*"):
+        (long := Image.new("RGB", (400, 50), "grey")).paste(Image.open(path))
+        long.save(path)
+    config, said = auto("--time-budget-minutes=2", f"--model={published('vit')}", f"--data-dir={tmp_path / 'long'}")
+    assert config["resize"] in ("pad", "squash") and f"--resize={config['resize']}" in said and "so long" not in said
+    assert result_of(tmp_path / "job")["accuracy"] > 0.8
+
+
+@pytest.mark.parametrize(("column", "helps"), [(0, False), (1, True)], ids=["left or right", "top or bottom"])
+def test_mirroring_is_kept_only_where_it_helps(column, helps):
+    """The features are the pixels. One is bright, and no training image has that in the top right or bottom left."""
+
+    def examples(corners):
+        pixels = np.random.default_rng(0).integers(0, 40, (len(corners), 2, 2, 1), np.uint8)
+        pixels[(np.arange(len(corners)), *np.transpose(corners))] = 200
+        return from_arrays(pixels, np.array(corners)[:, 1 - column])
+
+    plan = make_plan(ce.make_config(synthetic=True, model="tests.networks:Linear"))
+    plan.model.task, probe = SingleLabel("ab", plan.config), plan.probe({})
+    probe.features = lambda own: np.float32(own.read(np.arange(len(own))).reshape(-1, 4))
+    train, validation = [(0, 0), (1, 1)] * 20, [(0, 0), (1, 1)] * 20 + [(0, 1), (1, 0)] * 3 * helps
+    assert samples.mirroring_helps(plan, probe, examples(train), examples(validation)) == helps
 
 
 @pytest.mark.slow

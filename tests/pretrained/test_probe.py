@@ -9,6 +9,7 @@ import cifar10_estimator as ce
 from cifar10_estimator.config.schema import LossSettings
 from cifar10_estimator.probing import cache, head
 from cifar10_estimator.probing.head import Labelled, fit_head
+from cifar10_estimator.tasks.contract import scored
 from cifar10_estimator.tasks.single_label import SingleLabel
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.state import first_weights
@@ -116,7 +117,10 @@ def test_two_passes_give_float32s_classes(published, photos):
     assert (plan.predictor.rough(weights, images)["classes"] != exact).any()
     assert (plan.predictor.predict(weights, images)["classes"] == exact).all()
     confusion = np.bincount(examples.labels * 3 + exact, minlength=9).reshape(3, 3)
-    assert (plan.probe(weights).evaluate(examples).metrics()["confusion"] == confusion).all()
+    assert (
+        scored(plan.model.task, plan.probe(weights).logits(examples), examples.labels).metrics()["confusion"]
+        == confusion
+    ).all()
 
 
 def test_your_own_network_is_probed_but_never_cached(photos, tmp_path, feature_cache):

@@ -11,7 +11,7 @@ from PIL import Image
 
 import cifar10_estimator as ce
 from cifar10_estimator.data.batching.batches import Batches, InputShard
-from cifar10_estimator.data.dataset import open_dataset
+from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.tools.tower_check import replicas_after
 from tests.helpers import SMOOTH_PLAIN, Steps, assert_same, command, latest, model_named, result_of, serve
 

@@ -12,6 +12,7 @@ from cifar10_estimator.compat import tf
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.export import decoding
+from tests.data.profiles import CURVES, wide_gamut
 
 RNG = np.random.default_rng(0)
 PHOTO = Image.fromarray(RNG.integers(0, 256, (5, 6, 4), np.uint8)).resize((24, 16), Image.BICUBIC)
@@ -65,7 +66,15 @@ def files():
 
 
 @pytest.mark.parametrize(
-    "data", [DataSpec((16, 24, 3), ()), DataSpec((10, 10, 1), (), 0.875), DataSpec((70, 60, 3), (), 0.9, "bicubic")]
+    "data",
+    [
+        DataSpec((16, 24, 3), ()),
+        DataSpec((10, 10, 1), (), 0.875),
+        DataSpec((70, 60, 3), (), 0.9, "bicubic"),
+        DataSpec((21, 21, 3), (), resize="pad", pixel_range=(9000, 50000), to_srgb=True),
+        DataSpec((20, 20, 3), (), 0.8, resize="pad"),
+        DataSpec((9, 30, 1), (), resize="squash"),
+    ],
 )
 def test_every_kind_of_file(data):
     decode = decoding.decoder(data)
@@ -74,6 +83,17 @@ def test_every_kind_of_file(data):
         for name, file in files()
     }
     assert {name: error for name, error in errors.items() if error > 2} == {}
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+@pytest.mark.parametrize("curve", CURVES)
+def test_colour_profiles(kind, curve):
+    data, file = (
+        DataSpec((16, 24, 3), (), to_srgb=True),
+        saved(PHOTO.convert("RGB"), kind, icc_profile=wide_gamut(curve)),
+    )
+    served = decoding.decoder(data)(tf.constant([file]))[0].numpy().astype(int)
+    assert np.abs(served - images.load(file, data)).max() <= 2 < np.abs(served - Image.open(io.BytesIO(file))).mean()
 
 
 @pytest.mark.parametrize(

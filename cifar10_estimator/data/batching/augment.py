@@ -8,13 +8,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from cifar10_estimator.data import threads
-from cifar10_estimator.data.contract import IMAGE, Batch
-from cifar10_estimator.data.photos.images import Box
+from cifar10_estimator.data.contract import IMAGE, Batch, DataSpec
+from cifar10_estimator.data.photos.images import Box, central_box
 from cifar10_estimator.kernels import photos
 
 # The columns of `Draws.common`. Another count would change every seed's batches.
 DRAWS = 8
 TOP, LEFT, MIRROR, _SIZE, _ASPECT, _BRIGHTNESS, _CONTRAST, _SATURATION = range(DRAWS)
+MOST_TRIMMED = 0.1  # of each side, under --resize=pad or squash
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,28 @@ class Augmentation:
     apply: Callable[[Batch, Draws], Batch]
     # For PNG and JPEG records, which have any size: (width, height, common draws) → those of the part to keep.
     crop_size: Callable[[int, int, Sequence[float]], tuple[float, float]] | None = None
+    does: str = "changed by --preprocessing"  # to an image, in words, but for mirroring it
+    mirrors: bool = False
 
     def box(self, draws: Sequence[float], width: int, height: int) -> Box:
         assert self.crop_size
         across, down = self.crop_size(width, height, draws)
         left, top = (width - across) * draws[LEFT], (height - down) * draws[TOP]
         return left, top, min(left + across, width), min(top + down, height)
+
+
+def box_of_nearly_all(data: DataSpec, draws: Sequence[float], width: int, height: int) -> Box:
+    """In place of a crop, where the user wants the whole image to be seen."""
+    left, top, right, bottom = central_box(data, width, height)
+    across, down = (
+        side * (1 - MOST_TRIMMED * draws[n]) for side, n in ((right - left, _SIZE), (bottom - top, _ASPECT))
+    )
+    left, top = left + (right - left - across) * draws[LEFT], top + (bottom - top - down) * draws[TOP]
+    return left, top, left + across, top + down
+
+
+def _that_is(does: str, mirrors: bool = False) -> Callable[[Callable[[Batch, Draws], Batch]], Augmentation]:
+    return lambda apply: Augmentation(apply, None, does, mirrors)
 
 
 def _mirror(pixels: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -78,29 +95,29 @@ def _flip(batch: Batch, draws: Draws) -> Batch:
     return batch | {IMAGE: _mirror(batch[IMAGE], draws.common[:, MIRROR] < 0.5)}
 
 
-@Augmentation
+@_that_is("")
 def unchanged(batch: Batch, draws: Draws) -> Batch:
     return batch
 
 
-@Augmentation
+@_that_is("shifted by up to an eighth")
 def crop(batch: Batch, draws: Draws) -> Batch:
     return batch | {IMAGE: _shift(batch[IMAGE], draws, margin(batch[IMAGE]))}
 
 
-@Augmentation
+@_that_is(crop.does, mirrors=True)
 def crop_flip(batch: Batch, draws: Draws) -> Batch:
     return _flip(crop.apply(batch, draws), draws)
 
 
-@Augmentation
+@_that_is("shifted by up to a sixteenth", mirrors=True)
 def alternating_flip(batch: Batch, draws: Draws) -> Batch:
     """Jordan 2024: every two epochs show both sides of each image."""
     shifted = _shift(batch[IMAGE], draws, half_margin(batch[IMAGE]), reflect=True)
     return batch | {IMAGE: _mirror(shifted, draws.alternating)}
 
 
-@Augmentation
+@_that_is("shifted, changed in brightness and contrast", mirrors=True)
 def cifarnet(batch: Batch, draws: Draws) -> Batch:
     """The network keeps the centre, so the shift is a random crop with no padding."""
     pixels, edge = crop_flip.apply(batch, draws)[IMAGE], margin(batch[IMAGE])
@@ -140,6 +157,8 @@ def _flip_and_recolour(batch: Batch, draws: Draws) -> Batch:
     return batch
 
 
-vgg = Augmentation(_flip, _vgg_crop)
-inception = Augmentation(_flip_and_recolour, _crop_of_area(0.05))
-photo = Augmentation(_flip, _crop_of_area(0.4))
+vgg = Augmentation(_flip, _vgg_crop, "cropped to 44 to 88 % of their short side", mirrors=True)
+inception = Augmentation(
+    _flip_and_recolour, _crop_of_area(0.05), "cropped to 5 to 100 % of their area, recoloured", True
+)
+photo = Augmentation(_flip, _crop_of_area(0.4), "cropped to 40 to 100 % of their area", mirrors=True)

@@ -1,14 +1,16 @@
 """A training batch is a function of the seed and the step, so any run can be replayed from any step."""
 
 import functools
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from cifar10_estimator.config.choices import AutoAugment, Resize
 from cifar10_estimator.config.schema import RegulariserSettings
-from cifar10_estimator.data.batching.augment import DRAWS, Draws, unchanged
+from cifar10_estimator.data.batching.augment import DRAWS, MIRROR, MOST_TRIMMED, Draws, box_of_nearly_all, unchanged
 from cifar10_estimator.data.batching.regularisers import for_each_example, mix
 from cifar10_estimator.data.contract import IMAGE, LABEL, Batch
 from cifar10_estimator.data.dataset import DataSet
@@ -58,7 +60,9 @@ class Batches:
         self.shard, self.shape = shard, dataset.spec.shape
         self.augmentation = dataset.augmentation if distort else unchanged
         self._examples = dataset.subsets[subset] if self.augmentation.crop_size else dataset.load(subset)
-        self._seed = seed
+        self._seed, self._mirrors, spec = seed, dataset.mirrors, dataset.spec
+        self._trims = bool(self.augmentation.crop_size and spec.resize != Resize.CROP)
+        self._box = functools.partial(box_of_nearly_all, spec) if self._trims else self.augmentation.box
         self._own = np.arange(shard.part, len(self._examples), shard.parts)
         if not len(self._own):
             raise UserError(f"{len(self._examples)} examples cannot feed {shard.parts} workers; use fewer.")
@@ -72,6 +76,20 @@ class Batches:
     def is_regularised(self) -> bool:
         """Whether anything follows `augmentation`."""
         return bool(self._regularisers or self._mixes)
+
+    @property
+    def description(self) -> str:
+        settings, augmentation = self._settings, self.augmentation
+        trimmed = f"trimmed by up to {MOST_TRIMMED:.0%} of each side"
+        changes = {
+            re.sub(r"^cropped[^,]*", trimmed, augmentation.does) if self._trims else augmentation.does: True,
+            f"changed by {settings.auto_augment}": settings.auto_augment != AutoAugment.NONE,
+            "partly erased": bool(settings.random_erasing),
+            "mixed in pairs": self._mixes,
+            "mirrored (add --nomirror if left and right differ)": augmentation.mirrors and self._mirrors,
+        }
+        *others, last = [words for words, is_done in changes.items() if words and is_done] or ["left as they are"]
+        return f"Training images are {', '.join(others)}{' and ' * bool(others)}{last}."
 
     @property
     def _own_rows(self) -> range:
@@ -91,16 +109,19 @@ class Batches:
         def own_rows(rng: np.random.Generator, count: int) -> np.ndarray:
             return rng.random((rows.stop, count))[rows.start :]
 
+        common = own_rows(self._rng(_AUGMENTATION, step), DRAWS)
+        if not self._mirrors:
+            common[:, MIRROR] = 0.5
         return positions, Draws(
-            own_rows(self._rng(_AUGMENTATION, step), DRAWS),
-            (self._parity[positions] + epochs) % 2 == 1,
+            common,
+            ((self._parity[positions] + epochs) % 2 == 1) & self._mirrors,
             lambda name, count: own_rows(self._rng(_NAMED_DRAWS, step, zlib.crc32(name.encode())), count),
         )
 
     def _read(self, positions: np.ndarray, draws: Draws) -> np.ndarray:
         augmentation, cut_out = self.augmentation, self._examples.cut_out
         if augmentation.crop_size and cut_out:
-            return cut_out(positions, [functools.partial(augmentation.box, row) for row in draws.common.tolist()])
+            return cut_out(positions, [functools.partial(self._box, row) for row in draws.common.tolist()])
         return self._examples.read(positions)
 
     def _make(self, step: int, read: Callable[[np.ndarray, Draws], np.ndarray]) -> Batch:

@@ -76,5 +76,6 @@ def evaluation_input(examples: Examples, batch_size: int, shape: Shape) -> tf.da
         # Estimator averages the loss over batches; dividing by this makes that the mean over examples.
         return {**features, "mean_batch_size": tf.constant(len(examples) / count)}, labels
 
-    specs = {IMAGE: tf.TensorSpec((None, *shape), tf.uint8), LABEL: tf.TensorSpec([None], tf.int32)}
+    labels = tf.TensorSpec((None, *examples.labels.shape[1:]), examples.labels.dtype)
+    specs = {IMAGE: tf.TensorSpec((None, *shape), tf.uint8), LABEL: labels}
     return _pipeline(tf.data.Dataset.range(count), make, specs).map(with_size).prefetch(_PREFETCH)

@@ -1,28 +1,37 @@
 """Image files as people have them, turned into uint8 arrays."""
 
 import contextlib
+import functools
 import io
+import logging
+import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from cifar10_estimator.config.choices import Interpolation
+from cifar10_estimator.config.choices import Interpolation, Resize
 from cifar10_estimator.data.contract import DataSpec, Shape
-from cifar10_estimator.errors import first_line
+from cifar10_estimator.data.photos import colours
+from cifar10_estimator.errors import UserError, first_line, import_extra
 from cifar10_estimator.kernels import photos
 
+logger = logging.getLogger(__name__)
+
 PIXEL_LIMIT = 64_000_000
+HEIC = ".heic", ".heif"
 EXTENSIONS = {".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-EXTENSIONS |= {".avif", ".heic"}  # named as unreadable where Pillow lacks them, not passed over
+EXTENSIONS |= {".avif", *HEIC}  # named as unreadable where Pillow lacks them, not passed over
 Image.init()
 _FORMATS = tuple(name for name in ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF") if name in Image.OPEN)
+_HEIC_BRANDS = [b"ftyp" + each for each in (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")]
+_AS_STORED = DataSpec((0, 0, 0), ())
 
-Box = tuple[float, float, float, float]  # left, top, right, bottom
+Box = tuple[float, float, float, float]  # left, top, right, bottom. What lies outside the image is black
 ChooseBox = Callable[[int, int], Box]  # from an upright image's width and height
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # PIXEL_LIMIT is stricter
@@ -32,28 +41,58 @@ class UnreadableImage(Exception):
     pass
 
 
+def none_readable(subset: str, reason: object) -> UserError:
+    return UserError(f"No {subset} image could be read ({reason}); mend that, or replace the files named above.")
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
+def names_under(folder: Path) -> Iterator[str]:
+    """Of the visible files at any depth, in order, through links but never around a loop of them."""
+    top = os.path.join(folder, "")
+    above = {top: {os.path.realpath(top)}}
+    for parent, folders, names in os.walk(top, followlinks=True):
+        own, prefix = above.pop(parent), os.path.join(parent, "")
+        real = {name: os.path.realpath(prefix + name) for name in sorted(folders) if not is_hidden(name)}
+        folders[:] = [name for name in real if real[name] not in own]
+        above |= {prefix + name: own | {real[name]} for name in folders}
+        yield from (prefix[len(top) :] + name for name in sorted(names) if not is_hidden(name))
+
+
 def files_under(folder: Path) -> Iterator[Path]:
-    """Visible files at any depth, in order, through links but never around a loop of them."""
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        seen.add(os.path.realpath(parent))
-        visible = (name for name in folders if not is_hidden(name))
-        folders[:] = sorted(name for name in visible if os.path.realpath(Path(parent, name)) not in seen)
-        yield from (Path(parent, name) for name in sorted(names) if not is_hidden(name))
+    return map(folder.joinpath, names_under(folder))
 
 
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in EXTENSIONS
+def is_image(path: Path | str) -> bool:
+    return os.path.splitext(path)[1].lower() in EXTENSIONS
+
+
+@functools.cache
+def _heic_format() -> str:
+    try:
+        import_extra("pillow_heif", "heic", "HEIC").register_heif_opener()
+    except UserError as error:
+        raise UnreadableImage(str(error)) from None
+    return "HEIF"
+
+
+def _identified(source: Path | bytes) -> Image.Image:
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except Image.UnidentifiedImageError:
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as start:
+            if start.read(12)[4:] not in _HEIC_BRANDS:
+                raise
+        return Image.open(file, formats=[_heic_format()])
 
 
 def _open(source: Path | bytes) -> Image.Image:
     too_large = UnreadableImage(f"larger than the limit of {PIXEL_LIMIT:,} pixels")
     try:
-        image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS)
+        image = _identified(source)
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
@@ -90,33 +129,99 @@ def _mend_transparent_colour(png: Any) -> None:
         del png.info["transparency"]
 
 
-def decode(source: Path | bytes | Image.Image, channels: int) -> Image.Image:
-    """Upright, 8-bit, grey or RGB, with anything transparent laid over white."""
+def _deep_values(stored: Image.Image, source: Path | bytes | Image.Image, of_colour: bool) -> np.ndarray | None:
+    """Upright, if they have more than 8 bits."""
+    if stored.mode.startswith("I") or stored.mode == "F":
+        return np.asarray(ImageOps.exif_transpose(stored))
+    if not (of_colour and colours.has_low_bytes(stored)) or isinstance(source, Image.Image):
+        return None
+    with _open(source) as again:
+        high, low = (np.asarray(ImageOps.exif_transpose(each)) for each in (stored, colours.low_bytes(again)))
+    return high.astype(np.uint16) << 8 | low
+
+
+def extent(source: bytes) -> colours.Extent | None:
+    """None for an image of 8 bits, which is not decoded."""
+    with _open(source) as stored, _as_unreadable():
+        values = _deep_values(stored, source, of_colour=True)
+    return None if values is None else colours.extent_of(values)
+
+
+def decode(source: Path | bytes | Image.Image, channels: int, data: DataSpec = _AS_STORED) -> Image.Image:
+    """Upright, 8-bit, grey or RGB, with anything transparent laid over white. An RGB profile stays in its `info`."""
     with (
         contextlib.nullcontext(source.copy()) if isinstance(source, Image.Image) else _open(source) as stored,
         _as_unreadable(),
     ):
         _mend_transparent_colour(stored)
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them
-            values = np.asarray(image, np.float32)
-            white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-            image = Image.fromarray(np.clip(np.rint(values * (255 / white)), 0, 255).astype(np.uint8))
+        if (values := _deep_values(stored, source, of_colour=bool(data.pixel_range))) is None:
+            image = ImageOps.exif_transpose(stored)
+        else:
+            image = Image.fromarray(colours.to_8_bits(values, data.pixel_range))
+        profile = stored.info.get("icc_profile")
+        if image.mode == "CMYK" and data.to_srgb:
+            image = colours.from_cmyk(image, profile)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("L" if channels == 1 else "RGB")
+        image = image.convert("L" if channels == 1 else "RGB")
+    if colours.transform_to_srgb(profile):
+        image.info["icc_profile"] = profile
+    return image
 
 
 def central_box(data: DataSpec, width: int, height: int) -> Box:
-    """The crop fraction of the largest box with the data's proportions, in the middle."""
-    shape = data.shape
-    scale = min(height / shape[0], width / shape[1]) * data.crop_fraction
-    left, top = max(0, width - shape[1] * scale) / 2, max(0, height - shape[0] * scale) / 2
+    """The crop fraction of a box in the middle: the whole image, or one with the data's proportions."""
+    rows, columns = data.shape[:2] if data.resize != Resize.SQUASH else (height, width)
+    scale = (max if data.resize == Resize.PAD else min)(height / rows, width / columns) * data.crop_fraction
+    left, top = (width - columns * scale) / 2, (height - rows * scale) / 2
     return left, top, width - left, height - top
 
 
-def _resample(image: Image.Image, shape: Shape, box: Box, interpolation: str) -> np.ndarray:
-    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling[interpolation.upper()], box)).reshape(shape)
+def kept_by_crops(stored: Sequence[Shape], shape: Shape) -> np.ndarray:
+    """The share of each image that a box with these proportions can hold."""
+    aspects = np.array([rows / columns for rows, columns, _ in stored]) * shape[1] / shape[0]
+    return np.minimum(aspects, 1 / aspects)
+
+
+def warn_of_crops(kept: np.ndarray) -> None:
+    if (is_long := kept <= 0.5).sum() > len(kept) / 4:
+        logger.warning(
+            f"{is_long.mean():.0%} of the images are so long that a crop keeps about {np.median(kept[is_long]):.0%} "
+            "of them; add --resize=pad or --resize=squash to keep all, or --resize=crop if the middle is enough."
+        )
+
+
+def _within(box: Box, size: tuple[int, int], shape: Sequence[int]) -> tuple[Box, tuple[slice, ...]]:
+    """The part of the box that is in the image, and the rows and columns of an array of that shape that it fills."""
+    ends, parts = [], []
+    for start, stop, length, count in zip(box[:2], box[2:], size, shape[1::-1]):
+        first = min(max(start, 0), length - min(1, stop - start))
+        last, scale = min(max(stop, first + min(1, stop - start)), length), count / (stop - start)
+        filled = max(1, math.floor((last - first) * scale + 0.5))
+        place = min(max(math.floor(((first + last) / 2 - start) * scale - filled / 2 + 1e-6), 0), count - filled)
+        ends.append((first, last))
+        parts.append(slice(place, place + filled))
+    return (ends[0][0], ends[1][0], ends[0][1], ends[1][1]), tuple(parts[::-1])
+
+
+def _fill(out: np.ndarray, box: Box, size: tuple[int, int], resample: Callable[[Box, np.ndarray], bool]) -> bool:
+    """`resample` gets a box within the image, and says whether it could."""
+    if min(box) >= 0 and box[2] <= size[0] and box[3] <= size[1]:
+        return resample(box, out)
+    box, part = _within(box, size, out.shape)
+    is_done = resample(box, inner := np.empty_like(out[part], order="C"))
+    out[...], out[part] = 0, inner
+    return is_done
+
+
+def _from_image(image: Image.Image, choose_box: ChooseBox, out: np.ndarray, data: DataSpec) -> None:
+    def resample(box: Box, target: np.ndarray) -> bool:
+        resized = image.resize(target.shape[1::-1], Image.Resampling[data.interpolation.upper()], box)
+        target[...] = np.asarray(resized).reshape(target.shape)
+        return True
+
+    _fill(out, choose_box(*image.size), image.size, resample)
+    colours.to_srgb(out, image.info.get("icc_profile") if data.to_srgb else None)
 
 
 def _is_plain_jpeg(image: Image.Image) -> bool:
@@ -129,7 +234,7 @@ def cut_out(
     file: bytes,
     choose_box: ChooseBox,
     out: np.ndarray,
-    interpolation: str = Interpolation.BILINEAR,
+    data: DataSpec = _AS_STORED,
     known_size: np.ndarray | None = None,
 ) -> None:
     """Resamples a part of the image into `out`. Of most JPEG files, only that part is decoded.
@@ -137,33 +242,35 @@ def cut_out(
     `known_size` is two zeros at first. It keeps such a file's size, as reading a header holds the interpreter lock.
     """
     known_size = np.zeros(2, int) if known_size is None else known_size
-    width, height = known_size.tolist()
-    if not (width and height):
+    size, profile = (int(known_size[0]), int(known_size[1])), None
+    if not all(size):
         with _open(file) as stored:
-            known_size[:] = width, height = stored.size if _is_plain_jpeg(stored) else (0, 0)
-    is_cubic = interpolation == Interpolation.BICUBIC
-    if width and photos.cut_out_jpeg(file, (width, height), choose_box(width, height), out, is_cubic):
-        return
-    image = decode(file, out.shape[2])
-    out[...] = _resample(image, out.shape, choose_box(*image.size), interpolation)
+            size = stored.size if _is_plain_jpeg(stored) else (0, 0)
+            profile = stored.info.get("icc_profile") if data.to_srgb else None
+        known_size[:] = (0, 0) if colours.transform_to_srgb(profile) else size
+    is_cubic = data.interpolation == Interpolation.BICUBIC
+    by_kernel = functools.partial(photos.cut_out_jpeg, file, size, is_cubic=is_cubic)
+    if all(size) and _fill(out, choose_box(*size), size, by_kernel):
+        colours.to_srgb(out, profile)
+    else:
+        _from_image(decode(file, out.shape[2], data), choose_box, out, data)
 
 
-def cut_out_pixels(pixels: np.ndarray, choose_box: ChooseBox, out: np.ndarray, interpolation: str) -> None:
+def cut_out_pixels(pixels: np.ndarray, choose_box: ChooseBox, out: np.ndarray, data: DataSpec) -> None:
     """The same, from [rows, columns, channels]."""
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert(
-        "L" if out.shape[2] == 1 else "RGB"
-    )
-    out[...] = _resample(image, out.shape, choose_box(*image.size), interpolation)
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    _from_image(image.convert("L" if out.shape[2] == 1 else "RGB"), choose_box, out, data)
 
 
 def load(source: Path | bytes | Image.Image, data: DataSpec) -> np.ndarray:
-    image = decode(source, data.shape[2])
-    return _resample(image, data.shape, central_box(data, *image.size), data.interpolation)
+    out = np.empty(data.shape, np.uint8)
+    _from_image(decode(source, data.shape[2], data), functools.partial(central_box, data), out, data)
+    return out
 
 
-def as_png_or_jpeg(source: Path | bytes) -> bytes:
+def as_png_or_jpeg(content: bytes, data: DataSpec) -> bytes:
     """The file itself, once it is known to decode, or a PNG file of its pixels."""
-    image, content = decode(source, peek(source)[2]), source if isinstance(source, bytes) else source.read_bytes()
+    image = decode(content, peek(content)[2], data)
     if content.startswith((b"\x89PNG", b"\xff\xd8")):
         return content
     image.save(encoded := io.BytesIO(), "PNG")

@@ -1,5 +1,6 @@
 """What one tf.train.Example says, under the feature names that people use."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from cifar10_estimator.compat import tensor_proto, tf
-from cifar10_estimator.data.subsets.copies import digest_of
+from cifar10_estimator.config.choices import TaskKind
+from cifar10_estimator.data.subsets.copies import digest_of, group_digests
 from cifar10_estimator.errors import listed
 
-MOST_CLASSES = 100_000
 MOST_NAME_LENGTH = 1000
 NO_LABEL = -1
 SOURCE_DIGEST = "source_digest"  # eight bytes: that of the file which a conversion made the image from
+SOURCE_GROUP = "source_group"  # the same of its group's name
 
 # The first two of each are taken whatever else a record has. Among the rest, it must have just one.
 _IMAGES = ("image", "image/encoded", "image_raw", "img_raw", "raw_image", "img", "image_bytes", "image_data", "encoded")
@@ -30,6 +32,8 @@ class FeatureNames(NamedTuple):
 
     image: str = ""
     label: str = ""
+    group: str = ""
+    task: str = TaskKind.SINGLE_LABEL  # that the label is for
 
 
 class Encoding(IntEnum):
@@ -44,10 +48,11 @@ class Fields(NamedTuple):
     encoding: Encoding
     shape: tuple[int, ...]  # rows, columns and channels, each 0 if the record does not say
     label: int
-    label_name: str  # where the label is text
+    label_name: str  # where the label is text. For tags and numbers: all its values, as a JSON list
     one_hot_length: int
     id: str
     digest: int
+    group: int  # 0 for none
 
 
 class Misfit(Exception):
@@ -76,17 +81,43 @@ def _label(name: str, values: Sequence[Any]) -> tuple[int, str, int]:
     if len(values) > 1:
         hot = [number for number, value in enumerate(values) if value != 0]
         if len(hot) != 1 or values[hot[0]] != 1:
-            raise Misfit(f"has several values in {name!r}, and they are not one-hot; give each image one class")
+            raise Misfit(
+                f"has several values in {name!r}, and they are not one-hot; give each image one class, or train with "
+                "--task=multi_label or --task=regression"
+            )
         return hot[0], "", len(values)
     (value,) = values
     if not isinstance(value, bytes):
         if not (math.isfinite(value) and value == int(value) and abs(value) < 2**31):
-            raise Misfit(f"has {value:g} in {name!r}, which is no class's number; choose another --label-feature")
+            raise Misfit(
+                f"has {value:g} in {name!r}, which is no class's number; choose another --label-feature, or train with "
+                "--task=regression"
+            )
         return int(value), "", 0
     text = value.decode(errors="replace").strip()
     if not text.isprintable() or "\ufffd" in text or len(text) > MOST_NAME_LENGTH:
         raise Misfit(f"has bytes in {name!r} that are not a class's name; write an int64 or UTF-8 text")
     return (int(text), "", 0) if text.isascii() and text.isdecimal() and len(text) < 10 else (NO_LABEL, text, 0)
+
+
+def _text(value: Any) -> Any:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+
+def _label_of(features: Mapping[str, Any], names: FeatureNames) -> tuple[int, str, int]:
+    if names.task == TaskKind.SINGLE_LABEL:
+        name = _choose(features, names.label, _LABELS, "--label-feature")
+        return _label(name or "", _values(features[name]) if name else ())
+    found = [_choose(features, each, (*_LABELS, "tags"), "--label-feature") for each in names.label.split(",")]
+    values = [_text(value) for name in found if name for value in _values(features[name])]
+    return NO_LABEL, json.dumps(values, separators=(",", ":")) if all(found) else "", 0
+
+
+def _group(features: Mapping[str, Any], name: str) -> int:
+    if name in features:
+        return int(group_digests([str(_text(next(iter(_values(features[name])), "")))])[0])
+    stored = _first(features, [SOURCE_GROUP])
+    return int.from_bytes(stored) if isinstance(stored, bytes) and len(stored) == 8 else 0
 
 
 def _stated_shape(features: Mapping[str, Any]) -> tuple[int, ...]:
@@ -124,13 +155,12 @@ def parse(record: bytes, names: FeatureNames) -> Fields:
         raise Misfit(
             f"has the features {listed(sorted(map(ascii, features)), 20)}; name the image with --image-feature"
         )
-    label = _choose(features, names.label, _LABELS, "--label-feature")
-    own_id = _first(features, _IDS)
-    own_id = own_id.decode(errors="backslashreplace") if isinstance(own_id, bytes) else own_id
+    own_id = _text(_first(features, _IDS))
     stored, source = _image(features, image), _first(features, [SOURCE_DIGEST])
     return Fields(
         *stored,
-        *_label(label or "", _values(features[label]) if label else ()),
+        *_label_of(features, names),
         "" if own_id is None else str(own_id)[:MOST_NAME_LENGTH],
         int.from_bytes(source) if isinstance(source, bytes) and len(source) == 8 else digest_of(stored[0]),
+        _group(features, names.group),
     )

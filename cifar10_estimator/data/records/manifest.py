@@ -1,9 +1,10 @@
 """manifest.json: what a folder of records holds."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from cifar10_estimator.data.contract import SUBSETS, Shape
+from cifar10_estimator.config.choices import Resize, TaskKind
+from cifar10_estimator.data.contract import SUBSETS, DataSpec
 from cifar10_estimator.data.subsets.splits import Draw
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import read_json, write_json
@@ -17,8 +18,7 @@ CIFAR10_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog
 @dataclass(frozen=True)
 class Manifest:
     dataset: str
-    shape: Shape
-    class_names: tuple[str, ...]
+    spec: DataSpec
     counts: dict[str, int]
     files: dict[str, list[str]]
     unreadable: list[str]
@@ -27,8 +27,9 @@ class Manifest:
 
     def write(self, data_dir: Path) -> None:
         fields = asdict(self)
-        draw = fields.pop("draw").to_json()
-        write_json(data_dir / FILE_NAME, {"format_version": FORMAT_VERSION, **fields, **draw})
+        draw, spec = fields.pop("draw").to_json(), self.spec.to_json()
+        del fields["spec"], spec["crop_fraction"]
+        write_json(data_dir / FILE_NAME, {"format_version": FORMAT_VERSION, **spec, **fields, **draw})
 
 
 def read_manifest(data_dir: Path) -> Manifest | None:
@@ -38,10 +39,11 @@ def read_manifest(data_dir: Path) -> Manifest | None:
     stored = read_json(path, fix, FORMAT_VERSION)
     try:
         rows, columns, channels = map(int, stored["shape"])
+        spec = DataSpec.from_json(stored | {"crop_fraction": 1.0})
+        TaskKind(spec.task), Resize(spec.resize)
         return Manifest(
             dataset=stored["dataset"],
-            shape=(rows, columns, channels),
-            class_names=tuple(map(str, stored["class_names"])),
+            spec=replace(spec, shape=(rows, columns, channels), class_names=tuple(map(str, spec.class_names))),
             counts={subset: int(stored["counts"][subset]) for subset in SUBSETS},
             files={subset: list(map(str, stored["files"][subset])) for subset in SUBSETS},
             unreadable=stored.get("unreadable", []),

@@ -2,12 +2,14 @@
 
 import contextlib
 import io
+import json
 import logging
 import math
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from cifar10_estimator.config.choices import AUTO, DataFormat
 from cifar10_estimator.data.contract import DataSpec, Shape
 from cifar10_estimator.data.examples import Examples, of_any_size
 from cifar10_estimator.data.photos import images
+from cifar10_estimator.data.photos.colours import Extent
 from cifar10_estimator.data.records import tfrecord
 from cifar10_estimator.data.records.features import NO_LABEL, Encoding, FeatureNames
 from cifar10_estimator.data.records.manifest import CIFAR10_SHAPE
@@ -26,6 +29,7 @@ logger = logging.getLogger(__name__)
 _REMEMBER_INDEX_ABOVE_BYTES = 2**30
 _SAMPLED = 32
 _CLEARLY_ROUGHER = 1.15
+_T = TypeVar("_T")
 
 
 def _as_image(content: bytes, shape: Sequence[int], planar: bool) -> np.ndarray:
@@ -132,13 +136,19 @@ class RecordFiles:
                 return side, side, channels
         raise UserError(f"{self.describe(position)} holds {length} image bytes, and states no shape; {advice}.")
 
-    def stored_shapes(self) -> set[Shape]:
-        """The shapes of a sample of the PNG or JPEG images."""
-        shapes = set()
-        for position, payload in zip(self._sample, self._payloads(self._sample)):
+    def _look_at(self, positions: np.ndarray, look: Callable[[bytes], _T]) -> Iterator[_T]:
+        for position in positions.tolist():
             with self._decoding(position):
-                shapes.add(images.peek(payload))
-        return shapes
+                yield look(self._payloads(np.array([position]))[0])
+
+    def stored_shapes(self) -> list[Shape]:
+        """The shapes of a sample of the PNG or JPEG images."""
+        return list(self._look_at(self._sample, images.peek))
+
+    def extents(self) -> list[Extent | None]:
+        """Of all those images, if any in the sample has more than 8 bits."""
+        is_deep = any(self._look_at(self._sample, images.extent))
+        return list(self._look_at(np.arange(len(self) * is_deep), images.extent))
 
     def is_planar(self, shapes: np.ndarray, byte_order: str) -> bool:
         """Whether raw images are stored a colour at a time. Read the wrong way, pictures are rougher."""
@@ -166,10 +176,18 @@ class RecordFiles:
     def is_unlabelled(self) -> bool:
         return bool((self.index.labels == NO_LABEL).all() and (self.index.label_names == "").all())
 
+    def _refuse_unlabelled(self) -> None:
+        for position in np.flatnonzero((self.index.labels == NO_LABEL) & (self.index.label_names == ""))[:1]:
+            raise UserError(f"{self.describe(position)} has no label; correct it, or name it with --label-feature.")
+
+    def label_values(self) -> list[list[Any]]:
+        """Of tags or numbers."""
+        self._refuse_unlabelled()
+        return list(map(json.loads, self.index.label_names.tolist()))
+
     def checked_labels(self, offset: int, names: Sequence[str]) -> np.ndarray:
         stored, texts = self.index.labels, self.index.label_names
-        for position in np.flatnonzero((stored == NO_LABEL) & (texts == ""))[:1]:
-            raise UserError(f"{self.describe(position)} has no label; correct it, or name it with --label-feature.")
+        self._refuse_unlabelled()
         if (texts != "").any():
             numbers, texts = {name: n for n, name in enumerate(names)}, np.where(texts == "", stored.astype(str), texts)
             for position in np.flatnonzero(~np.isin(texts, names))[:1]:
@@ -194,10 +212,10 @@ class RecordFiles:
         def fill(position: int, choose_box: images.ChooseBox, out: np.ndarray) -> None:
             (payload,) = self._read(int(self._file_of(position)), np.array([position]))
             if raw is not None:
-                images.cut_out_pixels(_as_image(payload, raw[position], planar), choose_box, out, data.interpolation)
+                images.cut_out_pixels(_as_image(payload, raw[position], planar), choose_box, out, data)
                 return
             with self._decoding(position):
-                images.cut_out(payload, choose_box, out, data.interpolation, sizes[position])
+                images.cut_out(payload, choose_box, out, data, sizes[position])
 
         def read_raw(positions: np.ndarray) -> np.ndarray:
             values = np.frombuffer(b"".join(self._payloads(positions)), np.uint8)
@@ -207,4 +225,5 @@ class RecordFiles:
 
         is_as_stored = raw is not None and (raw == data.shape).all()
         read, cut_out = (read_raw, None) if is_as_stored else of_any_size(fill, data)
-        return Examples(labels, self.index.ids, read, cut_out, self.index.checksums, self.index.digests)
+        groups = self.index.groups if self.index.groups.any() else None
+        return Examples(labels, self.index.ids, read, cut_out, self.index.checksums, self.index.digests, groups)

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.data.labels import MOST_CLASSES
 from cifar10_estimator.data.photos.images import is_hidden
-from cifar10_estimator.data.records.features import MOST_CLASSES, NO_LABEL, Encoding
+from cifar10_estimator.data.records.features import NO_LABEL, Encoding
 from cifar10_estimator.data.records.manifest import CIFAR10_CLASSES, CIFAR10_SHAPE
 from cifar10_estimator.data.records.record_files import RecordFiles
 from cifar10_estimator.data.subsets.splits import check_shards, split_word_in, subset_named, subsets_of_words
@@ -111,14 +112,21 @@ def _read_names(path: Path, offset: int, largest: int) -> tuple[str, ...]:
     return tuple(names.get(index) or str(index) for index in range(offset, max(names) + 1))
 
 
+def listed_names(root: Path, label_feature: str, offset: int = 0, largest: int = 0) -> tuple[str, ...]:
+    """Empty where no file lists them."""
+    for name in ("labels.txt", f"{(label_feature or 'label').replace('/', '-')}.labels.txt"):
+        if (root / name).is_file():
+            return _read_names(root / name, offset, largest)
+    return ()
+
+
 def class_names(
     root: Path, files: dict[str, RecordFiles], shape: Shape, label_feature: str, offset: int
 ) -> tuple[str, ...]:
     indexes = {subset: each.index for subset, each in files.items()}
     largest = max(int(index.labels.max()) for index in indexes.values())
-    for name in ("labels.txt", f"{(label_feature or 'label').replace('/', '-')}.labels.txt"):
-        if (root / name).is_file():
-            return _read_names(root / name, offset, largest)
+    if names := listed_names(root, label_feature, offset, largest):
+        return names
     train = indexes["train"]
     if (train.label_names != "").any():
         named = np.where(train.label_names == "", train.labels.astype(str), train.label_names)

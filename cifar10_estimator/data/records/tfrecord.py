@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -42,20 +42,34 @@ class Index(NamedTuple):
     one_hot_lengths: np.ndarray
     ids: np.ndarray
     digests: np.ndarray
+    groups: np.ndarray
 
 
-_KINDS = (np.int64, np.int64, np.uint32, np.int8, np.int64, np.int64, np.str_, np.int32, np.str_, np.uint64)
+_KINDS = (np.int64, np.int64, np.uint32, np.int8, np.int64, np.int64, np.str_, np.int32, np.str_, *[np.uint64] * 2)
 
 
-def serialize(image: np.ndarray | bytes, label: int, example_id: str | None = None, digest: int | None = None) -> bytes:
+def serialize(
+    image: np.ndarray | bytes,
+    label: Any,
+    example_id: str | None = None,
+    digest: int | None = None,
+    group: int | None = None,
+) -> bytes:
+    """`label` is one example's, as in labels.py. Tags are written as a list of their numbers."""
     example = tf.train.Example()
     feature = example.features.feature
     feature["image"].bytes_list.value.append(image if isinstance(image, bytes) else image.transpose(2, 0, 1).tobytes())
-    feature["label"].int64_list.value.append(label)
+    if (label := np.asarray(label)).dtype.kind == "f":
+        feature["label"].float_list.value.extend(label.tolist())
+    else:
+        feature["label"].int64_list.SetInParent()
+        feature["label"].int64_list.value.extend(np.flatnonzero(label).tolist() if label.ndim else [int(label)])
     if example_id is not None:
         feature["id"].bytes_list.value.append(example_id.encode(errors="backslashreplace"))
     if digest is not None:
         feature[features.SOURCE_DIGEST].bytes_list.value.append(digest.to_bytes(8))
+    if group:
+        feature[features.SOURCE_GROUP].bytes_list.value.append(group.to_bytes(8))
     return example.SerializeToString(deterministic=True)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.records.manifest import CIFAR10_CLASSES, CIFAR10_SHAPE
 from cifar10_estimator.data.sources.source import RawSubset, Source, read_files
 from cifar10_estimator.errors import UserError, first_line
@@ -93,7 +94,7 @@ def read_cifar10(source: Path) -> Source:
     }
     subsets["validation"] = replace(subsets["validation"], first_place=len(subsets["train"].labels))
     names = _names(files, "batches.meta.txt", "batches.meta", "label_names")
-    return Source(CIFAR10_SHAPE, names or CIFAR10_CLASSES, subsets)
+    return Source(DataSpec(CIFAR10_SHAPE, names or CIFAR10_CLASSES), subsets)
 
 
 def read_cifar100(source: Path) -> Source:
@@ -103,4 +104,4 @@ def read_cifar100(source: Path) -> Source:
         for subset, name in (("train", "train"), ("eval", "test"))
     }
     names = _names(files, "fine_label_names.txt", "meta", "fine_label_names")
-    return Source(CIFAR10_SHAPE, names or tuple(map(str, range(100))), subsets)
+    return Source(DataSpec(CIFAR10_SHAPE, names or tuple(map(str, range(100)))), subsets)

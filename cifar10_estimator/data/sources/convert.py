@@ -16,14 +16,14 @@ from cifar10_estimator import console
 from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.buckets.mirror import Mirror
 from cifar10_estimator.compat import plain_file_errors, tf
-from cifar10_estimator.config.choices import DataSetKind
+from cifar10_estimator.config.choices import AUTO, DataSetKind
+from cifar10_estimator.data import labels
 from cifar10_estimator.data.contract import SUBSETS
-from cifar10_estimator.data.photos.images import UnreadableImage, files_under
+from cifar10_estimator.data.photos.images import UnreadableImage, files_under, none_readable
 from cifar10_estimator.data.records import record_folder, tfrecord
-from cifar10_estimator.data.records.features import MOST_CLASSES
 from cifar10_estimator.data.records.manifest import FILE_NAME, Manifest, read_manifest
 from cifar10_estimator.data.sources import cifar, download, folder, idx, parquet, replacing, shapes
-from cifar10_estimator.data.sources.source import ARCHIVES, RawSubset, ReadOptions, Source
+from cifar10_estimator.data.sources.source import ARCHIVES, RawSubset, ReadOptions, Source, refuse_archives
 from cifar10_estimator.data.subsets import copies, splits
 from cifar10_estimator.data.subsets.splits import Draw
 from cifar10_estimator.errors import UserError, listed
@@ -44,14 +44,15 @@ def _partition(source: Source, draw: Draw, earlier: copies.Listing | None) -> di
     """An image stays in the subset that it has in the `earlier` records."""
     parts = {subset: (raw, np.arange(len(raw.labels))) for subset, raw in source.subsets.items()}
     for subset, (raw, _) in parts.items():
-        for position in np.flatnonzero((raw.labels < 0) | (raw.labels >= len(source.class_names)))[:1]:
+        classes = labels.strata(raw.labels)
+        for position in np.flatnonzero((classes < 0) | (classes >= len(source.spec.class_names)))[:1]:
             raise UserError(
                 f"Example {position} of the {subset} data has label {raw.labels[position]}, outside the range "
-                f"0 to {len(source.class_names) - 1}; check --dataset, or get the files again."
+                f"0 to {len(source.spec.class_names) - 1}; check --dataset, or get the files again."
             )
     pool, wanted = source.subsets["train"], [subset for subset in splits.HELD_OUT if subset not in parts]
-    division = splits.divide(pool.labels, pool.digests, wanted, Draw.BY_CONTENT if earlier else draw)
-    if earlier and pool.ids and pool.digests is not None:
+    division = splits.divide(pool.labels, pool.digests, wanted, Draw.BY_CONTENT if earlier else draw, pool.groups)
+    if earlier and pool.groups is None and pool.ids and pool.digests is not None:
         by_id, by_digest = (dict(zip(keys.tolist(), earlier.subsets)) for keys in (earlier.ids, earlier.digests))
         known = np.array(
             [by_id.get(name) or by_digest.get(key, "") for name, key in zip(pool.ids, pool.digests.tolist())]
@@ -69,9 +70,10 @@ def _warn_of_copies(source: Source, unreadable: Sequence[str]) -> None:
         name: (raw.ids, raw.labels, raw.digests) for name, raw in given.items() if raw.ids and raw.digests is not None
     }
     if columns:
-        listing = copies.Listing.of(columns, source.class_names)
+        listing = copies.Listing.of(columns, source.spec.class_names)
         is_read = ~np.isin(listing.ids, [each.partition(": ")[0] for each in unreadable])
         copies.warn_of_copies(copies.Listing(*(column[is_read] for column in listing)))
+    copies.warn_of_shared_groups({name: raw.groups for name, raw in given.items()})
 
 
 def _with_ids(part: Part) -> Part:
@@ -107,7 +109,8 @@ def _write_shard(path: Path, part: Part, each: Callable[..., Iterable[bytes | st
     def serialized(position: int) -> bytes | str:
         name, digest = raw.ids[position] if raw.ids else None, None if digests is None else int(digests[position])
         try:
-            return tfrecord.serialize(raw.image(position), int(raw.labels[position]), name, digest)
+            group = None if raw.groups is None else int(raw.groups[position])
+            return tfrecord.serialize(raw.image(position), raw.labels[position], name, digest, group)
         except UnreadableImage as error:
             return f"{name}: {error}"
 
@@ -133,8 +136,8 @@ def _write_all(
 ) -> None:
     """Fills in the manifest's files, counts and unreadable images."""
     parts = _partition(source, manifest.draw, earlier)
-    splits.name_lacking_classes({name: raw.labels[own] for name, (raw, own) in parts.items()}, source.class_names)
-    per_shard = max(1, int(shard_mb * 2**20) // (math.prod(source.shape) or _USUAL_FILE_BYTES))
+    splits.name_lacking_classes({name: raw.labels[own] for name, (raw, own) in parts.items()}, source.spec.class_names)
+    per_shard = max(1, int(shard_mb * 2**20) // (math.prod(source.spec.shape) or _USUAL_FILE_BYTES))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         each = pool.map if manifest.dataset in replacing.OF_IMAGE_FILES else map  # threads pay only for decoding
         for subset in SUBSETS:
@@ -147,7 +150,7 @@ def _write_all(
             manifest.files[subset] = [name for name, count in counts.items() if count]
             manifest.counts[subset] = sum(counts.values())
             if not manifest.counts[subset]:
-                raise UserError(f"No {subset} image could be read; replace the files named above.")
+                raise none_readable(subset, manifest.unreadable[-1].rpartition(": ")[2])
     _warn_of_copies(source, manifest.unreadable)
 
 
@@ -171,8 +174,8 @@ def _read(dataset: str, source: Path | None, data_dir: Path, options: ReadOption
             for url, md5 in download.FILES[dataset].items():
                 download.download(url, md5, data_dir)
     raw = _READERS[dataset](source or data_dir, options)
-    if len(raw.class_names) > MOST_CLASSES:
-        raise UserError(f"{source or data_dir} has {len(raw.class_names):,} classes; the limit is {MOST_CLASSES:,}.")
+    if options.settings.task == AUTO and (advice := labels.advice_on(raw.spec.class_names)):
+        logger.warning(f"{advice}, or --task=single_label if they are classes.")
     return raw
 
 
@@ -203,9 +206,7 @@ def _convert(
         raw = _read(dataset, source, data_dir, options)
         # Published arrays never grow, and jobs on them must resume after a new download.
         draw = Draw.BY_CONTENT if dataset in replacing.OF_IMAGE_FILES else Draw.STRATIFIED
-        manifest = Manifest(
-            dataset, raw.shape, raw.class_names, {}, {}, [], origin, previous.draw if previous else draw
-        )
+        manifest = Manifest(dataset, raw.spec, {}, {}, [], origin, previous.draw if previous else draw)
         staging.mkdir(exist_ok=True)
         try:
             _write_all(manifest, raw, staging, shard_mb, replacing.drawn_by_position(data_dir, previous))
@@ -247,8 +248,8 @@ def convert(
         _upload(mirror)
     counts = ", ".join(f"{count:,} {subset}" for subset, count in manifest.counts.items())
     skipped = f"; {len(manifest.unreadable):,} unreadable, listed in {FILE_NAME}" if manifest.unreadable else ""
-    classes = f"{len(manifest.class_names):,} classes ({listed(manifest.class_names)})"
-    logger.info(f"{data_dir} holds {counts} examples of {classes}{skipped}.")
+    names, task = manifest.spec.class_names, manifest.spec.task
+    logger.info(f"{data_dir} holds {counts} examples of {labels.counted(task, names)} ({listed(names)}){skipped}.")
 
 
 def is_unconverted(data_dir: Path) -> bool:
@@ -270,9 +271,11 @@ def raw_dataset_in(data_dir: Path) -> str | None:
 def _convert_found(data_dir: Path) -> None:
     """Converts the raw files in a folder that has no records, or downloads CIFAR-10 into an empty one."""
     if data_dir.is_file():
+        refuse_archives([data_dir] * ("cifar" not in data_dir.name.lower()))
         raise UserError(f"--data-dir={data_dir} is a file; give the folder that holds it.")
     dataset = raw_dataset_in(data_dir)
     if dataset is None and (next(files_under(data_dir), None) or is_unconverted(data_dir)):
+        refuse_archives(files_under(data_dir))
         raise UserError(
             f"{data_dir} holds no whole records, no images and no raw CIFAR or MNIST; run `main.py convert` or "
             "correct --data-dir."

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cifar10_estimator.data.records.features import MOST_CLASSES
+from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.data.labels import MOST_CLASSES
 from cifar10_estimator.data.sources.source import RawSubset, Source, read_files
 from cifar10_estimator.errors import UserError, first_line
 
@@ -63,4 +64,4 @@ def read_idx(source: Path) -> Source:
         raise UserError(
             f"{source} has the label {classes - 1:,}, but the limit is {MOST_CLASSES:,} classes; check the files."
         )
-    return Source(shapes.pop(), tuple(map(str, range(classes))), subsets)
+    return Source(DataSpec(shapes.pop(), tuple(map(str, range(classes)))), subsets)

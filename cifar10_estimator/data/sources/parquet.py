@@ -13,16 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from cifar10_estimator.config.choices import TaskKind
 from cifar10_estimator.data.contract import SUBSETS
+from cifar10_estimator.data.labels import Cells, tag_splitter
 from cifar10_estimator.data.photos import images
-from cifar10_estimator.data.sources.source import (
-    RawSubset,
-    ReadOptions,
-    Source,
-    common_shape,
-    converted,
-    sorted_classes,
-)
+from cifar10_estimator.data.sources.image_files import Entry, labelled, with_pixels
+from cifar10_estimator.data.sources.source import ReadOptions, Source
 from cifar10_estimator.data.subsets.splits import (
     SUBSET_OF,
     check_shards,
@@ -35,7 +31,8 @@ from cifar10_estimator.errors import UserError, first_line, import_extra, listed
 
 logger = logging.getLogger(__name__)
 
-_LABELS = ("label", "labels", "fine_label", "class", "category", "target")
+_LABELS = ("label", "labels", "fine_label", "class", "category", "target", "tags")
+_BITS = {"0", "1", "0.0", "1.0", "True", "False"}
 
 
 class _File:
@@ -45,17 +42,26 @@ class _File:
         with self._opened() as file:
             schema = file.schema_arrow
             pictures = [field.name for field in schema if self._holds_files(field.type)]
-            self._images = self._column(schema.names, options.image_column, pictures, "--image-column")
-            usual = [name for name in _LABELS if name in schema.names][:1]
-            self.label_column = self._column(schema.names, options.label_column, usual, "--label-column", True)
+            settings, usual = options.settings, [name for name in _LABELS if name in schema.names][:1]
+            self._images = self._column(schema.names, settings.image_column, pictures, "--image-column")
             if self._images not in pictures:
                 raise UserError(f"The column {self._images} of {path} holds no image files; correct --image-column.")
+            given = (
+                [settings.label_column] if settings.label_column in schema.names else settings.label_column.split(",")
+            )
+            wanted = given if settings.label_column else usual
+            self.label_columns = wanted if set(wanted) <= set(schema.names) else []
+            self.columns = schema.names
             rows = [file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
             self.starts = np.cumsum([0, *rows])
-            labels = file.read([self.label_column])[0].to_pylist() if self.label_column else [None] * sum(rows)
-            self.labels = [None if label in (-1, "") else label for label in labels]
+            columns = [file.read([name])[0].to_pylist() for name in self.label_columns]
+            self.stored: list[Sequence[Any]] = list(zip(*columns)) or [[None]] * sum(rows)
+            group = settings.group_column and self._column(schema.names, settings.group_column, [], "--group-column")
+            self.groups = file.read([group])[0].to_pylist() if group else [None] * sum(rows)
             described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-            self.class_names = tuple(described.get("features", {}).get(self.label_column, {}).get("names", ()))
+            feature = described.get("features", {}).get(",".join(self.label_columns), {})
+            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # of a list's items
+            self.class_names = tuple(feature.get("names", ()))
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -75,13 +81,11 @@ class _File:
             or (types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
         )
 
-    def _column(
-        self, columns: Sequence[str], given: str, usual: Sequence[str], flag: str, optional: bool = False
-    ) -> str:
+    def _column(self, columns: Sequence[str], given: str, usual: Sequence[str], flag: str) -> str:
         found = [given] if given in columns else [] if given else usual
-        if len(found) != 1 and not optional:
+        if len(found) != 1:
             raise UserError(f"{self.path} has the columns {listed(columns, 12)}; name one with {flag}.")
-        return found[0] if found else ""
+        return found[0]
 
     def files(self, group: int) -> list[bytes]:
         """Empty for a row that only names its file."""
@@ -129,41 +133,69 @@ def _files_by_subset(source: Path) -> dict[str, list[Path]]:
     return found
 
 
-def _class_names(files: list[_File]) -> tuple[str, ...]:
-    first, labels = files[0], [label for file in files for label in file.labels if label is not None]
-    if not labels or {type(label) for label in labels} not in ({int}, {str}, {bool}):
-        raise UserError(f"{first.path} has no column with one class for each image; name one with --label-column.")
+def _cells(files: Sequence[_File], task: str, names: Sequence[str]) -> Iterator[Cells | None]:
+    """Of each row; None where it has no label. `names` are those that the files list."""
+    rows = [(file, own) for file in files for own in file.stored]
+    split = tag_splitter({own[0] for _, own in rows if isinstance(own[0], str)})
+    lists = [own[0] for _, own in rows if isinstance(own[0], list)]
+    are_hot = len(set(map(len, lists))) == 1 and len(lists[0]) > 2 and all(set(map(str, own)) <= _BITS for own in lists)
+    for file, own in rows:
+        values = own[0] if isinstance(own[0], list) and len(own) == 1 else list(own)
+        if None in values or (task == TaskKind.SINGLE_LABEL and values in ([-1], [""], [])):
+            yield None
+        elif task == TaskKind.REGRESSION:
+            yield None if any(each != each for each in values) else tuple(map(str, values))
+        elif len(own) > 1:
+            yield tuple(name for name, is_set in zip(file.label_columns, values) if is_set)
+        elif task == TaskKind.MULTI_LABEL and isinstance(own[0], str):
+            yield split(own[0])
+        else:
+            values = np.flatnonzero(values).tolist() if are_hot else values
+            yield tuple(names[each] if type(each) is int and 0 <= each < len(names) else str(each) for each in values)
+
+
+def _listed_names(files: Sequence[_File], task: str) -> tuple[str, ...]:
+    first = files[0]
+    if not first.label_columns:
+        raise UserError(f"{first.path} has the columns {listed(first.columns, 12)}; name one with --label-column.")
     if len({file.class_names for file in files if file.class_names}) > 1:
         raise UserError(f"The files beside {first.path} name their classes differently; keep one data set in a folder.")
-    return first.class_names or sorted_classes(map(str, labels))
+    if task == TaskKind.REGRESSION and isinstance(vector := next(iter(first.stored), [None])[0], list):
+        return tuple(f"{first.label_columns[0]}_{number}" for number in range(len(vector)))
+    is_by_columns = task == TaskKind.REGRESSION or len(first.label_columns) > 1
+    return tuple(first.label_columns) if is_by_columns else first.class_names
 
 
 def read_parquet(source: Path, options: ReadOptions) -> Source:
     files = {subset: [_File(path, options) for path in paths] for subset, paths in _files_by_subset(source).items()}
-    names = _class_names([file for subset in sorted(files, key="train".__ne__) for file in files[subset]])
-    label_of: dict[Any, int] = {name: label for label, name in enumerate(names)}
-    is_numbered = bool(files["train"][0].class_names)
+    names = _listed_names(
+        [file for subset in sorted(files, key="train".__ne__) for file in files[subset]], options.task
+    )
+    base, rows, entries = source if source.is_dir() else source.parent, dict[str, tuple[_File, int]](), {}
+    for subset, own in files.items():
+        places = {
+            f"{file.path.relative_to(base)}:{row}": (file, row) for file in own for row in range(len(file.stored))
+        }
+        entries[subset] = [
+            Entry(name, cells, "" if file.groups[row] is None else str(file.groups[row]))
+            for (name, (file, row)), cells in zip(places.items(), _cells(own, options.task, names))
+            if cells is not None
+        ]
+        for entry in (e for e in entries[subset] if len(e.cells) != 1 and options.task == TaskKind.SINGLE_LABEL):
+            raise UserError(
+                f"{base / entry.id} has {len(entry.cells)} labels; add --task=multi_label or --task=regression, or "
+                "choose another --label-column."
+            )
+        if unlabelled := len(places) - len(entries[subset]):
+            logger.warning(f"passing over {unlabelled:,} {subset} images that have no label.")
+        rows |= places
     # Examples are converted in order, so each group of rows is read about once for each subset that it feeds.
     group_of, lock = functools.lru_cache(2)(_File.files), threading.Lock()
 
-    def content(file: _File, row: int) -> bytes:
+    def content(name: str) -> bytes:
+        file, row = rows[name]
         group = int(np.searchsorted(file.starts, row, side="right") - 1)
         with lock:
             return group_of(file, group)[row - file.starts[group]]
 
-    rows = {}
-    for subset, own in files.items():
-        rows[subset] = [(file, row) for file in own for row, label in enumerate(file.labels) if label is not None]
-        if unlabelled := sum(len(file.labels) for file in own) - len(rows[subset]):
-            logger.warning(f"passing over {unlabelled:,} {subset} images that have no label.")
-    shape = common_shape((content(*row) for own in rows.values() for row in own), options)
-
-    def raw_subset(own: list[tuple[_File, int]]) -> RawSubset:
-        stored = [file.labels[row] for file, row in own]
-        labels = [each if is_numbered and isinstance(each, int) else label_of.get(str(each), -1) for each in stored]
-        ids = [f"{file.path.relative_to(source if source.is_dir() else source.parent)}:{row}" for file, row in own]
-        return RawSubset(
-            np.array(labels), lambda at: converted(content(*own[at]), shape), ids, file=lambda at: content(*own[at])
-        )
-
-    return Source(shape, names, {subset: raw_subset(own) for subset, own in rows.items() if own})
+    return with_pixels(labelled(base, entries, options, content, names), options)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cifar10_estimator.config.choices import DataSetKind
+from cifar10_estimator.config.choices import DataSetKind, TaskKind
 from cifar10_estimator.data.records import tfrecord
 from cifar10_estimator.data.records.features import FeatureNames
 from cifar10_estimator.data.records.manifest import Manifest
@@ -36,8 +36,9 @@ def check_before(
         raise _of_another_source(data_dir, previous)
 
 
-def _index(paths: Sequence[Path]) -> tfrecord.Index:
-    return tfrecord.Index(*map(np.concatenate, zip(*(tfrecord.index(path, False, FeatureNames()) for path in paths))))
+def _index(paths: Sequence[Path], task: str = TaskKind.SINGLE_LABEL) -> tfrecord.Index:
+    each = (tfrecord.index(path, False, FeatureNames(task=task)) for path in paths)
+    return tfrecord.Index(*map(np.concatenate, zip(*each)))
 
 
 def drawn_by_position(data_dir: Path, previous: Manifest | None) -> Listing | None:
@@ -46,7 +47,7 @@ def drawn_by_position(data_dir: Path, previous: Manifest | None) -> Listing | No
         with suppress(UserError, IndexError):  # they are damaged
             old = {subset: _index([data_dir / name for name in names]) for subset, names in previous.files.items()}
             return Listing.of(
-                {name: (own.ids, own.labels, own.digests) for name, own in old.items()}, previous.class_names
+                {name: (own.ids, own.labels, own.digests) for name, own in old.items()}, previous.spec.class_names
             )
     return None
 
@@ -69,10 +70,13 @@ def check_after(staging: Path, manifest: Manifest, previous: Manifest | None, un
         raise _taken(data_dir, f"{in_the_way[0]}, which no conversion wrote")
     if not previous or previous.source == manifest.source:
         return
-    new = {subset: _index([staging / name for name in names]) for subset, names in manifest.files.items()}
+    new = {
+        subset: _index([staging / name for name in names], manifest.spec.task)
+        for subset, names in manifest.files.items()
+    }
     for subset, names in previous.files.items():
         try:
-            old = _index([data_dir / name for name in names])
+            old = _index([data_dir / name for name in names], previous.spec.task)
         except UserError:
             continue  # they are damaged, which is a reason to convert again
         # The first release recorded no source. A folder that has grown still has most of its files' names.

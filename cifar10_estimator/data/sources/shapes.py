@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.records.manifest import CIFAR10_SHAPE
 from cifar10_estimator.data.sources.source import RawSubset, Source
 
@@ -34,4 +35,4 @@ def _draw(count: int, rng: np.random.Generator) -> RawSubset:
 def draw_shapes() -> Source:
     rng = np.random.default_rng(0)
     counts = {"train": 4000, "validation": 500, "eval": 500}
-    return Source(CIFAR10_SHAPE, _NAMES, {subset: _draw(count, rng) for subset, count in counts.items()})
+    return Source(DataSpec(CIFAR10_SHAPE, _NAMES), {subset: _draw(count, rng) for subset, count in counts.items()})

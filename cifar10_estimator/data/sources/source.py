@@ -2,26 +2,24 @@
 
 import functools
 import gzip
-import logging
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from cifar10_estimator.data.contract import DataSpec, Shape
-from cifar10_estimator.data.photos.images import UnreadableImage, as_png_or_jpeg, files_under, is_hidden, load, peek
+from cifar10_estimator.config.choices import AUTO, TaskKind
+from cifar10_estimator.config.schema import DataSettings
+from cifar10_estimator.data.contract import DataSpec, Precedent
+from cifar10_estimator.data.photos.images import files_under, is_hidden, is_image
 from cifar10_estimator.data.subsets.copies import digest_of
 from cifar10_estimator.errors import UserError, first_line
 
-logger = logging.getLogger(__name__)
-
 AS_THEY_ARE = 0, 0, 0  # the shape of records that hold whole files
-DEFAULT_SIDE = 64
 LARGEST_KEPT_SIDE = 256
 ARCHIVES = (".tar.gz", ".tgz", ".tar", ".zip", ".tar.bz2", ".tar.xz")
 
@@ -33,6 +31,7 @@ class RawSubset:
     ids: Sequence[str] | None = None  # where there are none, an example goes by its place in the source's file
     first_place: int = 0
     file: Callable[[int], bytes] | None = None  # where each image is a file
+    groups: np.ndarray | None = None  # as in Examples
 
     @classmethod
     def of_arrays(cls, pixels: np.ndarray, labels: np.ndarray) -> "RawSubset":
@@ -51,53 +50,38 @@ class RawSubset:
 
 @dataclass(frozen=True)
 class Source:
-    shape: Shape
-    class_names: tuple[str, ...]
+    spec: DataSpec
     subsets: dict[str, RawSubset]
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """For sources of image files. Empty where the source is to show it."""
+    """For sources of image files."""
 
-    image_size: int | None = None
-    labels: Sequence[Path] = ()  # tables
-    image_column: str = ""
-    label_column: str = ""
+    settings: DataSettings = field(default_factory=DataSettings)
     keeps_size: bool = False
+    precedent: Precedent = Precedent()
+    is_for_training: bool = True  # images that are only scored may be of one class, and have no training subset
+
+    @property
+    def task(self) -> str:
+        return TaskKind.SINGLE_LABEL.value if self.settings.task == AUTO else self.settings.task
 
 
-def sorted_classes(names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted(set(names), key=lambda name: name.zfill(20) if name.isdecimal() else name))
-
-
-def converted(file: Path | bytes, shape: Shape) -> np.ndarray | bytes:
-    return as_png_or_jpeg(file) if shape == AS_THEY_ARE else load(file, DataSpec(shape, ()))
-
-
-def common_shape(files: Iterable[Path | bytes], options: ReadOptions) -> Shape:
-    """The shape that these images are converted to."""
-    if options.keeps_size:
-        return AS_THEY_ARE
-    stored, side = set(), options.image_size
-    for file in files:
-        with suppress(UnreadableImage):  # named when it is converted
-            stored.add(peek(file))
-    sizes, channels = {shape[:2] for shape in stored}, max((shape[2] for shape in stored), default=3)
-    if side is None and len(sizes) == 1 and max(size := sizes.pop()) <= LARGEST_KEPT_SIDE:
-        return *size, channels
-    if side is None:
-        logger.info(
-            f"Images are resized and cropped to {DEFAULT_SIDE}×{DEFAULT_SIDE}; see --image-size and --keep-size."
-        )
-    return side or DEFAULT_SIDE, side or DEFAULT_SIDE, channels
+def refuse_archives(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.name.lower().endswith((*ARCHIVES, ".rar", ".7z")) and path.is_file():
+            raise UserError(f"{path} is an archive, and images are read from folders; unpack it, and give that folder.")
 
 
 def _archive_members(path: Path, wanted: Callable[[str], object]) -> Iterator[tuple[str, bytes]]:
     """Reads members straight into memory: nothing is unpacked, so their paths cannot matter."""
 
+    kinds: list[bool] = []
+
     def is_wanted(member: str) -> bool:
         name = PurePosixPath(member).name
+        kinds.append(is_image(name))
         return bool(wanted(name)) and not is_hidden(name)
 
     try:
@@ -113,6 +97,8 @@ def _archive_members(path: Path, wanted: Callable[[str], object]) -> Iterator[tu
                         yield entry.filename, archive.read(entry)
     except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise UserError(f"{path} is not a whole tar or zip archive ({first_line(error)}); get it again.") from None
+    if sum(kinds) > len(kinds) / 2:
+        refuse_archives([path])
 
 
 def read_files(source: Path, wanted: Callable[[str], object]) -> dict[str, bytes]:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cifar10_estimator.data.labels import texts
+
 logger = logging.getLogger(__name__)
 
 _MOST_LISTED = 20
@@ -18,12 +20,17 @@ def digest_of(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
+def group_digests(names: Sequence[str]) -> np.ndarray:
+    """0 stands for no group."""
+    return np.array([digest_of(name.encode(errors="backslashreplace")) if name else 0 for name in names], np.uint64)
+
+
 class Listing(NamedTuple):
     """Each is by example."""
 
     subsets: np.ndarray
     ids: np.ndarray
-    labels: np.ndarray  # the classes' names
+    labels: np.ndarray  # in words
     digests: np.ndarray
 
     @classmethod
@@ -33,7 +40,7 @@ class Listing(NamedTuple):
         return cls(
             np.repeat(list(subsets), [len(own[1]) for own in subsets.values()]),
             ids,
-            np.array(names, object)[labels],
+            texts(labels, names),
             digests,
         )
 
@@ -54,6 +61,15 @@ def _warn(listing: Listing, heading: str, copies: np.ndarray, originals: np.ndar
     lines = [f"{shown(copy)} is {shown(originals[copy])}" for copy in copies[:_MOST_LISTED]]
     rest = [f"and {len(copies) - _MOST_LISTED:,} more, which a job lists in its examples-used.csv"]
     logger.warning("\n  ".join([f"{heading}:", *lines, *rest * (len(copies) > _MOST_LISTED)]))
+
+
+def warn_of_shared_groups(groups: Mapping[str, np.ndarray | None]) -> None:
+    """`groups` are those of each subset that the user made."""
+    if (trained := groups.get("train")) is None:
+        return
+    for subset, own in groups.items():
+        if subset != "train" and own is not None and (shared := np.isin(own[own > 0], trained).sum()):
+            logger.warning(f"{shared:,} of the {len(own):,} {subset} images are of a group that is trained on.")
 
 
 def warn_of_copies(listing: Listing) -> None:

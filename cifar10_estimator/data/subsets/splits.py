@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cifar10_estimator.data.labels import occurring, strata
 from cifar10_estimator.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -115,7 +116,7 @@ class Division(NamedTuple):
             moves = listed([f"{ids[position]} to {self.subsets[position]}" for position in self.moved])
             logger.info(
                 f"Some classes are too rare for the draw to reach every subset, so {len(self.moved):,} "
-                f"image{'s were' if len(self.moved) > 1 else ' was'} moved, and may move again as they grow: {moves}."
+                f"image{'s were' if len(self.moved) > 1 else ' was'} moved, and may move again as classes grow: {moves}."
             )
 
 
@@ -144,8 +145,24 @@ def _by_content(labels: np.ndarray, digests: np.ndarray, wanted: Sequence[str]) 
     return Division(subsets[copies], np.flatnonzero((subsets != drawn)[copies]))
 
 
-def divide(labels: np.ndarray, digests: np.ndarray | None, wanted: Sequence[str], draw: Draw) -> Division:
-    """Holds out a tenth of the examples for each `wanted` subset."""
+def _by_group(labels: np.ndarray, keys: np.ndarray, wanted: Sequence[str]) -> Division:
+    """Where the groups of no class are enough to spare one, all are taken together."""
+    for classes in (labels, np.zeros_like(labels)):
+        if np.isin(wanted, (division := _by_content(classes, keys, wanted)).subsets).all():
+            return division
+    raise UserError(
+        f"{len(np.unique(keys))} groups are too few to hold any out for validation and testing; add more, or train "
+        "without --group-column."
+    )
+
+
+def divide(
+    labels: np.ndarray, digests: np.ndarray | None, wanted: Sequence[str], draw: Draw, groups: np.ndarray | None = None
+) -> Division:
+    """Holds out a tenth of the examples, or of their groups, for each `wanted` subset."""
+    labels = strata(labels)
+    if groups is not None and digests is not None:
+        return _by_group(labels, np.where(groups, groups, digests), wanted)
     if draw is Draw.BY_CONTENT and digests is not None:
         division = _by_content(labels, digests, wanted)
         if np.isin(wanted, division.subsets).all():  # else no class has enough distinct images to spare one
@@ -160,7 +177,6 @@ def divide(labels: np.ndarray, digests: np.ndarray | None, wanted: Sequence[str]
 def name_lacking_classes(labels: Mapping[str, np.ndarray], names: Sequence[str]) -> None:
     """`labels` are each subset's."""
     for subset, own in labels.items():
-        if lacking := [names[number] for number in np.setdiff1d(np.arange(len(names)), own)]:
-            logger.warning(
-                f"the {subset} subset has no example of the class{'es' * (len(lacking) > 1)} {listed(lacking)}."
-            )
+        if lacking := [names[number] for number in np.flatnonzero(~occurring(own, len(names))).tolist()]:
+            kind = ("class", "classes", "tag", "tags")[2 * (own.ndim > 1) + (len(lacking) > 1)]
+            logger.warning(f"the {subset} subset has no example of the {kind} {listed(lacking)}.")

@@ -53,7 +53,8 @@ def without_seen(examples: Examples, seen: Seen, kind: str) -> Unseen:
         f"the accuracy on the {kind} may be too high: {listed(seen.untraced)} kept no list of its training images, "
         "and its data has changed or gone."
     )
-    note = f"Leaving out {left_out:,} of the {len(examples):,} {kind}, which the model has seen: {where}."
+    whose = "which" if examples.groups is None else "which or whose group"
+    note = f"Leaving out {left_out:,} of the {len(examples):,} {kind}, {whose} the model has seen: {where}."
     unseen = Unseen(examples.select(kept), left_out, note, "") if left_out else Unseen(examples, 0, "", "")
     return unseen._replace(caveat=caveat) if seen.untraced else unseen
 
@@ -67,6 +68,8 @@ def _even_so(examples: Examples, kind: str) -> Unseen:
 def unseen_subsets(dataset: DataSet, seen: Seen) -> dict[str, Unseen]:
     """The validation and the test subset. Where no test image is left, the validation's stand in."""
     whole_validation, whole_test = dataset.subsets["validation"], dataset.subsets["eval"]
+    if (groups := dataset.subsets["train"].groups) is not None:
+        seen |= Seen(groups[groups > 0])
     validation = without_seen(whole_validation, seen._replace(validated=NO_DIGESTS), "validation images")
     validated = (
         NO_DIGESTS if whole_test is whole_validation or whole_validation.digests is None else whole_validation.digests

@@ -23,6 +23,7 @@ from cifar10_estimator.models.contract import Applied, Context, Model, RandomCon
 from cifar10_estimator.models.declaration import ops_with_gradient
 from cifar10_estimator.models.keras.template import Pass, Template, only_output
 from cifar10_estimator.tasks.contract import LOGITS, PENALTY, Task
+from cifar10_estimator.tasks.single_label import SingleLabel
 
 _NEED_OUR_LAYERS = ("per_example_clip", "activation_summaries", "batch_norm_epsilon")
 _RESHAPE_OR_AVERAGE = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape", "Pack", "ConcatV2"}
@@ -96,7 +97,7 @@ class KerasModel(Model):
 
     def _check(self, traced: Pass) -> None:
         is_one = tf.is_tensor(traced.output)
-        allowed = [[2, self.task.outputs], *[[2, 1]] * (self.task.outputs == 2)]
+        allowed = [[2, self.task.outputs], *[[2, 1]] * (self.task.outputs == 2 and isinstance(self.task, SingleLabel))]
         if not (is_one and traced.output.shape.rank == 2 and list(traced.output.shape) in allowed):
             found = f"shape {traced.output.shape[1:]} for each image" if is_one else "several outputs"
             raise UserError(

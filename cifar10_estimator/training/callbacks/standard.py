@@ -10,7 +10,6 @@ from cifar10_estimator.config.schema import Config
 from cifar10_estimator.export.checked import Exporter
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.reporting.meters import Meters
-from cifar10_estimator.reporting.metrics_file import MetricsFile
 from cifar10_estimator.reporting.summaries import Summaries
 from cifar10_estimator.training.callbacks.early_stopping import EarlyStopping
 from cifar10_estimator.training.callbacks.metrics import TrainingRows
@@ -47,7 +46,7 @@ def make_loop(
         callbacks.append(Profile(*config.profile_range))
     callbacks += [*plan.callbacks, *others]
     if plan.strategy.is_chief:
-        rows = TrainingRows(MetricsFile(folder), config.save_summary_steps or Config.save_summary_steps)
+        rows = TrainingRows(folder, plan.model.task, config.save_summary_steps or Config.save_summary_steps)
         callbacks += [rows, Totals(meters), EarlyStopping(plan), SaveAndEvaluate(config, plan.steps_per_evaluation)]
     saving = Saving(plan.job_dir, folder, config.keep_checkpoint_max, plan.strategy.is_chief)
     return Loop(callbacks, saving, range(step, plan.total_steps), read, validate)

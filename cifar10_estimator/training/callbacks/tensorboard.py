@@ -7,6 +7,7 @@ import numpy as np
 
 from cifar10_estimator.data.batching.batches import Batches
 from cifar10_estimator.data.contract import IMAGE, LABEL
+from cifar10_estimator.data.labels import occurring
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.reporting import pictures
 from cifar10_estimator.reporting.meters import Meters
@@ -72,10 +73,10 @@ class InputPicture(Callback):
     def after_steps(self, run: Run, report: StepReport) -> None:
         if _is_first(run, report):
             batch = self._batches(run.step - 1)
-            labels = batch[LABEL][:_INPUTS_SHOWN].tolist()
-            names = [pictures.class_caption(self._class_names, label) for label in labels]
-            self._summaries.class_key(run.step, self._class_names, labels)
-            self._summaries.picture(run.step, "inputs", pictures.sheet(batch[IMAGE][:_INPUTS_SHOWN], names))
+            labels, names = batch[LABEL][:_INPUTS_SHOWN], self._class_names
+            self._summaries.class_key(run.step, names, np.flatnonzero(occurring(labels, len(names))).tolist())
+            sheet = pictures.sheet(batch[IMAGE][:_INPUTS_SHOWN], pictures.captions_of(labels, names))
+            self._summaries.picture(run.step, "inputs", sheet)
 
 
 class Samples(Callback):

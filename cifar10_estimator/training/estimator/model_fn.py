@@ -101,7 +101,7 @@ def inference_spec(predictor: Predictor, features: Batch, labels: Tensor, mode: 
     logits.set_shape((None, model.task.outputs))
     if mode == ModeKeys.PREDICT:
         return EstimatorSpec(mode, model.task.predictions(logits), scaffold=scaffold)
-    losses, metrics = _metric_ops(evaluator, logits, tf.cast(labels, tf.int32))
-    size = features.get("mean_batch_size", tf.cast(tf.size(labels), tf.float32))
+    losses, metrics = _metric_ops(evaluator, logits, tf.cast(labels, model.task.label_type))
+    size = features.get("mean_batch_size", tf.cast(tf.shape(logits)[0], tf.float32))
     loss = tf.cast(tf.reduce_sum(losses), tf.float32) / size
     return EstimatorSpec(mode, loss=tf.reshape(loss, []), eval_metric_ops=metrics, scaffold=scaffold)

@@ -1,0 +1,258 @@
+"""The ways to read the evidence as labels. One is taken only if nothing contradicts it."""
+
+import functools
+import logging
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from cifar10_estimator.config.choices import TaskKind
+from cifar10_estimator.data import labels
+from cifar10_estimator.data.labels import Cells
+from cifar10_estimator.data.layouts.columns import Part, cells_in
+from cifar10_estimator.data.layouts.evidence import FOLDERS, Evidence, level_in
+from cifar10_estimator.data.layouts.folders import holds_the_images
+from cifar10_estimator.data.layouts.table import FEW_CLASSES, Columns, Table
+from cifar10_estimator.errors import UserError, listed
+
+logger = logging.getLogger(__name__)
+
+_MOST_COLUMNS_TRIED, _MOST_SHOWN = 20, 8
+_DATE = re.compile(r"(19|20)\d\d[-_.]?(0\d|1[0-2])([-_.]?[0-3]\d)?(\D.*)?|[0-3]\d[-_.][0-3]\d[-_.](19|20)\d\d")
+_KINDS_OF_FILE = {"masks", "labels", "annotations", "segmentations", "thumbnails", "gt", "ground_truth"}
+
+
+def spelling(name: str) -> str:
+    """A folder 00007 is a table's class 7."""
+    return name.lstrip("0") or "0" if name.isdecimal() else name.casefold()
+
+
+@dataclass(eq=False)
+class Reading:
+    flag: str  # that chooses it
+    cells: dict[str, Cells]  # by image
+    subsets: dict[str, str]  # by image; any other is for training
+    parts: list[Part] = field(default_factory=list)  # none if it is by folders
+    is_likely: bool = False  # its table offers it as the labels
+    doubt: str = ""  # what speaks against it
+
+    @functools.cached_property
+    def trained(self) -> list[Cells]:
+        return [own for image, own in self.cells.items() if self.subsets.get(image, "train") == "train"]
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        """Of the training images, if it has any."""
+        return labels.sorted_classes(name for own in self.trained or self.cells.values() for name in own)
+
+    @property
+    def is_numbered(self) -> bool:
+        return all(map(labels.is_number, self.names))
+
+    def __str__(self) -> str:
+        if self.is_numbered and not all(map(str.isdecimal, self.names)):
+            what = f"numbers such as {listed(self.names[:2])}"
+        else:
+            what = (
+                f"{len(self.names):,} label{'s' * (len(self.names) != 1)} ({listed([n[:30] for n in self.names], 3)})"
+            )
+        return f"{self.flag} gives {what}{f', but {self.doubt}' if self.doubt else ''}"
+
+    def shares_names(self, other: "Reading") -> bool:
+        return not set(map(spelling, self.names)).isdisjoint(map(spelling, other.names))
+
+    def agrees_with(self, other: "Reading") -> bool:
+        """On the images of both: by the same names, or by other names for the same classes."""
+        pairs = {(own, other.cells[image]) for image, own in self.cells.items() if image in other.cells}
+        pairs = {(tuple(map(spelling, own)), tuple(map(spelling, theirs))) for own, theirs in pairs}
+        mine, others = ({pair[side] for pair in pairs} for side in (0, 1))
+        is_renamed = not (other.parts and self.shares_names(other)) or (
+            other.is_numbered and len(mine) == len(self.names)
+        )
+        return all(own == theirs for own, theirs in pairs) or (is_renamed and len(mine) == len(others) == len(pairs))
+
+
+def _doubt_of_folders(reading: Reading, has_rivals: bool) -> str:
+    names = reading.names
+    if any(map(holds_the_images, names)) or (len(names) == 2 and _KINDS_OF_FILE & set(map(str.lower, names))):
+        return "those are kinds of file"
+    if all(map(_DATE.fullmatch, names)):
+        return "those are dates"
+    held_out = len(reading.cells) - len(reading.trained)
+    known = set(names)
+    if has_rivals and held_out and 2 * sum(name not in known for (name,) in reading.cells.values()) > held_out:
+        return "the held-out images have others"
+    return ""
+
+
+def by_folders(evidence: Evidence, subsets: dict[str, str], least: int, with_aside: bool = False) -> list[Reading]:
+    """One for each depth. An image that lies less deep is labelled by its innermost folder."""
+    paths = evidence.class_folders(subsets, with_aside)
+    readings = [
+        Reading(f"--labels={FOLDERS}{level}", {image: own[:level][-1:] for image, own in paths.items()}, subsets)
+        for level in range(1, max(map(len, paths.values()), default=0) + 1)
+    ]
+    for reading in readings:
+        reading.doubt = _doubt_of_folders(reading, len(readings) > 1)
+    has_any = any(len(each.names) >= least and not holds_the_images(each.names[0]) for each in readings)
+    return readings if has_any or with_aside else by_folders(evidence, subsets, least, with_aside=True)
+
+
+def _counterpart(first: Table, columns: Columns, other: Table) -> Columns:
+    """The columns of another table of the set that say the same."""
+    is_alike = bool(first.header) == bool(other.header)
+    if is_alike and (same := other.columns_named(first.flag_value(columns))):
+        return same if other.header or same in other.possible or not other.likely else other.likely[0]
+    return other.likely[0] if columns in first.likely and len(other.likely) == 1 else ()
+
+
+def _by_columns(evidence: Evidence, task: str, first: Table, columns: Columns) -> Reading:
+    parts = [Part(table, _counterpart(first, columns, table)) for table in evidence.tables if table is not first]
+    parts = [Part(first, columns), *(part for part in parts if part.columns)]
+    flag = shlex.quote(f"--label-column={first.flag_value(columns)}")
+    return Reading(flag, cells_in(parts, task), evidence.subsets, parts, columns in first.likely)
+
+
+def _by_tables(evidence: Evidence, task: str) -> Iterator[Reading]:
+    read = set[Part]()
+    for table in evidence.tables:
+        for columns in table.possible[:_MOST_COLUMNS_TRIED]:
+            if Part(table, columns) not in read and (reading := _by_columns(evidence, task, table, columns)).cells:
+                read.update(reading.parts)
+                yield reading
+
+
+def _chosen_by_flags(evidence: Evidence, task: str, least: int) -> Reading | None:
+    settings = evidence.settings
+    if level := max((level_in("--labels", each) for each in settings.labels), default=0):
+        if not (readings := by_folders(evidence, evidence.subsets, least)):
+            raise UserError(
+                f"The images of {evidence.root} are in no folders of classes; drop --labels={FOLDERS}{level}."
+            )
+        return readings[:level][-1]
+    for table in evidence.tables if settings.label_column else ():
+        if columns := table.columns_named(settings.label_column):
+            reading = _by_columns(evidence, task, table, columns)
+            return reading if reading.trained or least == 1 else None  # it may be for the held-out images alone
+    if settings.label_column and (evidence.tables or least > 1):
+        fix = f"give it {evidence.tables[0].choices}" if evidence.tables else "drop it, or give --labels a table"
+        raise UserError(f"No table of {evidence.root} has --label-column={settings.label_column}; {fix}.")
+    return None
+
+
+def _distinct(readings: Sequence[Reading]) -> list[Reading]:
+    """Of those that agree, the one that names the classes best. It is likely if any of them is."""
+    kept: list[Reading] = []
+    for reading in readings:
+        same = next((each for each in kept if not each.doubt and each.agrees_with(reading)), None)
+        if not same or not same.cells.keys() & reading.cells.keys():
+            kept.append(reading)
+            continue
+        is_whole = 2 * len(reading.trained) > len(same.trained)
+        same.is_likely |= reading.is_likely and is_whole
+        says_more = len(reading.trained) > len(same.trained) or not (same.shares_names(reading) or reading.is_numbered)
+        if reading.is_likely and is_whole and says_more and (not same.parts or same.is_numbered):
+            kept[kept.index(same)] = reading
+    return kept
+
+
+def _weigh(readings: Sequence[Reading], task: str) -> None:
+    """Notes against each reading what the others say."""
+    most = max((len(each.trained) for each in readings if not each.doubt), default=0)
+    for reading in (each for each in readings if not each.doubt):
+        # One image of each class is believed of the outermost folders, and of names under a header such as `label`.
+        is_believed = reading.is_likely and not reading.is_numbered if reading.parts else reading is readings[0]
+        if reading.parts and 2 * len(reading.trained) < most:
+            reading.doubt = f"it covers only {len(reading.trained):,} of {most:,} training images"
+        elif task == TaskKind.SINGLE_LABEL and len(reading.names) > max(FEW_CLASSES, len(reading.trained) // 2):
+            reading.doubt = "" if is_believed else "few images share one"
+    for table in (each for each in readings if each.parts and each.is_likely):
+        for folders in (each for each in readings if not (each.parts or each.doubt or each.agrees_with(table))):
+            folders.doubt = f"{table.parts[0].table.origin} says otherwise"
+            if (
+                not table.doubt
+                and table.shares_names(folders)
+                and (not table.is_numbered or table.names == folders.names)
+            ):
+                table.doubt = "the folders say otherwise"
+
+
+def _refusal(evidence: Evidence, readings: Sequence[Reading], may_change_task: bool) -> UserError:
+    if not readings:
+        fix = f"give --label-column {evidence.tables[0].choices}" if evidence.tables else "give --labels a table"
+        return UserError(
+            f"No labels tell the images of {evidence.root} apart; put each class in a folder of its own, or {fix}."
+        )
+    most = max(len(each.trained) for each in readings)
+    shown = [each for each in readings if each.is_likely or not each.parts or 2 * len(each.trained) >= most]
+    offers = [
+        f"{each}{f' (add --task={task})' if may_change_task and (task := labels.other_task(each.names)) else ''}"
+        for each in sorted(shown, key=lambda each: bool(each.doubt))[:_MOST_SHOWN]
+    ]
+    return UserError(
+        f"It is not clear what labels the images of {evidence.root}; add the flag of the reading that you mean: "
+        f"{'; '.join(offers)}."
+    )
+
+
+def _as_released(evidence: Evidence) -> Reading | None:
+    """Released jobs took the outermost folders wherever those gave classes, whatever else there was."""
+    for reading in by_folders(evidence, evidence.folder_subsets, 2, with_aside=True)[:1]:
+        if reading.names == evidence.precedent.class_names:
+            return reading
+    return None
+
+
+def choose(evidence: Evidence, task: str, is_for_training: bool) -> Reading:
+    least, known = 1 + is_for_training, set(evidence.precedent.class_names)
+    if chosen := _chosen_by_flags(evidence, task, least):
+        return chosen
+    if evidence.precedent.is_released and not evidence.settings.labels and (chosen := _as_released(evidence)):
+        return chosen
+    tables, grouping = list(_by_tables(evidence, task)), f"--labels={evidence.settings.group_column}"
+    is_by_tables = any(each.trained for each in tables) and (evidence.settings.labels or task != TaskKind.SINGLE_LABEL)
+    folders = [] if is_by_tables else by_folders(evidence, evidence.subsets, least)
+    readings = [each for each in folders if len(each.names) >= least and each.flag != grouping] + tables
+    readings = readings if task == TaskKind.REGRESSION else _distinct(readings)  # numbers are not names
+    _weigh(readings, task)
+    # A job's classes decide. But a table that has been added to its own data is not ignored.
+    fitting = [each for each in readings if (known.__eq__ if is_for_training else known.issuperset)(set(each.names))]
+    if len(fitting) == 1 and not (is_for_training and any(each.is_likely for each in readings)):
+        return fitting[0]
+    unopposed = [each for each in fitting or readings if not each.doubt]
+    taken = [each for each in unopposed if each.is_likely] or unopposed
+    if len(taken) != 1 or (taken[0].parts and not taken[0].is_likely):
+        raise _refusal(evidence, readings, is_for_training and task == TaskKind.SINGLE_LABEL)
+    for other in (each for each in readings if taken[0].parts and not each.parts and each.doubt.endswith("otherwise")):
+        logger.warning(f"the folders ({listed(other.names, 3)}) are not the classes; {other.flag} would make them so.")
+    return taken[0]
+
+
+def _held_out_labels(reading: Reading, evidence: Evidence, task: str) -> Iterator[tuple[dict[str, Cells], Part | None]]:
+    """Other labels, each with its table's columns if that offers them as its own."""
+    for table in evidence.tables if not reading.parts else ():
+        offered = table.columns_named(evidence.settings.label_column) or (
+            table.likely[0] if len(table.likely) == 1 else ()
+        )
+        for columns in [offered] if offered else table.possible[:_MOST_COLUMNS_TRIED]:
+            yield cells_in([Part(table, columns)], task), Part(table, offered) if offered else None
+    for other in by_folders(evidence, reading.subsets, 1) if reading.parts and task == TaskKind.SINGLE_LABEL else ():
+        yield other.cells, None
+
+
+def completed(reading: Reading, evidence: Evidence, task: str) -> Reading:
+    """A whole subset may be labelled in another way than the training images are, by the same classes."""
+    lacking = set(reading.subsets.values()) - {reading.subsets.get(image, "train") for image in reading.cells}
+    names, added = {spelling(name): name for name in reading.names}, dict[str, Cells]()
+    for cells, part in _held_out_labels(reading, evidence, task) if lacking else ():
+        found = {image: own for image, own in cells.items() if reading.subsets.get(image) in lacking}
+        are_ours = all(spelling(each) in names for own in found.values() for each in own)
+        if found and part:
+            cells_in([part], task, checks=True)
+        if part or (are_ours and not reading.is_numbered):
+            added = {
+                image: tuple(names.get(spelling(each), each) for each in own) for image, own in found.items()
+            } | added
+    ordered = dict(sorted(added.items(), key=lambda item: (item[1], item[0].split("/"))))
+    return Reading(reading.flag, reading.cells | ordered, reading.subsets, reading.parts)

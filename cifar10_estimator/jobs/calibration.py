@@ -1,0 +1,71 @@
+"""What a job keeps beside a checkpoint under --calibrate, and how a model takes it on."""
+
+import copy
+import zipfile
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cifar10_estimator.buckets.mirror import fill
+from cifar10_estimator.errors import UserError
+from cifar10_estimator.files import replacing
+from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.models.contract import Model, Values
+from cifar10_estimator.tasks.contract import TEMPERATURE, Calibration
+
+_FOLDER = "calibration"
+
+
+class Familiar(NamedTuple):
+    embeddings: np.ndarray  # of some training images
+    usual: float  # the distance from those that nineteen in twenty validation images keep within
+
+
+class Fitted(NamedTuple):
+    calibration: Calibration
+    familiar: Familiar | None = None
+
+
+def _path(job_dir: JobDirectory, weights: Values) -> Path:
+    """By the weights and not the step, as a step may be trained again."""
+    checksum = 0
+    for value in weights.values():
+        checksum = zlib.crc32(np.ascontiguousarray(value).data, checksum)
+    return job_dir / _FOLDER / f"{checksum:08x}.npz"
+
+
+def write_fitted(job_dir: JobDirectory, weights: Values, fitted: Fitted) -> None:
+    calibration, familiar = fitted
+    with replacing(_path(job_dir, weights)) as scratch:
+        np.savez(
+            scratch,
+            temperature=calibration.temperature or 0,
+            thresholds=calibration.thresholds,
+            **(familiar._asdict() if familiar else {}),
+        )
+
+
+def read_fitted(job_dir: JobDirectory, weights: Values) -> Fitted | None:
+    if not (path := _path(job_dir, weights)).is_file():
+        return None
+    fill([path])
+    try:
+        with np.load(path) as stored:
+            calibration = Calibration(float(stored["temperature"]) or None, tuple(stored["thresholds"].tolist()))
+            return Fitted(
+                calibration, Familiar(stored["embeddings"], float(stored["usual"])) if "usual" in stored else None
+            )
+    except (ValueError, LookupError, EOFError, zipfile.BadZipFile):
+        raise UserError(f"{path} is not as the job wrote it; delete it.") from None
+
+
+def calibrated(model: Model, stored: Values, calibration: Calibration) -> tuple[Model, Values]:
+    """The thresholds go into the model's task, and the temperature into the checkpoint, for `inference_weights`."""
+    if calibration.thresholds:
+        model = copy.copy(model)
+        model.task = model.task.calibrated(calibration)
+    return model, stored | (
+        {TEMPERATURE: np.array(calibration.temperature, np.float32)} if calibration.temperature else {}
+    )

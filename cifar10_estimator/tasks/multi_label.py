@@ -1,0 +1,50 @@
+"""Any number of tags for each image."""
+
+import numpy as np
+
+from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.data.contract import Batch
+from cifar10_estimator.tasks.contract import LOGITS, PROBABILITIES, Evaluator, Metric
+from cifar10_estimator.tasks.multi_label_scores import TagScores
+from cifar10_estimator.tasks.supervised import Supervised
+
+TAGS = "tags"
+
+
+class MultiLabel(Supervised):
+    """The loss is summed over the tags, so that its gradient is about as large as a classifier's."""
+
+    best = Metric("mean_average_precision", higher_is_better=True, style=".2%")
+    measured, label_type = ("cross_entropy",), np.uint8
+
+    def _balanced(self, labels: np.ndarray) -> np.ndarray:
+        counts = labels.sum(0, np.int64)
+        return np.maximum(len(labels) - counts, 1) / np.maximum(counts, 1)
+
+    def _targets_of(self, labels: Tensor) -> Tensor:
+        return tf.cast(labels, tf.float32)
+
+    def _measure(self, logits: Tensor, batch: Batch) -> list[Tensor]:
+        shares = self._targets(batch)
+        targets = shares * (1 - self._smoothing) + self._smoothing * tf.reduce_mean(shares, 1, True)
+        entropies = tf.nn.softplus(logits) - targets * logits
+        weights = 1 + shares * (0 if self._class_weights is None else self._class_weights - 1)  # where it has the tag
+        if self._function:
+            losses = self._function(targets, logits) * tf.reduce_mean(weights, 1)
+        else:
+            losses = tf.reduce_sum(entropies * weights, 1)
+        return [losses, tf.reduce_sum(entropies, 1)]
+
+    @property
+    def _thresholds(self) -> np.ndarray:
+        """Of the logits."""
+        return np.array((self.calibration and self.calibration.thresholds) or [0] * self.outputs, np.float32)
+
+    def predictions(self, logits: Tensor) -> dict[str, Tensor]:
+        return {TAGS: logits > self._thresholds, PROBABILITIES: tf.sigmoid(logits), LOGITS: logits}
+
+    def agree(self, logits: np.ndarray, others: np.ndarray) -> np.ndarray:
+        return ((logits > self._thresholds) == (others > self._thresholds)).all(1)
+
+    def evaluator(self) -> Evaluator:
+        return TagScores(self._names, self._thresholds if self.calibration else None, self._fits_temperature)

@@ -1,0 +1,53 @@
+"""One or more numbers for each image."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.config.schema import LossSettings
+from cifar10_estimator.data.contract import Batch, Range
+from cifar10_estimator.errors import UserError
+from cifar10_estimator.tasks.contract import LOGITS, Evaluator, Metric
+from cifar10_estimator.tasks.regression_scores import NumberScores
+from cifar10_estimator.tasks.supervised import Supervised
+
+VALUES = "values"
+_AGREEING = 0.1  # deviations
+
+
+class Regression(Supervised):
+    """The logits count deviations from each column's mean. Huber's loss bounds their gradient, as a classifier's is."""
+
+    best = Metric("mean_absolute_error", higher_is_better=False, style=".4g")
+    measured, label_type = ("huber", "mean_absolute_error"), np.float32
+
+    def __init__(
+        self, names: Sequence[str], settings: LossSettings, labels: np.ndarray | None, scales: Sequence[Range]
+    ) -> None:
+        if settings.class_weights:
+            raise UserError("--class-weights is for classes and tags, and these labels are numbers; drop it.")
+        super().__init__(names, settings, labels)
+        self._means, self._deviations = np.array(scales, np.float32).T
+
+    def _targets_of(self, labels: Tensor) -> Tensor:
+        return (labels - self._means) / self._deviations
+
+    def _measure(self, logits: Tensor, batch: Batch) -> list[Tensor]:
+        errors = tf.abs(logits - (targets := self._targets(batch)))
+        small = tf.minimum(errors, 1)
+        huber = tf.reduce_sum(small * (errors - small / 2), 1)
+        losses = self._function(targets, logits) if self._function else huber
+        return [losses, huber, tf.reduce_mean(errors * self._deviations, 1)]
+
+    def training_row(self, means: Mapping[str, float]) -> tuple[float, float]:
+        return means["huber"], means["mean_absolute_error"]
+
+    def predictions(self, logits: Tensor) -> dict[str, Tensor]:
+        return {VALUES: logits * self._deviations + self._means, LOGITS: logits}
+
+    def agree(self, logits: np.ndarray, others: np.ndarray) -> np.ndarray:
+        return (np.abs(logits - others) < _AGREEING).all(1)
+
+    def evaluator(self) -> Evaluator:
+        return NumberScores(self._names, self._means, self._deviations)

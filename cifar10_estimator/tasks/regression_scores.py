@@ -1,0 +1,72 @@
+"""How far predicted numbers are from the true ones, in the user's units."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cifar10_estimator.tasks.contract import Z_95, Evaluator, Mistake, worst_of
+
+
+class NumberScores(Evaluator):
+    """A figure of several columns is the mean of theirs."""
+
+    def __init__(self, names: Sequence[str], means: np.ndarray, deviations: np.ndarray) -> None:
+        self._names, self._means, self._deviations = names, means, deviations
+        self._batches = [np.zeros((0, 2, len(names)))]
+
+    def _huber(self, errors: np.ndarray) -> np.ndarray:
+        small = np.minimum(errors := np.abs(errors) / self._deviations, 1)
+        return np.sum(small * (errors - small / 2), 1)
+
+    def update(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        values = logits * self._deviations + self._means
+        self._batches.append(np.stack([labels.reshape(values.shape), values], 1, dtype=np.float64))
+        return self._huber(np.diff(self._batches[-1], axis=1)[:, 0])
+
+    @property
+    def pairs(self) -> np.ndarray:
+        """[examples, the truth and the prediction, columns]."""
+        return np.concatenate(self._batches)
+
+    @property
+    def _errors(self) -> np.ndarray:
+        return np.diff(self.pairs, axis=1)[:, 0]
+
+    def _by_column(self) -> dict[str, np.ndarray]:
+        errors, truths = self._errors, self.pairs[:, 0]
+        count, squares = max(1, len(errors)), np.square(errors).sum(0)
+        spread = np.square(truths - truths.sum(0) / count).sum(0)
+        unexplained = np.divide(squares, spread, out=(squares > 0).astype(float), where=spread > 0)
+        return {
+            "mean_absolute_error": np.abs(errors).sum(0) / count,
+            "root_mean_squared_error": np.sqrt(squares / count),
+            "r2": 1 - unexplained,
+        }
+
+    def metrics(self) -> dict[str, Any]:
+        losses, means = self._huber(self._errors), {name: own.mean() for name, own in self._by_column().items()}
+        return means | {"loss": losses.sum() / max(1, len(losses)), "examples": np.int64(len(losses))}
+
+    def error(self) -> float:
+        return float(np.clip(1 - self._by_column()["r2"].mean(), 0, 1))
+
+    def interval(self) -> tuple[float, float]:
+        errors = np.abs(self._errors).mean(1)
+        margin = Z_95 * errors.std() / np.sqrt(max(1, len(errors) - 1))
+        return max(0, errors.mean() - margin), errors.mean() + margin
+
+    def mistakes(self) -> list[Mistake]:
+        values, errors = self.pairs[:, 1].astype(np.float32), self._errors
+        columns = np.argmax(np.abs(errors) / self._deviations, 1)
+        return [
+            Mistake(at, values[at], int(columns[at])) for at in worst_of(self._huber(errors), np.abs(errors).max(1) > 0)
+        ]
+
+    def details(self) -> dict[str, Any]:
+        figures = self._by_column()
+        columns = [
+            {"label": name} | {figure: float(own[column]) for figure, own in figures.items()}
+            for column, name in enumerate(self._names)
+        ]
+        return {"columns": columns}

@@ -191,7 +191,7 @@ class Search:
         if not self._config.time_budget_minutes:
             clock.secs = max(60 * _USUAL_MINUTES, _USUAL_PROBES * first.pace.probe_secs(counts))
         self._sample_size = int(np.clip(_TRIAL_SHARE * clock.secs / first.pace.image, _LEAST_SAMPLE, _MOST_SAMPLE))
-        logger.info(f"The budget is {clock.secs / 60:.3g} minutes, for {sum(counts):,} images.")
+        logger.info(f"The budget is {clock.secs / 60:.3g} minutes, for {sum(counts._replace(kept=0)):,} images.")
 
     def best(self) -> Trial:
         clock, began, fault = self._clock, self._clock.elapsed, None

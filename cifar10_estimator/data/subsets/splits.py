@@ -116,7 +116,7 @@ class Division(NamedTuple):
             moves = listed([f"{ids[position]} to {self.subsets[position]}" for position in self.moved])
             logger.info(
                 f"Some classes are too rare for the draw to reach every subset, so {len(self.moved):,} "
-                f"image{'s were' if len(self.moved) > 1 else ' was'} moved, and may move again as classes grow: {moves}."
+                f"image{'s were' if len(self.moved) > 1 else ' was'} moved, and may move again later: {moves}."
             )
 
 

@@ -79,15 +79,15 @@ def excluded(given: Sequence[str], names: Collection[str], must_exist: bool) -> 
 
 
 def _numbers(cells: Sequence[Cells], count: int, place: Callable[[int], str]) -> np.ndarray:
-    """A comma is a decimal mark only if some number shows that it cannot part thousands."""
+    """A comma is the decimal mark only if some number shows that it cannot part thousands."""
     is_decimal = any(re.search(r",(?!\d{3}$)|^-?(0|\d{4,}),", cell) for own in cells for cell in own)
-    numbers = np.zeros((len(cells), count), np.float32)
+    numbers, other_mark = np.zeros((len(cells), count), np.float32), "." if is_decimal else ","
     for position, own in enumerate(cells):
-        values = [float(cell.replace(",", ".")) for cell in own if is_number(cell) and (is_decimal or "," not in cell)]
+        values = [float(cell.replace(",", ".")) for cell in own if is_number(cell) and other_mark not in cell]
         if not len(own) == len(values) == count or max(map(abs, values)) > _LARGEST_NUMBER:
             raise UserError(
                 f"{place(position)} has the label {', '.join(own)[:60]!r}; write {count} plain "
-                f"number{'s' * (count > 1)}, such as 1250.5."
+                f"number{'s' * (count > 1)}, such as 1250{',' if is_decimal else '.'}5."
             )
         numbers[position] = values
     return numbers

@@ -87,6 +87,14 @@ UNSPLIT = {
         "{name}/{n}.png",
         {"classes_txt": "0 ant\n1 bee\n2 fly\n", "README_txt": "See\n3.png\nor\nnot"},
     ),
+    "a header of two rows, and a total": (
+        "p{n}.png",
+        {
+            "_classes_csv": "\n".join(
+                ["Photo set, Insects, Insects, Insects", "filename, ant, bee, fly", *map(hot, ALL), "all, 8, 8, 8"]
+            )
+        },
+    ),
     "captions": ("{name}/p{n}.png", {"a_csv": lines("p{n},insect no. {n}", header="file,caption")}),
     "numbered paths": ("{name}/p{n}.png", {"images_txt": lines("{n} {name}/p{n}.png")}),
     "paths with spaces": ("my photos/p {n}.png", {"all_txt": lines("my photos/p {n}.png {name}")}),
@@ -319,7 +327,12 @@ def test_numbers_as_they_are_written(tmp_path, refused):
 
     found = read(table("3,000", "-1,5", "2e3", "NA"), "--task=regression")
     assert found == {0: ("train", "3"), 1: ("train", "-1.5"), 2: ("train", "2000")}
-    for cells in (("3,000", "1,250", "7", "8"), ("1", "2", "3 kg", "4"), ("1", "2", "inf", "4")):
+    for cells in (
+        ("3,000", "1,250", "7", "8"),
+        ("1,5", "1.250", "7", "8"),
+        ("1", "2", "3 kg", "4"),
+        ("1", "2", "inf", "4"),
+    ):
         message = refused(f"--data-dir={table(*cells)}", f"--job-dir={tmp_path / 'job'}", "--task=regression")
         assert "write 1 plain number" in message
 

@@ -25,6 +25,10 @@ _LABEL_HEADERS = re.compile(r"(label|class|category|target|breed|species)(e?s|na
 _TAG_HEADERS = re.compile(r"tags?")
 _SPLIT_HEADERS = re.compile(r"split|subset|set|dataset|partition|usage")
 _SIZE_HEADERS = re.compile(r"(image|img|file|roi|box|bbox)?(width|height|size|[wh]|[xy](min|max)?)")
+_ANY_HEADERS = re.compile(
+    "|".join(each.pattern for each in (_IMAGE_HEADERS, _LABEL_HEADERS, _TAG_HEADERS, _SPLIT_HEADERS))
+)
+_ABSENT_IMAGE, _MOST_TITLES = re.compile(r"\.\w{3,4}$|^\d+$|/"), 50
 FEW_CLASSES = 10  # so many are believable, however few the images
 _BOX = 4  # so many bare numbers in a row are no labels
 
@@ -49,6 +53,10 @@ class Origin(NamedTuple):
         return f"{self.path} (sheet {self.sheet})" if self.sheet else str(self.path)
 
 
+def _is_header(cell: str, pattern: re.Pattern[str]) -> bool:
+    return bool((words := words_of(cell)) and pattern.fullmatch("".join(words)))
+
+
 def images_named(finder: ImageFinder, origin: Origin, lines: Sequence[Line]) -> list[int]:
     """By each column of these lines."""
     width = min(MOST_COLUMNS, max((len(line.cells) for line in lines), default=0))
@@ -69,11 +77,13 @@ class Table:
         self.header, lines = self._split_off_header(lines)
         self._lines = [line for line in lines if line.cells != self.header]
         self._images = self._image_column()
+        # What the columns hold is judged without such rows as totals.
+        lines, self._lines = self._lines, [line for line in self._lines if finder.candidates(line.cell(self._images))]
         self._splits = {n: by_cell for n in range(len(self._named)) if (by_cell := self._subsets_in(n, is_released))}
         self.rows: list[Row] = []
-        self.absent: list[int] = []
         for line in self._lines:
             self._add(line)
+        self.absent = sorted({line.number for line in lines} - {row.line.number for row in self.rows})
 
     def place(self, line: Line) -> str:
         return f"Line {line.number} of {self.origin}"
@@ -86,8 +96,7 @@ class Table:
         return self._finder.candidates(line.cell(column), subset or self.origin.subset, self.origin.home, line.cells)
 
     def _has_header(self, column: int, pattern: re.Pattern[str]) -> bool:
-        words = words_of("".join(self.header[column : column + 1]))
-        return bool(words and pattern.fullmatch("".join(words)))
+        return _is_header("".join(self.header[column : column + 1]), pattern)
 
     def _values(self, column: int) -> set[str]:
         return {plain(cell) for cell in {line.cell(column) for line in self._lines}}
@@ -96,15 +105,18 @@ class Table:
         """Titles may stand above the header, and there may be no header."""
         column = self._named.index(max(self._named))
         first = next(n for n, line in enumerate(lines) if self._find(line, column))
-        for number, line in enumerate(lines[:first]):
-            if line.cell(column) or number == first - 1:
-                is_wide = sum(map(bool, line.cells)) >= min(2, sum(map(bool, lines[first].cells)))
-                is_absent_image = re.search(r"\.\w{3,4}$|^\d+$|/", line.cell(column))
-                if is_wide and not is_absent_image and "=" not in line.cells[0]:
-                    usual = (n for n in range(number, first) if _LABEL_HEADERS.search(" ".join(lines[n].cells).lower()))
-                    number = next(usual, number)
-                    return lines[number].cells, lines[number + 1 :]
-        return [], lines[first:]
+        cells = min(2, sum(map(bool, lines[first].cells)))
+        above = [
+            number
+            for number, line in enumerate(lines[: min(first, _MOST_TITLES)])
+            if (line.cell(column) or number == first - 1)
+            and sum(map(bool, line.cells)) >= cells
+            and not (_ABSENT_IMAGE.search(line.cell(column)) or "=" in line.cells[0])
+        ]
+        if not above:
+            return [], lines[first:]
+        number = max(above, key=lambda n: sum(_is_header(cell, _ANY_HEADERS) for cell in lines[n].cells))
+        return lines[number].cells, lines[number + 1 :]
 
     def column_named(self, name: str) -> int | None:
         folded, name = [plain(cell).casefold() for cell in self.header], plain(name).casefold()
@@ -159,7 +171,7 @@ class Table:
                     "validation or test in it."
                 )
             return {}
-        for line in (line for line in self._lines if not subsets[line.cell(column)] and self._find(line, self._images)):
+        for line in (line for line in self._lines if not subsets[line.cell(column)]):
             raise UserError(f"{self.place(line)} has the split {line.cell(column)!r}; write train, validation or test.")
         return subsets
 
@@ -173,10 +185,7 @@ class Table:
                 f"{self.place(line)} names {line.cell(self._images)!r}, which may be {found[0]} or {found[1]}; "
                 "write its path."
             )
-        if found:
-            self.rows.append(Row(found[0], subset, line))
-        else:
-            self.absent.append(line.number)
+        self.rows += [Row(image, subset, line) for image in found]
 
     def _repeats(self, column: int) -> bool:
         return len(self._values(column)) <= max(FEW_CLASSES, len(self._lines) // 2)

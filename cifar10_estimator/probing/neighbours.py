@@ -18,7 +18,7 @@ Embed = Callable[[Examples], np.ndarray]
 _KEPT, _KEPT_OF_A_CLASS, _MOST_KEPT, VALIDATED = 1000, 10, 10_000, 200  # images
 _MOST_CELLS = 2**25
 # A near-duplicate is this much nearer than the next few training images, and its thumbnail correlates this well.
-_NEIGHBOURS, _NEARER, _THUMBNAIL, _LEAST_CORRELATION = 5, 0.5, (16, 16), 0.98
+_NEIGHBOURS, _NEARER, _THUMBNAIL, _LEAST_CORRELATION = 5, 0.5, (16, 16), 0.995
 _MOST_LISTED = 10
 
 

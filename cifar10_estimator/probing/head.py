@@ -13,6 +13,7 @@ from cifar10_estimator.tasks.contract import LOGITS, Task, scored
 # On half the squared weights, beside the mean loss, for centred features whose variances average one.
 _PENALTIES = np.logspace(0, -5, 11)
 _AS_GOOD = 1.05  # of the least validation loss. The strongest penalty within it wins, as it is the safer.
+_BIAS_INPUT = 10  # so large that the penalty hardly holds the bias back, which a rare tag needs
 _CHUNK = 8192
 
 
@@ -54,9 +55,9 @@ def fit_head(train: Labelled, validation: Labelled, task: Task, has_bias: bool =
     centred = train.features - mean
     variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
     scale = max(variances.mean(), 1e-12)
-    axes, variances = axes / np.sqrt(scale), np.r_[variances.clip(0) / scale, 1]
+    axes, variances = axes / np.sqrt(scale), np.r_[variances.clip(0) / scale, _BIAS_INPUT**2]
     # Along its principal axes, each weight can be given the scale of its own curvature. A fit then takes few steps.
-    turned = np.pad(centred @ axes, [(0, 0), (0, 1)], constant_values=has_bias)
+    turned = np.pad(centred @ axes, [(0, 0), (0, 1)], constant_values=_BIAS_INPUT * has_bias)
     mean_loss, heads = _mean_loss(task, Labelled(turned, train.labels)), list[Head]()
     weights = np.zeros((len(variances), task.outputs))
 
@@ -71,7 +72,7 @@ def fit_head(train: Labelled, validation: Labelled, task: Task, has_bias: bool =
         found = minimize(objective, (weights / units).ravel(), (units, penalty), "L-BFGS-B", True, options=limits)
         weights = found.x.reshape(weights.shape) * units
         kernel = (axes @ weights[:-1]).astype(np.float32)
-        bias = (weights[-1] - mean @ kernel).astype(np.float32)
+        bias = (_BIAS_INPUT * weights[-1] - mean @ kernel).astype(np.float32)
         evaluator = scored(task, [validation.features @ kernel + bias], validation.labels)
         heads.append(Head(kernel, bias, penalty, evaluator.metrics(), evaluator.error()))
         if len(heads) - np.argmin([head.metrics["loss"] for head in heads]) > 2:

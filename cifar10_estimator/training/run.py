@@ -81,14 +81,14 @@ def announce(plan: Plan, step: int) -> None:
     frozen = sum(math.prod(spec.shape) for spec in plan.model.weights.values() if spec.role is Role.FROZEN)
     examples = len(plan.dataset.subsets[config.train_subset])
     describe(plan.dataset, config)
+    if plan.total_steps:
+        logger.info(plan.batches.description)
     work = f"{plan.total_steps:,} steps of {plan.examples_per_step:g} over {examples:,} examples"
     work = f"{'a probe and then ' * config.fit_head}{work} ({plan.epochs:.1f} epochs)"
     logger.info(
         f"{name}, {parameters:,} parameters{f' and {frozen:,} frozen' if config.freeze else ''}, on {towers}: "
         f"{work if plan.total_steps else 'a probe'}, seed {config.seed}."
     )
-    if plan.total_steps:
-        logger.info(plan.batches.description)
     for warning in plan.model.warnings:
         logger.warning(warning)
     if step >= plan.total_steps > 0:

@@ -88,4 +88,4 @@ def run(words: list[str]) -> None:
         gain = speeds[towers] / speeds[1]
         print(f"{towers:>5}{speeds[towers]:>11,.0f}{gain:>10.2f}{gain / towers:>12.0%}", flush=True)
     if failed:
-        raise UserError(f"The towers disagree under {'; '.join(failed)}; try --noxla, and report this output.")
+        raise UserError(f"The towers disagree under {'; '.join(failed)}; train with --noxla, and report this output.")

@@ -38,9 +38,12 @@ def test_every_check_with_a_process_for_each(capsys):
 @pytest.mark.parametrize(
     ("replicas", "failed"),
     [
-        ([1.1, 1.1], "synchronised batch norm, float32; compiled towers, float32; try"),  # within bfloat16's limit
-        ([1, 1 + 1e-6], "default precision; the same with --cuda-graphs; try"),
-        ([np.nan, np.nan], "default precision; the same with --cuda-graphs; try"),
+        (
+            [1.1, 1.1],
+            "synchronised batch norm, float32; compiled towers, float32; train with",
+        ),  # within bfloat16's limit
+        ([1, 1 + 1e-6], "default precision; the same with --cuda-graphs; train with"),
+        ([np.nan, np.nan], "default precision; the same with --cuda-graphs; train with"),
     ],
 )
 def test_towers_that_are_off_or_apart_fail_it(replicas, failed, in_this_process, monkeypatch, refused):

@@ -9,7 +9,7 @@ from cifar10_estimator.errors import UserError, first_line, import_extra, listed
 from cifar10_estimator.export.saved_model import with_constant_weights
 from cifar10_estimator.models.contract import Model, Values
 
-_OPSET = 17
+_OPSET, _LARGE = 17, 2**16
 
 
 def _spell_out_erfc(onnx: Any, graph: Any) -> None:
@@ -28,7 +28,9 @@ def convert(model: Model, weights: Values, metadata: Mapping[str, str]) -> bytes
     with quietly():
         tf2onnx, onnx = (import_extra(name, "onnx", "--format=onnx") for name in ("tf2onnx", "onnx"))
         logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
-        serve = with_constant_weights(model, weights)
+        # The converter copies each constant dozens of times, so large matrices are inputs until it is done.
+        large = [name for name, value in weights.items() if value.ndim == 2 and value.size >= _LARGE]
+        serve = with_constant_weights(model, weights, large)
         try:
             converted, _ = tf2onnx.convert.from_function(serve, serve.input_signature, opset=_OPSET)
         except Exception as error:  # the converter raises many kinds
@@ -36,6 +38,10 @@ def convert(model: Model, weights: Values, metadata: Mapping[str, str]) -> bytes
                 f"{model.name} cannot be converted to ONNX ({first_line(error)}); use --format=saved_model."
             ) from None
     _spell_out_erfc(onnx, converted.graph)
+    values = {spec.name: weights[name] for spec, name in zip(serve.input_signature[1:], large)}
+    for given in [each for each in converted.graph.input if each.name in values]:
+        converted.graph.initializer.append(onnx.numpy_helper.from_array(values[given.name], given.name))
+        converted.graph.input.remove(given)
     # It copies an op that it does not know into the file, where no runtime would know it either.
     if unknown := sorted(
         {node.op_type for node in converted.graph.node if not onnx.defs.has(node.op_type, node.domain)}

@@ -1,7 +1,7 @@
 """SavedModels that load on any CPU in plain TensorFlow."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +29,15 @@ def exported_weights(model: Model, stored: Values) -> Values:
     return {name: value for name, value in weights.items() if name.startswith(prefixes)}
 
 
-def with_constant_weights(model: Model, weights: Values) -> Any:
-    """The default signature as a tf.function, for converters."""
-    signature = model.signatures[DEFAULT_SIGNATURE]
+def with_constant_weights(model: Model, weights: Values, fed: Sequence[str] = ()) -> Any:
+    """The default signature as a tf.function, for converters. The weights that are `fed` are further inputs."""
+    signature, specs = model.signatures[DEFAULT_SIGNATURE], [tf.TensorSpec((None, *model.shape), tf.uint8, IMAGE)]
+    specs += [tf.TensorSpec(weights[name].shape, tf.float32, f"weight_{number}") for number, name in enumerate(fed)]
 
-    @tf.function(input_signature=[tf.TensorSpec((None, *model.shape), tf.uint8, IMAGE)], autograph=False)
-    def serve(image: Tensor) -> dict[str, Tensor]:
-        constants = {name: tf.constant(value) for name, value in weights.items()}
+    @tf.function(input_signature=specs, autograph=False)
+    def serve(image: Tensor, *given: Tensor) -> dict[str, Tensor]:
+        constants = {name: tf.constant(value) for name, value in weights.items() if name not in fed}
+        constants |= zip(fed, given)
         # Keras wraps a grouped convolution in a compiled function, which converters cannot see into.
         was_eager = tf.config.functions_run_eagerly()
         tf.config.run_functions_eagerly(True)

@@ -107,6 +107,16 @@ def test_padded_max_pools_reach_onnx_whatever_the_hash_seed(seed, tmp_path):
     np.testing.assert_allclose(found, ce.predict(tmp_path, images)["logits"], atol=1e-4)
 
 
+def test_a_large_matrix_is_inside_the_onnx_file(tmp_path):
+    command("--synthetic", "--model=tests.networks:Wide", "--train-steps=1", f"--job-dir={tmp_path}")
+    command("export", f"--job-dir={tmp_path}", "--format=onnx", f"--output={tmp_path}/m.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "m.onnx")
+    images = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
+    (found,) = session.run(["logits"], {"image": images})
+    np.testing.assert_allclose(found, ce.predict(tmp_path, images)["logits"], atol=1e-4)
+    assert [each.name for each in session.get_inputs()] == ["image"] and not session.get_overridable_initializers()
+
+
 def test_a_broken_export_never_takes_its_name(trained, tmp_path, refused, monkeypatch):
     exporting, convert = ["export", f"--job-dir={trained}"], onnx.convert
     (tmp_path / "m.onnx").write_text("earlier")

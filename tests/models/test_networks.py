@@ -13,6 +13,7 @@ from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.contract import Context
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.recorder import Recorder
+from cifar10_estimator.tasks.contract import Calibration
 from tests.helpers import SMOOTH, Steps, infer, logits_of, model_named, serve, untied, with_slow
 
 USUAL = ["resnet", "cifarnet", "sprintnet", "examples.my_net:MyNet"]
@@ -38,7 +39,9 @@ def test_towers_agree_with_one_and_the_export_with_evaluate(settings, data_dir, 
     plan, examples = three.plan, three.plan.dataset.subsets["eval"]
     metrics = plan.predictor.evaluate(inference_weights(plan.model, three.after), examples).metrics()
     exporter = Exporter(plan.model, plan.dataset.spec)
-    export = exporter.export(ExportFormat.SAVED_MODEL, three.after, tmp_path / "export", examples.read(np.arange(2)))
+    export = exporter.export(
+        ExportFormat.SAVED_MODEL, three.after, tmp_path / "export", examples.read(np.arange(2)), Calibration()
+    )
     served = serve(export, image=examples.read(np.arange(37)))
     assert metrics["accuracy"] == pytest.approx(np.mean(served["classes"] == examples.labels))
     loss = -np.log(served["probabilities"][np.arange(37), examples.labels]).mean()

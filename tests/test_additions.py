@@ -102,9 +102,9 @@ def with_brightness(batch, draws):
 def test_an_entry_that_an_augmentation_adds_reaches_the_model_beside_its_examples(monkeypatch, data_dir, tmp_path):
     monkeypatch.setitem(AUGMENTATIONS, "bright", f"{__name__}:with_brightness")
 
-    def measure(self, outputs, batch):
+    def measure(self, logits, batch):
         error = tf.abs(batch["brightness"] - tf.reduce_mean(tf.cast(batch["image"], tf.float32), [1, 2, 3]))
-        return None, batch["brightness"] + 0 * outputs["logits"][:, 0], error
+        return None, batch["brightness"] + 0 * logits[:, 0], error
 
     monkeypatch.setattr(SingleLabel, "_measure", measure)
     settings = {"data_dir": data_dir, "model": TINY, "preprocessing": "bright", "train_batch_size": 11, "seed": 0}

@@ -23,6 +23,11 @@ from cifar10_estimator.errors import UserError
 _ESCAPED = "backslashreplace"  # a file's name need not be UTF-8
 
 
+def stamp(status: os.stat_result) -> tuple[int, ...]:
+    """It changes when the file does."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cifar10_estimator"
 

@@ -28,6 +28,11 @@ def plain(text: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", text).strip())
 
 
+def spelling(name: str) -> str:
+    """What names are matched by. Spreadsheets drop leading zeros, so a folder or a file 00007 is a table's 7."""
+    return name.lstrip("0") or "0" if name.isdecimal() else name.casefold()
+
+
 def is_number(text: str) -> bool:
     return bool(_NUMBER.fullmatch(text))
 

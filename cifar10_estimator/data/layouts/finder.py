@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from cifar10_estimator.data.labels import plain
+from cifar10_estimator.data.labels import plain, spelling
 from cifar10_estimator.data.layouts.folders import Place
 from cifar10_estimator.data.photos.images import EXTENSIONS
 
@@ -17,8 +17,7 @@ class _Image(NamedTuple):
 
 
 def _key(stem: str) -> str:
-    stem = plain(stem).casefold()
-    return stem.lstrip("0") or "0" if stem.isdecimal() else stem  # spreadsheets drop leading zeros
+    return spelling(plain(stem))
 
 
 class ImageFinder:

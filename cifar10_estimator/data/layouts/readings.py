@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from cifar10_estimator.config.choices import TaskKind
 from cifar10_estimator.data import labels
-from cifar10_estimator.data.labels import Cells
+from cifar10_estimator.data.labels import Cells, spelling
 from cifar10_estimator.data.layouts.columns import Part, cells_in
 from cifar10_estimator.data.layouts.evidence import FOLDERS, Evidence, level_in
 from cifar10_estimator.data.layouts.folders import holds_the_images
@@ -21,11 +21,6 @@ logger = logging.getLogger(__name__)
 _MOST_COLUMNS_TRIED, _MOST_SHOWN = 20, 8
 _DATE = re.compile(r"(19|20)\d\d[-_.]?(0\d|1[0-2])([-_.]?[0-3]\d)?(\D.*)?|[0-3]\d[-_.][0-3]\d[-_.](19|20)\d\d")
 _KINDS_OF_FILE = {"masks", "labels", "annotations", "segmentations", "thumbnails", "gt", "ground_truth"}
-
-
-def spelling(name: str) -> str:
-    """A folder 00007 is a table's class 7."""
-    return name.lstrip("0") or "0" if name.isdecimal() else name.casefold()
 
 
 @dataclass(eq=False)

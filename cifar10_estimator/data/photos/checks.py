@@ -15,7 +15,7 @@ from cifar10_estimator import console
 from cifar10_estimator.data import threads
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.subsets.copies import digest_of
-from cifar10_estimator.files import cache_dir, replacing
+from cifar10_estimator.files import cache_dir, replacing, stamp
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +59,7 @@ class Checks:
         checks, (places, earlier) = np.zeros(len(ids), CHECK), self._remembered()
         for number, name in enumerate(ids):
             with contextlib.suppress(OSError):
-                status = os.stat(self._root + name)
-                checks["stamp"][number] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                checks["stamp"][number] = stamp(os.stat(self._root + name))
         found = np.array([-1 if self._passes_over(name) else places.get(name, -1) for name in ids])
         earlier = np.append(earlier, np.zeros(1, CHECK))[found]
         is_known = (earlier["stamp"] == checks["stamp"]).all(1) & earlier["shape"].all(1)

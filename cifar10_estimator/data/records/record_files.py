@@ -23,6 +23,7 @@ from cifar10_estimator.data.records import tfrecord
 from cifar10_estimator.data.records.features import NO_LABEL, Encoding, FeatureNames
 from cifar10_estimator.data.records.manifest import CIFAR10_SHAPE
 from cifar10_estimator.errors import UserError
+from cifar10_estimator.files import stamp
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class RecordFiles:
             if large:
                 status.show(f"Indexing {path.name}: file {number} of {len(paths)}", last=number == len(paths))
             self._unpacked.append(tfrecord.unpacked(path))
-            self._stamps.append(tfrecord.stamp(self._unpacked[-1].stat()))
+            self._stamps.append(stamp(self._unpacked[-1].stat()))
             indexes.append(tfrecord.index(path, large, names))
             if not len(indexes[-1].labels):
                 raise UserError(f"{path} is empty; {tfrecord.REMAKE}.")
@@ -80,7 +81,7 @@ class RecordFiles:
         places = zip(self.index.lengths[positions].tolist(), self.index.offsets[positions].tolist())
         with io.FileIO(self._unpacked[file]) as stream:
             payloads = [os.pread(stream.fileno(), *place) for place in places]
-            is_touched = tfrecord.stamp(os.fstat(stream.fileno())) != self._stamps[file]
+            is_touched = stamp(os.fstat(stream.fileno())) != self._stamps[file]
         if is_touched and list(map(zlib.crc32, payloads)) != self.index.checksums[positions].tolist():
             raise UserError(f"{self._paths[file]} was changed during the run; put it back, or start another job.")
         return payloads

@@ -18,7 +18,7 @@ from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.data.records import features
 from cifar10_estimator.data.records.features import FeatureNames
 from cifar10_estimator.errors import UserError, first_line
-from cifar10_estimator.files import cache_dir, plain_path, replacing
+from cifar10_estimator.files import cache_dir, plain_path, replacing, stamp
 
 logger = logging.getLogger(__name__)
 
@@ -71,11 +71,6 @@ def serialize(
     if group:
         feature[features.SOURCE_GROUP].bytes_list.value.append(group.to_bytes(8))
     return example.SerializeToString(deterministic=True)
-
-
-def stamp(status: os.stat_result) -> tuple[int, ...]:
-    """It changes when the file does."""
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _digest(*parts: object) -> str:

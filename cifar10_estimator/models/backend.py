@@ -1,5 +1,6 @@
 """The spatial ops on one kind of device: layout, precision and choice of kernels."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.kernels import ops as kernels
 from cifar10_estimator.kernels import rows
+from cifar10_estimator.models import pooling
 
 _LEAST_PATCH = 8  # from this size on, oneDNN takes a hundred times too long over the kernel's gradient
 
@@ -31,6 +33,10 @@ def is_faulty_in_onednn(kernel_shape: Sequence[int], stride: int) -> bool:
     return stride > 1 and tuple(kernel_shape[:2]) == (1, 1) and kernel_shape[2] % 8 != 0
 
 
+def _is_rectified(x: Tensor) -> bool:
+    return tf.is_symbolic_tensor(x) and x.op.type == "Relu"
+
+
 @dataclass(frozen=True)
 class Backend:
     """The default is plain TensorFlow, float32 and channels last, which runs anywhere."""
@@ -40,6 +46,7 @@ class Backend:
     own_kernels: bool = False
     # TensorFlow's CPU convolutions either reject channels first or take minutes a step over it.
     has_channels_first_ops: bool = False
+    is_compiled: bool = False  # by XLA
 
     def _first(self, x: Tensor) -> bool:
         return self.channels_first and x.shape.rank == 4
@@ -126,7 +133,7 @@ class Backend:
 
     def _pad_below_maximum(self, x: Tensor, pixels: int) -> Tensor:
         """Minus infinity would ruin an int8 export's ranges, and tf2onnx breaks a pad whose value is computed."""
-        if tf.is_symbolic_tensor(x) and x.op.type == "Relu":
+        if _is_rectified(x):
             return self.pad(x, pixels)
         for axis in self.spatial_axes(x):
             first, last = (x[(slice(None),) * axis + (end,)] for end in (slice(1), slice(-1, None)))
@@ -136,6 +143,12 @@ class Backend:
     def max_pool(self, x: Tensor, size: int, stride: int, padding: int | None) -> Tensor:
         if self._has_kernel_for(x, size, size if padding is None else padding) and (padding or 0) < size:
             return kernels.pool("max_pool", x, size, stride, padding)
+        if self.is_compiled and size <= pooling.LARGEST_SIZE and (padding or 0) < size:
+            pool = functools.partial(pooling.max_pool, size=size, stride=stride, padding=padding)
+            norm = x.op.inputs[0].op if _is_rectified(x) else None
+            if norm and norm.type == "FusedBatchNormV3" and norm.get_attr("is_training"):
+                return tf.nn.relu(pooling.before_norm(pool, norm, self.spatial_axes(x)))
+            return pool(x, self.spatial_axes(x))
         x = self._pad_below_maximum(x, padding) if padding else x
         mode = "SAME" if padding is None else "VALID"
         return self.in_layout(lambda x, layout: tf.nn.max_pool2d(x, size, stride, mode, layout), x)

@@ -1,6 +1,7 @@
 """The optimisers. config/tables.py gives each its --optimizer name."""
 
 import dataclasses
+import math
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 
@@ -9,7 +10,9 @@ import numpy as np
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.optim.contract import Coupling, GradientTransform, State, Step, Tensors
+from cifar10_estimator.towers.vectors import on_device_of
 
+_LEAST_FILLED = 2 / 3  # of a batch of matrices, the share that is not padding
 Move = tuple[Tensor, Sequence[Tensor]]  # what to subtract from a weight, and its slots' new values
 
 
@@ -90,32 +93,29 @@ class AdamW(Adam):
     decouples_weight_decay = True
 
 
-class Muon(Optimizer):
+class Muon(GradientTransform):
     """Turns each convolution kernel by about `rate` radians and keeps its norm. Other weights take Adam."""
 
-    slots = ("momentum",)
+    coupling = Coupling.PER_WEIGHT
+    decouples_weight_decay = False
     _ADAM_RATE = 0.25
 
     def __init__(self, momentum: float) -> None:
-        super().__init__(momentum)
-        self._adam = Adam(momentum)
-
-    def move(self, gradient: Tensor, weight: Tensor, slots: Sequence[Tensor], rate: Tensor) -> Move:
-        velocity = self.momentum * slots[0] + gradient
-        direction = orthogonalise(tf.reshape(gradient + self.momentum * velocity, [-1, weight.shape[-1]]))
-        norm = tf.norm(weight)
-        moved = weight - tf.reshape(direction, weight.shape) * (rate * norm / min(direction.shape) ** 0.5)
-        return weight - moved * (norm / (tf.norm(moved) + 1e-12)), [velocity]
+        self._nesterov, self._adam = Nesterov(momentum), Adam(momentum)
 
     def init(self, weights: Values) -> Values:
         kernels, others = _kernels_and_others(weights)
-        return super().init(kernels) | self._adam.init(others)
+        return self._nesterov.init(kernels) | self._adam.init(others)
 
     def update(self, gradients: Tensors, state: State, weights: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         kernels, others = _kernels_and_others(gradients)
-        turns, changes = super().update(kernels, state, weights, step)
+        directions, changes = self._nesterov.update(kernels, state, weights, Step(step.number, 1.0))
         moves, adam_changes = self._adam.update(others, state, weights, _faster(step, self._ADAM_RATE))
-        return turns | moves, changes | adam_changes
+        for names in _alike(kernels):
+            with on_device_of(kernels[names[0]]):
+                given = ([each[name] for name in names] for each in (weights, directions))
+                moves |= zip(names, _turns(*given, [step.rate(name) for name in names]))
+        return {name: moves[name] for name in gradients}, changes | adam_changes
 
     def kind_of(self, weight: str, rank: int) -> Hashable:
         return weight if rank == 4 else None
@@ -130,11 +130,51 @@ def _kernels_and_others(values: Tensors) -> tuple[Tensors, Tensors]:
     return kernels, {name: value for name, value in values.items() if name not in kernels}
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """Pushes all singular values of [inputs, outputs] towards one, by Jordan et al. 2024's Newton-Schulz steps."""
+def _inputs(kernel: Tensor) -> int:
+    return math.prod(kernel.shape[:-1])
+
+
+def _alike(kernels: Tensors) -> list[list[str]]:
+    """Those that are turned as one batch: on one device, with equally many outputs, and with little padding."""
+    groups: dict[Hashable, list[list[str]]] = {}
+    for name in sorted(kernels, key=lambda name: -_inputs(kernels[name])):
+        own = groups.setdefault((kernels[name].device, kernels[name].shape[-1]), [[]])
+        inputs = [_inputs(kernels[each]) for each in (*own[-1], name)]
+        if sum(inputs) < _LEAST_FILLED * len(inputs) * inputs[0]:
+            own.append([])
+        own[-1].append(name)
+    return [names for own in groups.values() for names in own]
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    return tf.sqrt(tf.reduce_sum(tf.square(matrices), [-2, -1], keepdims=True))
+
+
+def _turns(kernels: list[Tensor], directions: list[Tensor], rates: list[Tensor]) -> list[Tensor]:
+    """What to subtract from each kernel. Rows of zeros give all the first one's shape, and stay zero."""
+    inputs, outputs = list(map(_inputs, kernels)), kernels[0].shape[-1]
+
+    matrices = (tf.reshape(each, [-1, outputs]) for each in (*kernels, *directions))
+    both = tf.stack([tf.pad(each, [(0, inputs[0] - each.shape[0]), (0, 0)]) for each in matrices])
+    (before, towards), (norms, lengths) = tf.split(both, 2), tf.split(_norms(both), 2)
+    sizes = tf.stack([rate / min(rows, outputs) ** 0.5 for rate, rows in zip(rates, inputs)])[:, None, None]
+    turns = orthogonalise(towards / (lengths + 1e-12)) * (sizes * norms)
+    factors = tf.unstack(tf.reshape(norms / (_norms(before - turns) + 1e-12), [-1]))
+    return [
+        kernel - (kernel - tf.reshape(turn[: _inputs(kernel)], kernel.shape)) * factor
+        for kernel, turn, factor in zip(kernels, tf.unstack(turns), factors)
+    ]
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """Pushes the singular values of [..., inputs, outputs] from at most one towards one, by Jordan et al. 2024's
+    Newton-Schulz steps.
+    """
     a, b, c = 3.4445, -4.7750, 2.0315
-    x = matrix / (tf.norm(matrix) + 1e-12)
+    # A step is x (a + bG + cG²). With the square completed and c taken into x, a GPU runs nothing but the products.
+    identity, x = tf.eye(x.shape[-1], batch_shape=x.shape[:-2]), x * c**0.25
+    within, beside = b / (2 * c**0.5) * identity, (a - b * b / (4 * c)) * identity
     for _ in range(3):
-        gram = tf.matmul(x, x, transpose_a=True)
-        x = a * x + x @ (b * gram + c * gram @ gram)
-    return x
+        root = tf.matmul(x, x, transpose_a=True) + within
+        x = x @ (root @ root + beside)
+    return x / c**0.25

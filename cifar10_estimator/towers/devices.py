@@ -119,7 +119,7 @@ def choose_backend(
         usual_format if settings.data_format == AUTO else DataFormat(settings.data_format)
     ) is DataFormat.CHANNELS_FIRST
     fits = own_kernels and settings.cpu_kernels and not (on_gpus or first) and dtype != tf.float16
-    return Backend(first, dtype, fits and library() is not None, on_gpus or compiled)
+    return Backend(first, dtype, fits and library() is not None, on_gpus or compiled, compiled)
 
 
 def choose_devices(
@@ -180,7 +180,7 @@ def fitted_to(model: Model, devices: Devices) -> Devices:
         if settings.xla:
             raise UserError(f"{said}; drop --xla.")
         logger.warning(f"{said}. So it runs without XLA, which is slower.")
-        devices = replace(devices, xla=False)
+        devices = replace(devices, xla=False, backend=replace(devices.backend, is_compiled=False))
     return devices
 
 

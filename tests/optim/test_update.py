@@ -7,7 +7,8 @@ from cifar10_estimator import make_config
 from cifar10_estimator.compat import tf
 from cifar10_estimator.config.tables import OPTIMIZERS
 from cifar10_estimator.optim import schedules
-from cifar10_estimator.optim.optimizers import orthogonalise
+from cifar10_estimator.optim.contract import Step
+from cifar10_estimator.optim.optimizers import Muon, orthogonalise
 from tests.helpers import SMOOTH_PLAIN, TINY_PLAIN, Steps, assert_same, with_slow
 from tests.rounding import SMOOTH, assert_same_update
 
@@ -90,11 +91,29 @@ def test_muon_keeps_the_singular_vectors_and_the_kernels_norm():
     left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
     for _ in range(3):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-    np.testing.assert_allclose(orthogonalise(tf.constant(matrix)), left * values @ right, atol=1e-4)
+    np.testing.assert_allclose(
+        orthogonalise(tf.constant(matrix / np.linalg.norm(matrix))), left * values @ right, atol=1e-4
+    )
     steps = Steps(model=TINY_PLAIN, optimizer="muon")
     before, after = steps.before["conv2/kernel"], steps.after["conv2/kernel"]
     assert np.linalg.norm(after) == pytest.approx(np.linalg.norm(before), rel=1e-5)
     assert np.linalg.norm(after - before) / np.linalg.norm(before) == pytest.approx(0.1, rel=0.3)
+
+
+def test_muon_turns_kernels_in_a_batch_as_it_would_each_alone():
+    rng, muon = np.random.default_rng(0), Muon(0.6)
+    shapes = {"a": (3, 3, 8, 6), "b": (3, 3, 5, 6), "c": (1, 1, 4, 6), "d": (3, 3, 8, 6), "e": (2, 2, 3, 5)}
+    weights, gradients = ({n: rng.standard_normal(s, np.float32) for n, s in shapes.items()} for _ in range(2))
+    step = Step(tf.constant(0, tf.int64), tf.constant(0.1), {"b": 3})
+    moves, _ = muon.update(*tf.nest.map_structure(tf.constant, (gradients, muon.init(weights), weights)), step)
+    for name, weight in weights.items():
+        matrix = gradients[name].reshape(-1, weight.shape[-1]).astype(np.float64)
+        left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+        for _ in range(3):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        norm, turn = np.linalg.norm(weight), (left * values @ right).reshape(weight.shape)
+        moved = weight - turn * float(step.rate(name)) * norm / len(values) ** 0.5
+        np.testing.assert_allclose(weight - moves[name], moved * norm / np.linalg.norm(moved), atol=1e-5)
 
 
 @pytest.mark.parametrize(

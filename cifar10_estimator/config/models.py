@@ -177,6 +177,7 @@ def pretrained_record(pretrained: Pretrained) -> ModelRecord:
         "weight_decay_pattern": "kernel$",
         "clip_gradient_norm": 1,
         "calibrate": True,
+        "shrink_photos": True,
         "warm_start_from": pretrained.weights,
         "image_size": pretrained.size,
         "crop_fraction": pretrained.crop_fraction,

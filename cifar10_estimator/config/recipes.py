@@ -19,7 +19,14 @@ _SPRINT = {
     "batch_norm_decay": 0.9,
     "preprocessing": "alternating_flip",
 }
-_PROBE = {"fit_head": True, "preprocessing": "photo", "eval_batch_size": 32, "label_smoothing": 0, "calibrate": True}
+_PROBE = {
+    "fit_head": True,
+    "preprocessing": "photo",
+    "eval_batch_size": 32,
+    "label_smoothing": 0,
+    "calibrate": True,
+    "shrink_photos": True,
+}
 CHOSEN = (
     *("model", "image_size", "resize", "mirror", "freeze", "train_steps", "train_epochs", "warmup_steps"),
     *("train_batch_size", "eval_batch_size", "learning_rate", "label_smoothing"),

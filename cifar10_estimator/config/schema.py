@@ -132,6 +132,10 @@ class DataSettings(LabelSettings):
         50.0, "Most local disk for copies of the data in buckets.", PER_WORKER | OF_MACHINE | FOR_INFERENCE, above=0
     )
     cache_mb: int = setting(256, "Subsets up to this size stay in memory, and on each GPU.", PER_WORKER, least=0)
+    photo_cache_gb: float | None = setting(
+        None, "Most that decoded photos take; if unset, a share of what is free.", PER_WORKER | OF_MACHINE, least=0
+    )
+    shrink_photos: bool = setting(False, "Decode large photos at a reduced size, which changes their pixels a little.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,6 +33,7 @@ class DataSpec:
     to_srgb: bool = False  # whether colour profiles are heeded
     task: str = TaskKind.SINGLE_LABEL
     scales: tuple[Range, ...] = ()  # each column's mean and deviation over the training examples
+    shrinks: bool = False  # whether large photos are decoded at a reduced scale
 
     @property
     def of_pixels(self) -> "DataSpec":
@@ -51,7 +52,7 @@ class DataSpec:
         )
 
 
-_LATER = "resize", "pixel_range", "to_srgb", "task", "scales"
+_LATER = "resize", "pixel_range", "to_srgb", "task", "scales", "shrinks"
 
 
 def _with_tuples(stored: Any) -> Any:

@@ -34,14 +34,15 @@ class DataSet:
     subsets: dict[str, Examples] = field(default_factory=dict)  # on disk; `load` brings a small one into memory
     _loaded: dict[str, Examples] = field(default_factory=dict, init=False)
 
-    def in_memory(self, examples: Examples) -> Examples:
+    def in_memory(self, examples: Examples, room_for_photos: float = 0) -> Examples:
         """If they are few enough."""
-        is_small = len(examples) * math.prod(self.spec.shape) <= self.cache_bytes
+        room = max(self.cache_bytes, room_for_photos if examples.visit else 0)
+        is_small = len(examples) * math.prod(self.spec.shape) <= room
         return examples.cached(self.spec.shape) if is_small else examples
 
-    def load(self, subset: str) -> Examples:
+    def load(self, subset: str, room_for_photos: float = 0) -> Examples:
         if subset not in self._loaded:
-            self._loaded[subset] = self.in_memory(self.subsets[subset])
+            self._loaded[subset] = self.in_memory(self.subsets[subset], room_for_photos)
         return self._loaded[subset]
 
     @property

@@ -2,10 +2,12 @@
 
 import functools
 import hashlib
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +16,11 @@ from cifar10_estimator.data.contract import DataSpec, Shape
 from cifar10_estimator.data.photos import images
 
 _MOST_BATCHES_AHEAD = 16
+_ALIGNMENT = 64
 
 Read = Callable[[np.ndarray], np.ndarray]  # positions → uint8 [n, rows, columns, channels]
-CutOut = Callable[[np.ndarray, Sequence[images.ChooseBox]], np.ndarray]  # the same, from a chosen part of each image
+# Calls a function with what is stored at a position, and returns its result. A fault is named as that image's.
+Visit = Callable[[int, Callable[[images.Stored], Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Examples:
     labels: np.ndarray
     ids: np.ndarray  # empty text stands for the example's position
     read: Read
-    cut_out: CutOut | None = None  # only for images that are resized
+    visit: Visit | None = None  # only for images that are resized
     checksums: np.ndarray | None = None  # of each stored image
     digests: np.ndarray | None = None  # by which an image is known wherever it turns up
     groups: np.ndarray | None = None  # the digests of their names; 0 for an image that has none
@@ -66,34 +70,44 @@ class Examples:
         return hashlib.sha256(b"".join(np.asarray(part, "<u4").tobytes() for part in parts)).hexdigest()[:16]
 
     def select(self, positions: np.ndarray) -> "Examples":
-        cut_out = self.cut_out
+        visit = self.visit
         return Examples(
             self.labels[positions],
             self.all_ids[positions],
             lambda wanted: self.read(positions[wanted]),
-            None if cut_out is None else lambda wanted, boxes: cut_out(positions[wanted], boxes),
+            None if visit is None else lambda wanted, work: visit(positions[wanted], work),
             *(None if each is None else each[positions] for each in (self.checksums, self.digests, self.groups)),
         )
 
     def cached(self, shape: Shape) -> "Examples":
-        pixels = np.empty((len(self), *shape), np.uint8)
+        pixels = aligned_images(len(self), shape)
         for start in range(0, len(self), 256):
             pixels[start : start + 256] = self.read(np.arange(start, min(start + 256, len(self))))
         return replace(self, read=pixels.__getitem__)
 
 
-def of_any_size(fill: Callable[[int, images.ChooseBox, np.ndarray], None], data: DataSpec) -> tuple[Read, CutOut]:
-    """`fill` resamples a part of the image at a position into an array."""
+def aligned_images(count: int, shape: Sequence[int]) -> np.ndarray:
+    """Unfilled. TensorFlow would copy an array that starts anywhere else before it used it."""
+    size = count * math.prod(shape)
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % _ALIGNMENT :][:size].reshape(count, *shape)
 
-    def cut_out(positions: np.ndarray, boxes: Sequence[images.ChooseBox]) -> np.ndarray:
-        pixels = np.empty((len(positions), *data.shape), np.uint8)
-        threads.for_each(len(positions), lambda slot: fill(positions[slot], boxes[slot], pixels[slot]))
-        return pixels
+
+def of_any_size(visit: Visit, count: int, data: DataSpec) -> Read:
+    """The middle of each of `count` images, resampled."""
+    sizes, middle = np.zeros((count, 2), np.int32), functools.partial(images.central_box, data)
 
     def read(positions: np.ndarray) -> np.ndarray:
-        return cut_out(positions, [functools.partial(images.central_box, data)] * len(positions))
+        pixels = aligned_images(len(positions), data.shape)
 
-    return read, cut_out
+        def fill(slot: int) -> None:
+            position = positions[slot]
+            visit(position, lambda stored: images.cut_out(stored, middle, pixels[slot], data, sizes[position]))
+
+        threads.for_each(len(positions), fill)
+        return pixels
+
+    return read
 
 
 def from_arrays(pixels: np.ndarray, labels: np.ndarray) -> Examples:
@@ -103,23 +117,16 @@ def from_arrays(pixels: np.ndarray, labels: np.ndarray) -> Examples:
 
 
 def joined(first: Examples, second: Examples) -> Examples:
-    def from_both(positions: np.ndarray, take: Callable[[Examples, np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
-        """`take` gets a half, the positions within it, and which slots of the batch those are."""
+    def read(positions: np.ndarray) -> np.ndarray:
         early = positions < len(first)
-        halves = ((first, 0, np.flatnonzero(early)), (second, len(first), np.flatnonzero(~early)))
-        parts = [take(half, positions[slots] - start, slots) for half, start, slots in halves if len(slots)]
+        halves = ((first, positions[early]), (second, positions[~early] - len(first)))
+        parts = [half.read(wanted) for half, wanted in halves if len(wanted)]
         return np.concatenate(parts)[np.argsort(np.argsort(~early, kind="stable"))]
 
-    def read(positions: np.ndarray) -> np.ndarray:
-        return from_both(positions, lambda half, wanted, _: half.read(wanted))
-
-    def cut_out(positions: np.ndarray, boxes: Sequence[images.ChooseBox]) -> np.ndarray:
-        def take(half: Examples, wanted: np.ndarray, slots: np.ndarray) -> np.ndarray:
-            assert half.cut_out
-            return half.cut_out(wanted, [boxes[slot] for slot in slots])
-
-        return from_both(positions, take)
+    def visit(position: int, work: Callable[[images.Stored], Any]) -> Any:
+        assert first.visit and second.visit
+        return first.visit(position, work) if position < len(first) else second.visit(position - len(first), work)
 
     labels, ids = np.concatenate([first.labels, second.labels]), np.concatenate([first.ids, second.ids])
     digests = None if first.digests is None or second.digests is None else np.r_[first.digests, second.digests]
-    return Examples(labels, ids, read, cut_out if first.cut_out and second.cut_out else None, None, digests)
+    return Examples(labels, ids, read, visit if first.visit and second.visit else None, None, digests)

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import math
 import os
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -14,10 +15,12 @@ from PIL import Image
 
 from cifar10_estimator.config.choices import TaskKind
 from cifar10_estimator.config.schema import DataSettings
+from cifar10_estimator.data import threads
 from cifar10_estimator.data.contract import DataSpec
-from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.examples import Examples, from_arrays
 from cifar10_estimator.data.opening import feature_names, given_shape
 from cifar10_estimator.data.photos import colours, images
+from cifar10_estimator.data.photos.cache import Room
 from cifar10_estimator.data.records.features import NO_LABEL
 from cifar10_estimator.data.records.manifest import Manifest, read_manifest
 from cifar10_estimator.data.records.record_files import RecordFiles
@@ -43,20 +46,29 @@ def _expand(given: str) -> list[Path]:
 
 
 def _from_images(paths: list[Path], data: DataSpec) -> Examples:
-    readable = []
-    for path in paths:
+    """Each is decoded once, if all fit in memory."""
+    faults: dict[int, images.UnreadableImage] = {}
+    fits, data = len(paths) * math.prod(data.shape) <= Room.of_machine().memory, replace(data, shrinks=True)
+    pixels = np.empty((len(paths) if fits else 1, *data.shape), np.uint8)
+
+    def load(position: int) -> None:
         try:
-            images.decode(path, data.shape[2], data)
-            readable.append(path)
+            pixels[position * fits] = images.load(paths[position], data)
         except images.UnreadableImage as error:
-            if len(paths) == 1:
-                raise UserError(f"Cannot read {path} ({error}); give a PNG, a JPEG or records.") from None
-            logger.warning(f"cannot read {path}: {error}")
+            faults[position] = error
+
+    threads.for_each(len(paths), load)
+    for position, error in sorted(faults.items()):
+        if len(paths) == 1:
+            raise UserError(f"Cannot read {paths[0]} ({error}); give a PNG, a JPEG or records.")
+        logger.warning(f"cannot read {paths[position]}: {error}")
+    readable = [position for position in range(len(paths)) if position not in faults]
     if not readable:
         raise UserError(f"None of the {len(paths)} images could be read; see the reasons above.")
     if len(readable) < len(paths):
         logger.warning(f"{len(paths) - len(readable)} of {len(paths)} images are unreadable and get no row.")
-    return replace(from_pictures(readable, data), ids=np.array([str(path) for path in readable]))
+    examples = from_arrays(pixels, np.zeros(len(paths))) if fits else from_pictures(paths, data)
+    return replace(examples, ids=np.array(list(map(str, paths)))).select(np.array(readable))
 
 
 def _class_of_folder(path: str, names: Collection[str]) -> str:
@@ -77,7 +89,7 @@ def from_pictures(pictures: Sequence[Any], data: DataSpec) -> Examples:
     def load(position: int) -> np.ndarray:
         picture = pictures[position]
         try:
-            return images.load(_as_source(picture, data), data)
+            return images.load(_as_source(picture, data), replace(data, shrinks=True))
         except images.UnreadableImage as error:
             name = picture if isinstance(picture, str | os.PathLike) else f"image {position}"
             raise UserError(f"Cannot read {name} ({error}); give image files, or uint8 pixels from 0 to 255.") from None

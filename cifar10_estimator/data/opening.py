@@ -116,7 +116,7 @@ class _Opened(NamedTuple):
 def _spec(settings: DataSettings, shape: Shape, is_cropped: bool) -> DataSpec:
     resize = Resize.CROP.value if settings.resize == AUTO else settings.resize
     fraction = settings.crop_fraction or (_CENTRAL_FRACTION if is_cropped and resize == Resize.CROP else 1.0)
-    return DataSpec(shape, (), fraction, settings.interpolation, resize)
+    return DataSpec(shape, (), fraction, settings.interpolation, resize, shrinks=settings.shrink_photos)
 
 
 def _with_colours(
@@ -177,7 +177,7 @@ def _open_records(
     names, encoded = labels_of(root, manifest, files, task, spec.shape, settings)
     subsets = {subset: own.examples(encoded[subset], spec, raw.get(subset), planar) for subset, own in files.items()}
     subsets = _as_converted(root, manifest, subsets) if manifest else subsets
-    chosen = None if _resizes(chosen) and not subsets["train"].cut_out else chosen
+    chosen = None if _resizes(chosen) and not subsets["train"].visit else chosen
     return _Opened(replace(spec, class_names=names, task=task), chosen, subsets, shapes)
 
 

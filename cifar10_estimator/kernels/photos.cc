@@ -170,6 +170,22 @@ Part ResampleDown(const Part& in, const Filter& filter, std::vector<uint8_t>& st
   return out;
 }
 
+thread_local std::vector<uint8_t> one, other;
+
+// `part` is stored in `one`. The width and height are the whole photo's.
+void Resample(const Part& part, const Filter& across, const Filter& down, int width, int height, uint8_t* out) {
+  const int rows = down.first.size(), columns = across.first.size();
+  // Each pass rounds, so their order matters. This is how Pillow 13 chooses it.
+  const Part result = height - rows > std::max(0, 2 * (width - columns))
+                          ? ResampleAcross(ResampleDown(part, down, other), across, one)
+                          : ResampleDown(ResampleAcross(part, across, other), down, one);
+  for (int y = 0; y < rows; ++y) out = std::copy_n(result.Row(y), columns * kChannels, out);
+}
+
+void ReleaseIfLarge() {
+  if (one.size() + other.size() > kMostKeptBytes) std::vector<uint8_t>().swap(one), std::vector<uint8_t>().swap(other);
+}
+
 // One channel of the four pixels in each half.
 template <int kC>
 __m256 Channel(__m256i pixels) {
@@ -191,20 +207,25 @@ extern "C" bool CutOutJpeg(const char* file, int bytes, int width, int height, f
   flags.crop_y = std::max(0, down.Begin() - kMargin);
   flags.crop_width = std::min(width, across.End() + kMargin) - flags.crop_x;
   flags.crop_height = std::min(height, down.End() + kMargin) - flags.crop_y;
-  thread_local std::vector<uint8_t> one, other;
   const Part part(flags.crop_x, flags.crop_y, flags.crop_width, flags.crop_height, one);
   flags.stride = part.Stride();
   const auto place = [&](int w, int h, int) { return w == part.columns && h == part.rows ? part.bytes : nullptr; };
   const bool is_whole = tensorflow::jpeg::Uncompress(file, bytes, flags, nullptr, place);
-  if (is_whole) {
-    // Each pass rounds, so their order matters. This is how Pillow 13 chooses it.
-    const Part result = height - rows > std::max(0, 2 * (width - columns))
-                            ? ResampleAcross(ResampleDown(part, down, other), across, one)
-                            : ResampleDown(ResampleAcross(part, across, other), down, one);
-    for (int y = 0; y < rows; ++y) out = std::copy_n(result.Row(y), columns * kChannels, out);
-  }
-  if (one.size() + other.size() > kMostKeptBytes) std::vector<uint8_t>().swap(one), std::vector<uint8_t>().swap(other);
+  if (is_whole) Resample(part, across, down, width, height, out);
+  ReleaseIfLarge();
   return is_whole;
+}
+
+// The same from pixels[height][width][3].
+extern "C" void CutOutPixels(const uint8_t* pixels, int width, int height, float left, float top, float right,
+                             float bottom, uint8_t* out, int rows, int columns, bool is_cubic) {
+  const Filter across(width, left, right, columns, is_cubic), down(height, top, bottom, rows, is_cubic);
+  // A copy, as vectors read past the end of a row.
+  const Part part(across.Begin(), down.Begin(), across.End() - across.Begin(), down.End() - down.Begin(), one);
+  for (int y = part.top; y < part.top + part.rows; ++y)
+    std::copy_n(pixels + (static_cast<size_t>(y) * width + part.left) * kChannels, part.columns * kChannels, part.Row(y));
+  Resample(part, across, down, width, height, out);
+  ReleaseIfLarge();
 }
 
 // In place, on image[rows][columns][3].

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import threading
 from ctypes import c_bool, c_char_p, c_float, c_int, c_void_p
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,10 @@ _loading = threading.Lock()
 @functools.cache
 def _load() -> ctypes.CDLL | None:
     if loaded := photo_library():
-        loaded.CutOutJpeg.argtypes = [c_char_p, *[c_int] * 3, *[c_float] * 4, c_void_p, c_int, c_int, c_bool]
+        cutting: list[Any] = [c_int, c_int, *[c_float] * 4, c_void_p, c_int, c_int, c_bool]
+        loaded.CutOutJpeg.argtypes, loaded.CutOutPixels.argtypes = [c_char_p, c_int, *cutting], [c_void_p, *cutting]
         loaded.FlipAndRecolour.argtypes = [c_void_p, c_int, c_int, c_bool, c_float, c_float]
-        loaded.CutOutJpeg.restype, loaded.FlipAndRecolour.restype = c_bool, None
+        loaded.CutOutJpeg.restype, loaded.CutOutPixels.restype, loaded.FlipAndRecolour.restype = c_bool, None, None
     return loaded
 
 
@@ -34,6 +36,14 @@ def cut_out_jpeg(
     """Resamples the box of a grey or RGB file, whose width and height are `size`, into `out`."""
     functions, target = _functions_for(out), (out.ctypes.data, *out.shape[:2])
     return bool(functions and functions.CutOutJpeg(file, len(file), *size, *box, *target, is_cubic))
+
+
+def cut_out_pixels(pixels: np.ndarray, box: tuple[float, float, float, float], out: np.ndarray, is_cubic: bool) -> bool:
+    if functions := _functions_for(pixels) and _functions_for(out):
+        functions.CutOutPixels(
+            pixels.ctypes.data, *pixels.shape[1::-1], *box, out.ctypes.data, *out.shape[:2], is_cubic
+        )
+    return bool(functions)
 
 
 def flip_and_recolour(image: np.ndarray, flip: bool, saturation: float, brightness: float) -> bool:

@@ -65,14 +65,14 @@ DEFAULT_SIGNATURE = "serving_default"
 class RandomContext(NamedTuple):
     """Which examples of which step a tower holds, so that an example's randomness is the same on any tower."""
 
-    seed: int
+    seed: Tensor
     step: Tensor
     offset: Tensor  # of the tower's first example within the whole batch
     total: int  # examples in the whole batch
 
     def draw(self, distribution: Callable[..., Tensor], name: str, count: int, shape: Sequence[int]) -> Tensor:
         """This tower's `count` rows of a stateless distribution's draw for the whole batch."""
-        key = tf.stack([tf.constant(self.seed << 32 | zlib.crc32(name.encode()), tf.int64), self.step])
+        key = tf.stack([tf.cast(self.seed, tf.int64) * 2**32 + zlib.crc32(name.encode()), self.step])
         whole = distribution([self.total, *shape], key, alg="philox")
         # XLA would compile a slice anew for each offset.
         return tf.gather(whole, tf.cast(self.offset, tf.int64) + np.arange(count))

@@ -113,8 +113,8 @@ class Muon(GradientTransform):
         moves, adam_changes = self._adam.update(others, state, weights, _faster(step, self._ADAM_RATE))
         for names in _alike(kernels):
             with on_device_of(kernels[names[0]]):
-                given = ([each[name] for name in names] for each in (weights, directions))
-                moves |= zip(names, _turns(*given, [step.rate(name) for name in names]))
+                own, towards = ([each[name] for name in names] for each in (weights, directions))
+                moves |= zip(names, _turns(own, towards, [step.rate(name) for name in names]))
         return {name: moves[name] for name in gradients}, changes | adam_changes
 
     def kind_of(self, weight: str, rank: int) -> Hashable:

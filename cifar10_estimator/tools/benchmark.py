@@ -12,7 +12,7 @@ import numpy as np
 from cifar10_estimator.config.fields import Trait
 from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.jobs.directory import JobDirectory
-from cifar10_estimator.reporting.memory import peak_memory_mb
+from cifar10_estimator.machine import peak_memory_mb
 from cifar10_estimator.training import run
 from cifar10_estimator.training.contract import Callback, Run, StepReport
 from cifar10_estimator.training.plan import make_plan

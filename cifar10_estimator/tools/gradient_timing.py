@@ -13,11 +13,11 @@ from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.errors import UserError
+from cifar10_estimator.machine import peak_memory_mb
 from cifar10_estimator.models.adapters import ClassifierModel
 from cifar10_estimator.models.contract import Context, initial_weights, trainable_shapes
 from cifar10_estimator.models.loading import create_model
 from cifar10_estimator.per_example.methods import per_example_gradient_norms, per_example_gradients
-from cifar10_estimator.reporting.memory import peak_memory_mb
 from cifar10_estimator.reporting.summaries import Summaries
 from cifar10_estimator.tasks.contract import LOGITS
 from cifar10_estimator.tasks.single_label import SingleLabel, cross_entropy

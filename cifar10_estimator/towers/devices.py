@@ -39,6 +39,12 @@ class Devices:
     xla: bool
     backend: Backend
     servers: tuple[str, ...] = ()  # parameter servers, which take all variables
+    gpu_bytes: int = 0  # that TensorFlow may take on each
+
+    @property
+    def are_apart(self) -> bool:
+        """Whether the towers have memory of their own, or act as if they had."""
+        return self.on_gpus or self.is_replicated
 
     @property
     def is_replicated(self) -> bool:
@@ -86,13 +92,19 @@ def _usual_gpu_precision(count: int) -> Precision:
 
 
 @functools.cache
-def _claim_gpu_memory(growth: bool, fraction: float | None) -> None:
-    """Whatever first opens a GPU fixes how its memory is taken, and Estimator would do so without our options."""
+def _claim_gpu_memory(growth: bool, fraction: float | None, count: int) -> int:
+    """Whatever first opens a GPU fixes how its memory is taken, and Estimator would do so without our options.
+
+    Returns the bytes that may be taken on each of the first `count`.
+    """
     options: dict[str, Any] = {"allow_growth": growth, "per_process_gpu_memory_fraction": fraction or 0}
     physical = tf.config.list_physical_devices("GPU")
     options["visible_device_list"] = ",".join(str(physical.index(gpu)) for gpu in tf.config.get_visible_devices("GPU"))
-    with quietly():
-        v1.Session(graph=tf.Graph(), config=v1.ConfigProto(gpu_options=options)).close()
+    with (
+        quietly(),
+        contextlib.closing(v1.Session(graph=tf.Graph(), config=v1.ConfigProto(gpu_options=options))) as session,
+    ):
+        return min([each.memory_limit_bytes for each in session.list_devices() if each.device_type == "GPU"][:count])
 
 
 def _use_gpus(settings: DeviceSettings, found: int, warn: bool) -> bool:
@@ -133,8 +145,8 @@ def choose_devices(
     if settings.cuda_graphs:
         xla.use_cuda_graphs()
     on_gpus = _use_gpus(settings, count_gpus(settings.num_gpus) if gpus_found is None else gpus_found, warn)
-    if on_gpus and gpus_found is None:
-        _claim_gpu_memory(settings.gpu_memory_growth, settings.gpu_memory_fraction)
+    claim = settings.gpu_memory_growth, settings.gpu_memory_fraction, settings.num_gpus
+    gpu_bytes = _claim_gpu_memory(*claim) if on_gpus and gpus_found is None else 0
     towers = tuple(f"{task}/device:{'GPU' if on_gpus else 'CPU'}:{i}" for i in range(max(1, settings.num_gpus)))
     strategy = settings.variable_strategy
     if strategy in (AUTO, VariableStrategy.COLLECTIVE) or (task and not servers):
@@ -148,7 +160,16 @@ def choose_devices(
     backend = choose_backend(settings, on_gpus, dtype, own_kernels=not compiles, compiled=compiled)
     host = f"{task}/device:CPU:0"
     return Devices(
-        settings, towers, host, on_gpus, VariableStrategy(strategy), execution, compiles, backend, tuple(servers)
+        settings,
+        towers,
+        host,
+        on_gpus,
+        VariableStrategy(strategy),
+        execution,
+        compiles,
+        backend,
+        tuple(servers),
+        gpu_bytes,
     )
 
 

@@ -38,6 +38,7 @@ class TowerOutput(NamedTuple):
 class Slice(NamedTuple):
     batch: Batch
     start: Tensor  # its first row in this worker's batch
+    seed: Tensor
 
     @property
     def size(self) -> int:
@@ -52,7 +53,6 @@ class TowerStep:
     sums: Sums
     backend: Backend
     shard: InputShard
-    seed: int
     example_factors: ExampleFactors | None = None
 
     def _forward(self, given: TowerInput, own: Slice, pool: PoolMoments | None = None) -> tuple[Tensor, TowerOutput]:
@@ -60,7 +60,7 @@ class TowerStep:
         shard, weights, share = self.shard, dict(given.frozen), own.size / self.shard.size
         for vector, values in zip(self.trained, given.trained):
             weights |= vector.split(values)
-        random = RandomContext(self.seed, given.step, shard.offset + own.start, shard.total)
+        random = RandomContext(own.seed, given.step, shard.offset + own.start, shard.total)
         applied = self.model.apply(weights, own.batch, Context(self.backend, self.objective, random, pool))
         metrics = self.objective.measure(applied.outputs, own.batch)
         losses = metrics[0]

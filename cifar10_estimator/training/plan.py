@@ -16,7 +16,9 @@ from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.batching.batches import Batches, InputShard
 from cifar10_estimator.data.dataset import DataSet
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.on_device.batches import DeviceBatches
 from cifar10_estimator.data.opening import read_dataset
+from cifar10_estimator.data.photos.cache import Room
 from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import lineage, original, pretrained
@@ -41,6 +43,7 @@ from cifar10_estimator.training.strategy import Strategy
 
 _MOST_PIXELS_FOR_INITIALISERS = 2**28
 _USUAL_STEPS_PER_CALL = 100
+_LEAST_CACHED_EPOCHS, _GPU_SHARE = 1.5, 1 / 4
 
 
 @dataclass(frozen=True)
@@ -158,7 +161,7 @@ class Plan:
 
     @cached_property
     def _validation(self) -> Examples:
-        return self.dataset.in_memory(self.unseen[Subset.VALIDATION].examples)
+        return self.dataset.in_memory(self.unseen[Subset.VALIDATION].examples, self._room_for_photos.memory / 4)
 
     def to_score(self, subset: str) -> Examples:
         return self._validation if subset == Subset.VALIDATION else self.unseen[subset].examples
@@ -166,9 +169,24 @@ class Plan:
     @cached_property
     def batches(self) -> Batches:
         config = self.config
-        return Batches(
-            self.dataset, config.train_subset, self.shard, self.seed, config.use_distortion_for_training, config
-        )
+        distort, room = config.use_distortion_for_training, self._room_for_photos
+        return Batches(self.dataset, config.train_subset, self.shard, self.seed, distort, config, room)
+
+    @cached_property
+    def _room_for_photos(self) -> Room:
+        """None for a run that is too short to come back to many of them."""
+        most, epochs = self.config.photo_cache_gb, (self.total_steps - self.history.step) / self.steps_per_epoch
+        return Room.of_machine(math.inf if most is None else most * 1e9) if epochs > _LEAST_CACHED_EPOCHS else Room()
+
+    @cached_property
+    def device_batches(self) -> DeviceBatches | None:
+        """None where the host makes whole batches."""
+        devices = self.devices
+        if not (devices.are_apart and devices.xla and self.towers_gather and DeviceBatches.can_make(self.batches)):
+            return None
+        # The photos pass through the host's memory. Most of a GPU's is left for the step.
+        share = devices.gpu_bytes * _GPU_SHARE if devices.on_gpus else math.inf
+        return DeviceBatches(self.batches, self.config.cache_mb * 2**20, min(share, self._room_for_photos.memory))
 
     @cached_property
     def update(self) -> Update:

@@ -1,5 +1,6 @@
 """What record.py recorded of a release still holds. Add a folder for each new release; never rewrite one."""
 
+import hashlib
 import importlib.util
 import json
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import numpy as np
 import pytest
 
+import cifar10_estimator as ce
 from cifar10_estimator.compat import tf
 from tests.formats import record
 from tests.helpers import MAIN, ROOT, command, result_of, with_slow
@@ -97,6 +99,23 @@ def test_a_new_run_gives_the_released_weights(job, data, tmp_path, monkeypatch):
 
 def test_a_seed_and_a_step_give_the_released_batch(data):
     assert [record.batch_digests(data)] * len(SURFACES) == [surface["batches"] for surface in SURFACES]
+
+
+@pytest.mark.parametrize(
+    ("settings", "digest"),
+    [
+        ({"recipe": "resnet20"}, "4d6b8a090bc2abe4"),
+        ({"mixup": 0.2}, "ce674789ed96253e"),
+        ({"cutmix": 1, "mixup": 2}, "fb0206479121fbc7"),
+        ({"auto_augment": "randaugment"}, "f217df27e253fe3a"),
+        ({"auto_augment": "trivialaugment"}, "4a5d8f9ebe56fb42"),
+    ],
+    ids=str,
+)
+def test_regularisers_give_the_second_releases_batches(settings, digest, data):
+    batches = ce.make_input_fn(ce.make_config(data_dir=data / "raw", seed=7, train_batch_size=50, **settings))().take(8)
+    content = b"".join(each[name].tobytes() for each, _ in batches.as_numpy_iterator() for name in sorted(each))
+    assert hashlib.sha256(content).hexdigest()[:16] == digest
 
 
 def test_public_functions_keep_their_parameters():

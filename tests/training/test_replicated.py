@@ -9,12 +9,6 @@ import pytest
 
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf, v1
-from cifar10_estimator.config.tables import AUGMENTATIONS, look_up
-from cifar10_estimator.data.batching.batches import Batches, InputShard
-from cifar10_estimator.data.batching.on_device import GATHERS
-from cifar10_estimator.data.contract import DataSpec
-from cifar10_estimator.data.dataset import DataSet
-from cifar10_estimator.data.examples import from_arrays
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.tools.tower_check import replicas_after
 from cifar10_estimator.training.plan import make_plan
@@ -46,18 +40,6 @@ def config(data_dir):
     return lambda **settings: ce.make_config(**usual | {"learning_rate": 0.01} | settings)
 
 
-@pytest.mark.parametrize("shape", [(32, 32, 3), (9, 20, 1), (1, 2, 3)], ids=str)
-@pytest.mark.parametrize("name", ["none", "crop", "crop_flip", "alternating_flip"])
-def test_a_device_makes_the_hosts_batches(name, shape):
-    rng, augmentation = np.random.default_rng(0), look_up(AUGMENTATIONS, name, "")
-    examples = from_arrays(rng.integers(1, 256, (70, *shape), np.uint8), rng.integers(0, 10, 70))
-    dataset = DataSet(DataSpec(shape, ("a", "b")), augmentation, {}, subsets={"train": examples})
-    batches = Batches(dataset, "train", InputShard(50, 0, 50), seed=3, distort=True)
-    gather = tf.function(GATHERS[augmentation], jit_compile=True, autograph=False)
-    for step in range(5):
-        np.testing.assert_array_equal(gather(batches.all_images(), batches.choices(step)), batches(step)["image"])
-
-
 def test_the_compiled_step_matches_the_plain_one_and_replicas_stay_equal_for_50_steps(config):
     plain, compiled = make_plan(config()), make_plan(config(**LIKE_GPUS, steps_per_call=16))
     assert (plain.steps_per_call, compiled.steps_per_call) == (1, 16)
@@ -71,9 +53,9 @@ def test_the_compiled_step_matches_the_plain_one_and_replicas_stay_equal_for_50_
 @pytest.mark.parametrize(
     "settings",
     with_slow(
-        [{"cache_mb": 0}, {"sync_batch_norm": True}],
+        [{"cache_mb": 0, "mixup": 1, "random_erasing": 0.5, "xla": True}, {"sync_batch_norm": True}],
         [
-            {"preprocessing": "cifarnet"},
+            {"cutmix": 1, "auto_augment": "trivialaugment", "xla": True},
             {"num_gpus": 1},
             {"num_gpus": 2, "accumulate_steps": 3},
             {"model": "resnet_theta", "num_layers": 8, "center": True, "optimizer": "nesterov"},

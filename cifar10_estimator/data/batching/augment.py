@@ -1,5 +1,6 @@
 """Augmentation of whole uint8 batches. config/tables.py gives each augmentation its --preprocessing name."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from cifar10_estimator.kernels import photos
 # The columns of `Draws.common`. Another count would change every seed's batches.
 DRAWS = 8
 TOP, LEFT, MIRROR, _SIZE, _ASPECT, _BRIGHTNESS, _CONTRAST, _SATURATION = range(DRAWS)
+# A change of colour's column, and the ends of its range.
+CONTRAST, SATURATION = (_CONTRAST, 0.2, 1.8), (_SATURATION, 0.5, 1.5)
+BRIGHTNESS, STRONG_BRIGHTNESS = (_BRIGHTNESS, -32, 32), (_BRIGHTNESS, -63, 63)
 MOST_TRIMMED = 0.1  # of each side, under --resize=pad or squash
 
 
@@ -122,7 +126,7 @@ def cifarnet(batch: Batch, draws: Draws) -> Batch:
     """The network keeps the centre, so the shift is a random crop with no padding."""
     pixels, edge = crop_flip.apply(batch, draws)[IMAGE], margin(batch[IMAGE])
     mean = pixels[:, edge:-edge, edge:-edge].mean((1, 2), np.float32, keepdims=True)
-    contrast, brightness = _between(draws, _CONTRAST, 0.2, 1.8), _between(draws, _BRIGHTNESS, -63, 63)
+    contrast, brightness = _between(draws, *CONTRAST), _between(draws, *STRONG_BRIGHTNESS)
     return batch | {IMAGE: _to_pixels(pixels * contrast + (mean * (1 - contrast) + brightness))}
 
 
@@ -142,23 +146,28 @@ def _crop_of_area(least: float) -> Callable[[int, int, Sequence[float]], tuple[f
     return size
 
 
-def _flip_and_recolour(batch: Batch, draws: Draws) -> Batch:
+def _flip_and_recolour(batch: Batch, draws: Draws, recolours: bool = True) -> Batch:
     pixels, flips = batch[IMAGE], (draws.common[:, MIRROR] < 0.5).tolist()
-    saturation = _between(draws, _SATURATION, 0.5, 1.5).ravel()
-    brightness = _between(draws, _BRIGHTNESS, -32, 32).ravel()
+    saturation = _between(draws, *SATURATION).ravel() if recolours else np.ones(len(pixels), np.float32)
+    brightness = _between(draws, *BRIGHTNESS).ravel() * recolours
 
     def change(row: int) -> None:
+        if not (recolours or flips[row]):
+            return
         if not photos.flip_and_recolour(pixels[row], flips[row], saturation[row], brightness[row]):
             image = pixels[row, :, ::-1] if flips[row] else pixels[row]
-            grey = image.mean(2, np.float32, keepdims=True)
-            pixels[row] = _to_pixels(grey + (image - grey) * saturation[row] + brightness[row])
+            grey = image.mean(2, np.float32, keepdims=True) if recolours else None
+            pixels[row] = (
+                image if grey is None else _to_pixels(grey + (image - grey) * saturation[row] + brightness[row])
+            )
 
-    threads.for_each(len(pixels), change)
+    threads.for_each_image(pixels, change)
     return batch
 
 
-vgg = Augmentation(_flip, _vgg_crop, "cropped to 44 to 88 % of their short side", mirrors=True)
+_flip_photos = functools.partial(_flip_and_recolour, recolours=False)
+vgg = Augmentation(_flip_photos, _vgg_crop, "cropped to 44 to 88 % of their short side", mirrors=True)
 inception = Augmentation(
     _flip_and_recolour, _crop_of_area(0.05), "cropped to 5 to 100 % of their area, recoloured", True
 )
-photo = Augmentation(_flip, _crop_of_area(0.4), "cropped to 40 to 100 % of their area", mirrors=True)
+photo = Augmentation(_flip_photos, _crop_of_area(0.4), "cropped to 40 to 100 % of their area", mirrors=True)

@@ -10,14 +10,17 @@ import numpy as np
 
 from cifar10_estimator.config.choices import AutoAugment, Resize
 from cifar10_estimator.config.schema import RegulariserSettings
+from cifar10_estimator.data.batching import policies
 from cifar10_estimator.data.batching.augment import DRAWS, MIRROR, MOST_TRIMMED, Draws, box_of_nearly_all, unchanged
-from cifar10_estimator.data.batching.regularisers import for_each_example, mix
+from cifar10_estimator.data.batching.regularisers import Mixture, erase, mix, mixture
 from cifar10_estimator.data.contract import IMAGE, LABEL, Batch
 from cifar10_estimator.data.dataset import DataSet
+from cifar10_estimator.data.photos.cache import Photos, Room
+from cifar10_estimator.data.photos.images import ChooseBox
 from cifar10_estimator.errors import UserError
 
 _ORDER, _AUGMENTATION, _PARITY, _NAMED_DRAWS = range(4)
-POSITION, COMMON, ALTERNATING = "position", "common", "alternating"  # entries of `Batches.choices`
+_NO_ROOM = Room()
 
 
 @dataclass(frozen=True)
@@ -51,115 +54,100 @@ class Batches:
         seed: int,
         distort: bool,
         regularisers: RegulariserSettings | None = None,
+        room: Room = _NO_ROOM,
     ) -> None:
-        self._settings = regularisers = regularisers or RegulariserSettings()
-        self._regularisers, self._mixes = (
-            for_each_example(regularisers),
-            bool(regularisers.mixup or regularisers.cutmix),
-        )
-        self.shard, self.shape = shard, dataset.spec.shape
+        self.settings, self.shard, self.spec = regularisers or RegulariserSettings(), shard, dataset.spec
+        self.mixes = bool(self.settings.mixup or self.settings.cutmix)
         self.augmentation = dataset.augmentation if distort else unchanged
-        self._examples = dataset.subsets[subset] if self.augmentation.crop_size else dataset.load(subset)
-        self._seed, self._mirrors, spec = seed, dataset.mirrors, dataset.spec
-        self._trims = bool(self.augmentation.crop_size and spec.resize != Resize.CROP)
-        self._box = functools.partial(box_of_nearly_all, spec) if self._trims else self.augmentation.box
-        self._own = np.arange(shard.part, len(self._examples), shard.parts)
+        examples, crops = dataset.subsets[subset], self.augmentation.crop_size
+        self.photos = Photos(examples, self.spec, room) if crops and examples.visit else None
+        self.examples = examples if crops else dataset.load(subset, room.memory)
+        self._seed, self._mirrors = seed, dataset.mirrors
+        self.trims = bool(crops and self.spec.resize != Resize.CROP)
+        self._box = functools.partial(box_of_nearly_all, self.spec) if self.trims else self.augmentation.box
+        self._own = np.arange(shard.part, len(examples), shard.parts)
         if not len(self._own):
-            raise UserError(f"{len(self._examples)} examples cannot feed {shard.parts} workers; use fewer.")
-        self._parity = self._rng(_PARITY, 0).integers(0, 2, len(self._examples), np.int8)
+            raise UserError(f"{len(examples)} examples cannot feed {shard.parts} workers; use fewer.")
+        self._parity = self._rng(_PARITY, 0).integers(0, 2, len(examples), np.int8)
         self._order = functools.lru_cache(2)(lambda epoch: self._rng(_ORDER, epoch).permutation(self._own))
+        self.rows = range(shard.offset, shard.offset + shard.size)
+        # An example's partner is its mirror image in the whole batch's order, which may be another worker's.
+        self.partner_rows = range(shard.total - self.rows.stop, shard.total - self.rows.start)
 
     def _rng(self, purpose: int, *counts: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, self.shard.part, purpose, *counts])
 
     @property
-    def is_regularised(self) -> bool:
-        """Whether anything follows `augmentation`."""
-        return bool(self._regularisers or self._mixes)
-
-    @property
     def description(self) -> str:
-        settings, augmentation = self._settings, self.augmentation
+        settings, augmentation = self.settings, self.augmentation
         trimmed = f"trimmed by up to {MOST_TRIMMED:.0%} of each side"
         changes = {
-            re.sub(r"^cropped[^,]*", trimmed, augmentation.does) if self._trims else augmentation.does: True,
+            re.sub(r"^cropped[^,]*", trimmed, augmentation.does) if self.trims else augmentation.does: True,
             f"changed by {settings.auto_augment}": settings.auto_augment != AutoAugment.NONE,
             "partly erased": bool(settings.random_erasing),
-            "mixed in pairs": self._mixes,
+            "mixed in pairs": self.mixes,
             "mirrored (add --nomirror if left and right differ)": augmentation.mirrors and self._mirrors,
         }
         *others, last = [words for words, is_done in changes.items() if words and is_done] or ["left as they are"]
         return f"Training images are {', '.join(others)}{' and ' * bool(others)}{last}."
 
-    @property
-    def _own_rows(self) -> range:
-        return range(self.shard.offset, self.shard.offset + self.shard.size)
+    def _positions(self, steps: range, rows: range) -> tuple[np.ndarray, np.ndarray]:
+        firsts = np.maximum(0, np.array(steps) * self.shard.total + self.shard.skipped)
+        epochs, places = np.divmod(np.add.outer(firsts, np.arange(rows.start, rows.stop)).ravel(), len(self._own))
+        positions = np.empty_like(places)
+        for epoch in range(epochs.min(), epochs.max() + 1):
+            positions[epochs == epoch] = self._order(epoch)[places[epochs == epoch]]
+        return positions, epochs
 
-    def positions(self, step: int, rows: range | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def positions(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """Which examples the step takes, and in which epoch. A batch may straddle two epochs."""
-        first = max(0, step * self.shard.total + self.shard.skipped)
-        epochs, places = np.divmod(first + np.array(rows or self._own_rows), len(self._own))
-        parts = [self._order(epoch)[places[epochs == epoch]] for epoch in range(epochs[0], epochs[-1] + 1)]
-        return np.concatenate(parts), epochs
+        return self._positions(range(step, step + 1), self.rows)
 
-    def _draws(self, step: int, rows: range) -> tuple[np.ndarray, Draws]:
-        """The positions of these rows of the whole batch, and their randomness."""
-        positions, epochs = self.positions(step, rows)
+    def draws(self, steps: range, rows: range) -> tuple[np.ndarray, Draws]:
+        """The positions of these rows of the whole batch, and their randomness, one step after another."""
+        positions, epochs = self._positions(steps, rows)
 
-        def own_rows(rng: np.random.Generator, count: int) -> np.ndarray:
-            return rng.random((rows.stop, count))[rows.start :]
+        def drawn(count: int, purpose: int, *name: int) -> np.ndarray:
+            return np.concatenate(
+                [self._rng(purpose, n, *name).random((rows.stop, count))[rows.start :] for n in steps]
+            )
 
-        common = own_rows(self._rng(_AUGMENTATION, step), DRAWS)
+        common = drawn(DRAWS, _AUGMENTATION)
         if not self._mirrors:
             common[:, MIRROR] = 0.5
         return positions, Draws(
             common,
             ((self._parity[positions] + epochs) % 2 == 1) & self._mirrors,
-            lambda name, count: own_rows(self._rng(_NAMED_DRAWS, step, zlib.crc32(name.encode())), count),
+            lambda name, count: drawn(count, _NAMED_DRAWS, zlib.crc32(name.encode())),
         )
 
-    def _read(self, positions: np.ndarray, draws: Draws) -> np.ndarray:
-        augmentation, cut_out = self.augmentation, self._examples.cut_out
-        if augmentation.crop_size and cut_out:
-            return cut_out(positions, [functools.partial(self._box, row) for row in draws.common.tolist()])
-        return self._examples.read(positions)
+    def boxes(self, draws: Draws) -> list[ChooseBox]:
+        return [functools.partial(self._box, row) for row in draws.common.tolist()]
+
+    def read(self, positions: np.ndarray, draws: Draws) -> np.ndarray:
+        """Photos are cropped, and nothing else is done yet."""
+        return self.photos.cut_out(positions, self.boxes(draws)) if self.photos else self.examples.read(positions)
+
+    def mixture(self, draws: Draws) -> Mixture:
+        return mixture(draws, self.spec.shape[:2], self.settings.mixup, self.settings.cutmix)
 
     def _make(self, step: int, read: Callable[[np.ndarray, Draws], np.ndarray]) -> Batch:
         def augmented(rows: range) -> tuple[Batch, Draws]:
-            positions, draws = self._draws(step, rows)
-            batch = {IMAGE: read(positions, draws), LABEL: self._examples.labels[positions]}
-            for change in (self.augmentation.apply, *self._regularisers):
-                batch = change(batch, draws)
-            return batch, draws
+            (positions, draws), erasing = self.draws(range(step, step + 1), rows), self.settings.random_erasing
+            batch = {IMAGE: read(positions, draws), LABEL: self.examples.labels[positions]}
+            batch = policies.apply(self.augmentation.apply(batch, draws), draws, self.settings)
+            return erase(batch, draws, erasing) if erasing else batch, draws
 
-        rows, total = self._own_rows, self.shard.total
-        batch, draws = augmented(rows)
-        if not self._mixes:
+        batch, draws = augmented(self.rows)
+        if not self.mixes:
             return batch
-        # An example's partner is its mirror image in the whole batch's order, which may be another worker's.
-        mirrored = range(total - rows.stop, total - rows.start)
-        others = batch if mirrored == rows else augmented(mirrored)[0]
-        others = {name: entry[::-1].copy() for name, entry in others.items()}
-        return mix(batch, others, draws, self._settings.mixup, self._settings.cutmix)
+        others = batch if self.partner_rows == self.rows else augmented(self.partner_rows)[0]
+        return mix(batch, {name: entry[::-1] for name, entry in others.items()}, self.mixture(draws))
 
     def __call__(self, step: int) -> Batch:
-        return self._make(int(step), self._read)
-
-    def choices(self, step: int) -> Batch:
-        """All of a batch but its pixels: which examples it takes, their labels and their draws."""
-        positions, draws = self._draws(step, self._own_rows)
-        labels = self._examples.labels[positions]
-        return {POSITION: positions, LABEL: labels, COMMON: draws.common, ALTERNATING: draws.alternating}
-
-    @property
-    def example_count(self) -> int:
-        return len(self._examples)
-
-    def all_images(self) -> np.ndarray:
-        """By position, before augmentation."""
-        return self._examples.read(np.arange(len(self._examples)))
+        return self._make(int(step), self.read)
 
     @functools.cached_property
     def template(self) -> Batch:
         """A batch of blank images, which shows every entry's shape and dtype without reading any."""
-        return self._make(0, lambda positions, _: np.zeros((len(positions), *self.shape), np.uint8))
+        return self._make(0, lambda positions, _: np.zeros((len(positions), *self.spec.shape), np.uint8))

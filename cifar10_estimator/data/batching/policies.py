@@ -3,18 +3,28 @@
 Both choose among the same fourteen operations. Their strengths are those that torchvision gives each policy.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
+from cifar10_estimator.config.choices import AutoAugment
+from cifar10_estimator.config.schema import RegulariserSettings
 from cifar10_estimator.data import threads
 from cifar10_estimator.data.batching.augment import Draws
 from cifar10_estimator.data.contract import IMAGE, Batch
 
 MOST_MAGNITUDE = 30
-_RANDAUGMENT_OPERATIONS = 2
+
+
+class Operation(IntEnum):
+    """In the order in which a draw picks them."""
+
+    NONE, SHEAR_ACROSS, SHEAR_DOWN, SHIFT_ACROSS, SHIFT_DOWN, ROTATE = range(6)
+    BRIGHTNESS, COLOUR, CONTRAST, SHARPNESS = range(6, 10)
+    POSTERIZE, SOLARIZE, AUTOCONTRAST, EQUALIZE = range(10, 14)
 
 
 class _Limits(NamedTuple):
@@ -27,52 +37,75 @@ class _Limits(NamedTuple):
     bits_dropped: int
 
 
+class Round(NamedTuple):
+    """One operation for each example."""
+
+    operations: np.ndarray
+    amounts: np.ndarray  # an enhancement's factor, the bits that are dropped, or the level from which it is inverted
+    matrices: np.ndarray  # [examples, 6]: from a pixel's place to the one that it is taken from
+
+
 _RANDAUGMENT, _TRIVIAL = _Limits(0.3, 150 / 331, 30, 0.9, 4), _Limits(0.99, 32 / 224, 135, 0.99, 6)
-Operation = Callable[[Image.Image, float, _Limits], Image.Image]  # the strength is between -1 and 1
+_RECOLOURINGS: dict[int, Callable[[Image.Image, float], Image.Image]] = {
+    Operation.BRIGHTNESS: lambda image, factor: ImageEnhance.Brightness(image).enhance(factor),
+    Operation.COLOUR: lambda image, factor: ImageEnhance.Color(image).enhance(factor),
+    Operation.CONTRAST: lambda image, factor: ImageEnhance.Contrast(image).enhance(factor),
+    Operation.SHARPNESS: lambda image, factor: ImageEnhance.Sharpness(image).enhance(factor),
+    Operation.POSTERIZE: lambda image, dropped: ImageOps.posterize(image, 8 - int(dropped)),
+    Operation.SOLARIZE: lambda image, level: ImageOps.solarize(image, int(level)),
+    Operation.AUTOCONTRAST: lambda image, _: ImageOps.autocontrast(image),
+    Operation.EQUALIZE: lambda image, _: ImageOps.equalize(image),
+}
 
 
-def _moved(image: Image.Image, *matrix: float) -> Image.Image:
-    return image.transform(image.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
+def _round(choices: np.ndarray, strengths: np.ndarray, limits: _Limits, sides: Sequence[int]) -> Round:
+    """`choices` are uniform numbers, and `strengths` are between -1 and 1."""
+    operations, (height, width) = (choices * len(Operation)).astype(int), sides
+
+    def strength(operation: Operation) -> np.ndarray:
+        return strengths * (operations == operation)
+
+    angle = -np.radians(strength(Operation.ROTATE) * limits.degrees % 360)
+    cosine, sine, x, y = np.cos(angle).round(15), np.sin(angle).round(15), width / 2, height / 2
+    matrices = [
+        cosine,
+        sine + strength(Operation.SHEAR_ACROSS) * limits.shear,
+        cosine * -x + sine * -y + x + np.rint(strength(Operation.SHIFT_ACROSS) * limits.shift * width),
+        strength(Operation.SHEAR_DOWN) * limits.shear - sine,
+        cosine,
+        sine * x + cosine * -y + y + np.rint(strength(Operation.SHIFT_DOWN) * limits.shift * height),
+    ]
+    amounts = np.select(
+        [operations == Operation.POSTERIZE, operations == Operation.SOLARIZE],
+        [np.rint(abs(strengths) * limits.bits_dropped), np.rint(256 * (1 - abs(strengths)))],
+        1 + strengths * limits.enhancement,
+    )
+    return Round(operations, amounts, np.stack(matrices, 1))
 
 
-def _enhanced(kind: type) -> Operation:
-    return lambda image, strength, limits: kind(image).enhance(1 + strength * limits.enhancement)
+def rounds(draws: Draws, sides: Sequence[int], settings: RegulariserSettings) -> list[Round]:
+    if settings.auto_augment == AutoAugment.TRIVIALAUGMENT:
+        choices, strengths = draws.uniform("trivialaugment", 2).T
+        return [_round(choices, 2 * strengths - 1, _TRIVIAL, sides)]
+    if settings.auto_augment == AutoAugment.RANDAUGMENT:
+        drawn = draws.uniform("randaugment", 4).T
+        strengths = np.where(drawn[2:] < 0.5, -1, 1) * settings.randaugment_magnitude / MOST_MAGNITUDE
+        return [_round(*each, _RANDAUGMENT, sides) for each in zip(drawn[:2], strengths)]
+    return []
 
 
-_OPERATIONS: list[Operation] = [
-    lambda image, strength, limits: image,
-    lambda image, strength, limits: _moved(image, 1, strength * limits.shear, 0, 0, 1, 0),
-    lambda image, strength, limits: _moved(image, 1, 0, 0, strength * limits.shear, 1, 0),
-    lambda image, strength, limits: _moved(image, 1, 0, round(strength * limits.shift * image.width), 0, 1, 0),
-    lambda image, strength, limits: _moved(image, 1, 0, 0, 0, 1, round(strength * limits.shift * image.height)),
-    lambda image, strength, limits: image.rotate(strength * limits.degrees, Image.Resampling.BILINEAR),
-    *map(_enhanced, (ImageEnhance.Brightness, ImageEnhance.Color, ImageEnhance.Contrast, ImageEnhance.Sharpness)),
-    lambda image, strength, limits: ImageOps.posterize(image, 8 - round(abs(strength) * limits.bits_dropped)),
-    lambda image, strength, limits: ImageOps.solarize(image, round(256 * (1 - abs(strength)))),
-    lambda image, strength, limits: ImageOps.autocontrast(image),
-    lambda image, strength, limits: ImageOps.equalize(image),
-]
-
-
-def _applied(batch: Batch, choices: np.ndarray, strengths: np.ndarray, limits: _Limits) -> Batch:
-    """`choices` are uniform numbers and, like `strengths`, [examples, operations]."""
+def apply(batch: Batch, draws: Draws, settings: RegulariserSettings) -> Batch:
     pixels = batch[IMAGE]
+    chosen = [list(zip(*(part.tolist() for part in each))) for each in rounds(draws, pixels.shape[1:3], settings)]
 
     def change(row: int) -> None:
         image = Image.fromarray(pixels[row] if pixels.shape[3] == 3 else pixels[row, ..., 0])
-        for choice, strength in zip(choices[row].tolist(), strengths[row].tolist()):
-            image = _OPERATIONS[int(choice * len(_OPERATIONS))](image, strength, limits)
+        for operation, amount, matrix in (each[row] for each in chosen):
+            if operation in _RECOLOURINGS:
+                image = _RECOLOURINGS[operation](image, amount)
+            elif operation != Operation.NONE:
+                image = image.transform(image.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
         pixels[row] = np.asarray(image).reshape(pixels.shape[1:])
 
-    threads.for_each(len(pixels), change)
+    threads.for_each(len(pixels) if chosen else 0, change)
     return batch
-
-
-def randaugment(batch: Batch, draws: Draws, magnitude: float) -> Batch:
-    choices, signs = np.split(draws.uniform("randaugment", 2 * _RANDAUGMENT_OPERATIONS), 2, axis=1)
-    return _applied(batch, choices, np.where(signs < 0.5, -1, 1) * magnitude / MOST_MAGNITUDE, _RANDAUGMENT)
-
-
-def trivialaugment(batch: Batch, draws: Draws) -> Batch:
-    choices, strengths = np.split(draws.uniform("trivialaugment", 2), 2, axis=1)
-    return _applied(batch, choices, 2 * strengths - 1, _TRIVIAL)

@@ -1,7 +1,9 @@
 """A folder of image files, trained on as it is. Nothing is written, and the images keep their size and shape."""
 
 import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -49,9 +51,9 @@ class ImageFolder:
             self._parts[subset],
             *(self._checks[subset][n].copy() for n in ("checksum", "digest")),
         )
-        ids, sizes = np.array(part.ids), np.zeros((len(part.ids), 2), np.int32)
+        ids = np.array(part.ids)
 
-        def fill(position: int, choose_box: images.ChooseBox, out: np.ndarray) -> None:
+        def visit(position: int, work: Callable[[images.Stored], Any]) -> Any:
             path = self._root / ids[position]
             try:
                 content = path.read_bytes()
@@ -59,9 +61,9 @@ class ImageFolder:
                 raise UserError(f"{path} was moved or deleted during the run; put it back.") from None
             if zlib.crc32(content) != checksums[position]:
                 raise UserError(f"{path} was changed during the run; put it back, or start another job.")
-            images.cut_out(content, choose_box, out, data, sizes[position])
+            return work(content)
 
-        return Examples(part.labels, ids, *of_any_size(fill, data), checksums, digests, part.groups)
+        return Examples(part.labels, ids, of_any_size(visit, len(ids), data), visit, checksums, digests, part.groups)
 
     def subsets(self, data: DataSpec) -> dict[str, Examples]:
         return {name: self._examples(name, data) for name in self._parts}

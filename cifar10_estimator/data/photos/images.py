@@ -32,6 +32,7 @@ _HEIC_BRANDS = [b"ftyp" + each for each in (b"heic", b"heix", b"heim", b"heis", 
 _AS_STORED = DataSpec((0, 0, 0), ())
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom. What lies outside the image is black
+Stored = bytes | np.ndarray  # an image file, or [rows, columns, channels]
 ChooseBox = Callable[[int, int], Box]  # from an upright image's width and height
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # PIXEL_LIMIT is stricter
@@ -147,12 +148,19 @@ def extent(source: bytes) -> colours.Extent | None:
     return None if values is None else colours.extent_of(values)
 
 
-def decode(source: Path | bytes | Image.Image, channels: int, data: DataSpec = _AS_STORED) -> Image.Image:
-    """Upright, 8-bit, grey or RGB, with anything transparent laid over white. An RGB profile stays in its `info`."""
+def decode(
+    source: Path | bytes | Image.Image, channels: int, data: DataSpec = _AS_STORED, least: int = 0
+) -> Image.Image:
+    """Upright, 8-bit, grey or RGB, with anything transparent laid over white. An RGB profile stays in its `info`.
+
+    A JPEG file is decoded at a half, a quarter or an eighth of its size, if both sides keep the `least` pixels given.
+    """
     with (
         contextlib.nullcontext(source.copy()) if isinstance(source, Image.Image) else _open(source) as stored,
         _as_unreadable(),
     ):
+        if least:
+            stored.draft(None, (least, least))
         _mend_transparent_colour(stored)
         if (values := _deep_values(stored, source, of_colour=bool(data.pixel_range))) is None:
             image = ImageOps.exif_transpose(stored)
@@ -191,7 +199,11 @@ def warn_of_crops(kept: np.ndarray) -> None:
         )
 
 
-def _within(box: Box, size: tuple[int, int], shape: Sequence[int]) -> tuple[Box, tuple[slice, ...]]:
+def is_inside(box: Box, size: tuple[int, int]) -> bool:
+    return min(box) >= 0 and box[2] <= size[0] and box[3] <= size[1]
+
+
+def within(box: Box, size: tuple[int, int], shape: Sequence[int]) -> tuple[Box, tuple[slice, ...]]:
     """The part of the box that is in the image, and the rows and columns of an array of that shape that it fills."""
     ends, parts = [], []
     for start, stop, length, count in zip(box[:2], box[2:], size, shape[1::-1]):
@@ -206,9 +218,9 @@ def _within(box: Box, size: tuple[int, int], shape: Sequence[int]) -> tuple[Box,
 
 def _fill(out: np.ndarray, box: Box, size: tuple[int, int], resample: Callable[[Box, np.ndarray], bool]) -> bool:
     """`resample` gets a box within the image, and says whether it could."""
-    if min(box) >= 0 and box[2] <= size[0] and box[3] <= size[1]:
+    if is_inside(box, size):
         return resample(box, out)
-    box, part = _within(box, size, out.shape)
+    box, part = within(box, size, out.shape)
     is_done = resample(box, inner := np.empty_like(out[part], order="C"))
     out[...], out[part] = 0, inner
     return is_done
@@ -230,41 +242,99 @@ def _is_plain_jpeg(image: Image.Image) -> bool:
         return is_jpeg and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
 
 
+def shrunken_side(data: DataSpec) -> int:
+    """The short side that a large photo keeps. Few crops of it are then enlarged, and its middle never is."""
+    return round(max(data.shape[:2]) * max(1.5, 1.25 / data.crop_fraction))
+
+
+def _kept_size(size: tuple[int, int], data: DataSpec, shrinks: bool) -> tuple[int, int]:
+    """Shrinking by a little would only blur."""
+    scale = shrunken_side(data) / min(size)
+    return (round(size[0] * scale), round(size[1] * scale)) if shrinks and scale < 3 / 4 else size
+
+
+def _is_recoloured(image: Image.Image, data: DataSpec) -> bool:
+    return bool(data.to_srgb and colours.transform_to_srgb(image.info.get("icc_profile")))
+
+
+def kept_size(stored: Stored, data: DataSpec) -> tuple[int, int]:
+    """The width and height of what `whole` gives, or the other way round."""
+    if isinstance(stored, np.ndarray):
+        return _kept_size((stored.shape[1], stored.shape[0]), data, data.shrinks)
+    with _open(stored) as image:  # all pixels of a photo with a profile are converted, which is too slow at full size
+        return _kept_size(image.size, data, data.shrinks or _is_recoloured(image, data))
+
+
+def _as_image(pixels: np.ndarray, channels: int) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("L" if channels == 1 else "RGB")
+
+
+def whole(stored: Stored, data: DataSpec) -> np.ndarray:
+    """The photo that training crops are cut from: upright, perhaps shrunken, and in its final colours."""
+    channels, sides = data.shape[2], sorted(kept_size(stored, data))
+    image = _as_image(stored, channels) if isinstance(stored, np.ndarray) else decode(stored, channels, data, sides[0])
+    width, height = sides if image.width <= image.height else sides[::-1]
+    pixels = np.array(image.resize((width, height), Image.Resampling.LANCZOS)).reshape(height, width, channels)
+    colours.to_srgb(pixels, image.info.get("icc_profile") if data.to_srgb else None)
+    return pixels
+
+
+def _from_jpeg(file: bytes, choose_box: ChooseBox, out: np.ndarray, data: DataSpec, size: tuple[int, int]) -> bool:
+    """Decodes only the part that is needed. False where that cannot be done."""
+    by_kernel = functools.partial(photos.cut_out_jpeg, file, size, is_cubic=data.interpolation == Interpolation.BICUBIC)
+    return all(size) and _kept_size(size, data, data.shrinks) == size and _fill(out, choose_box(*size), size, by_kernel)
+
+
+def _plain_size(file: bytes, data: DataSpec, known_size: np.ndarray) -> tuple[tuple[int, int], Any]:
+    """Two zeros unless it is a plain JPEG file. Also gives its profile, if its colours are to be converted.
+
+    `known_size` is two zeros at first. It keeps such a file's size, as reading a header holds the interpreter lock.
+    """
+    if known_size.all():
+        return (int(known_size[0]), int(known_size[1])), None
+    with _open(file) as stored:
+        size = stored.size if _is_plain_jpeg(stored) else (0, 0)
+        profile = stored.info["icc_profile"] if _is_recoloured(stored, data) else None
+    known_size[:] = 0 if profile else size
+    return size, profile
+
+
+def crop(stored: Stored, choose_box: ChooseBox, out: np.ndarray, data: DataSpec, known_size: np.ndarray) -> None:
+    """Resamples a part of the `whole` photo into `out`."""
+    if isinstance(stored, bytes):
+        size, profile = _plain_size(stored, data, known_size)
+        if not profile and _from_jpeg(stored, choose_box, out, data, size):
+            return
+    cut_out_pixels(whole(stored, data), choose_box, out, data)
+
+
 def cut_out(
-    file: bytes,
+    stored: Stored,
     choose_box: ChooseBox,
     out: np.ndarray,
     data: DataSpec = _AS_STORED,
     known_size: np.ndarray | None = None,
 ) -> None:
-    """Resamples a part of the image into `out`. Of most JPEG files, only that part is decoded.
-
-    `known_size` is two zeros at first. It keeps such a file's size, as reading a header holds the interpreter lock.
-    """
-    known_size = np.zeros(2, int) if known_size is None else known_size
-    size, profile = (int(known_size[0]), int(known_size[1])), None
-    if not all(size):
-        with _open(file) as stored:
-            size = stored.size if _is_plain_jpeg(stored) else (0, 0)
-            profile = stored.info.get("icc_profile") if data.to_srgb else None
-        known_size[:] = (0, 0) if colours.transform_to_srgb(profile) else size
-    is_cubic = data.interpolation == Interpolation.BICUBIC
-    by_kernel = functools.partial(photos.cut_out_jpeg, file, size, is_cubic=is_cubic)
-    if all(size) and _fill(out, choose_box(*size), size, by_kernel):
+    """Resamples a part of the image into `out`, and only once. It is for images that are not cropped again."""
+    if isinstance(stored, np.ndarray):
+        cut_out_pixels(stored, choose_box, out, data)
+        return
+    size, profile = _plain_size(stored, data, np.zeros(2, int) if known_size is None else known_size)
+    if _from_jpeg(stored, choose_box, out, data, size):
         colours.to_srgb(out, profile)
     else:
-        _from_image(decode(file, out.shape[2], data), choose_box, out, data)
+        _from_image(decode(stored, out.shape[2], data, data.shrinks * shrunken_side(data)), choose_box, out, data)
 
 
 def cut_out_pixels(pixels: np.ndarray, choose_box: ChooseBox, out: np.ndarray, data: DataSpec) -> None:
-    """The same, from [rows, columns, channels]."""
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    _from_image(image.convert("L" if out.shape[2] == 1 else "RGB"), choose_box, out, data)
+    size, is_cubic = (pixels.shape[1], pixels.shape[0]), data.interpolation == Interpolation.BICUBIC
+    if not _fill(out, choose_box(*size), size, functools.partial(photos.cut_out_pixels, pixels, is_cubic=is_cubic)):
+        _from_image(_as_image(pixels, out.shape[2]), choose_box, out, data)
 
 
 def load(source: Path | bytes | Image.Image, data: DataSpec) -> np.ndarray:
-    out = np.empty(data.shape, np.uint8)
-    _from_image(decode(source, data.shape[2], data), functools.partial(central_box, data), out, data)
+    out, image = np.empty(data.shape, np.uint8), decode(source, data.shape[2], data, data.shrinks * shrunken_side(data))
+    _from_image(image, functools.partial(central_box, data), out, data)
     return out
 
 

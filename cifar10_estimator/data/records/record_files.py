@@ -208,15 +208,12 @@ class RecordFiles:
         self, labels: np.ndarray, data: DataSpec, raw: np.ndarray | None = None, planar: bool = True
     ) -> Examples:
         """`raw` is what `raw_shapes` gave, unless the images are files."""
-        (rows, columns, channels), sizes = data.shape, np.zeros((len(self), 2), np.int32)
+        rows, columns, channels = data.shape
 
-        def fill(position: int, choose_box: images.ChooseBox, out: np.ndarray) -> None:
+        def visit(position: int, work: Callable[[images.Stored], Any]) -> Any:
             (payload,) = self._read(int(self._file_of(position)), np.array([position]))
-            if raw is not None:
-                images.cut_out_pixels(_as_image(payload, raw[position], planar), choose_box, out, data)
-                return
             with self._decoding(position):
-                images.cut_out(payload, choose_box, out, data, sizes[position])
+                return work(payload if raw is None else _as_image(payload, raw[position], planar))
 
         def read_raw(positions: np.ndarray) -> np.ndarray:
             values = np.frombuffer(b"".join(self._payloads(positions)), np.uint8)
@@ -225,6 +222,6 @@ class RecordFiles:
             return np.stack(list(values.reshape(-1, channels, rows, columns).swapaxes(0, 1)), axis=-1)
 
         is_as_stored = raw is not None and (raw == data.shape).all()
-        read, cut_out = (read_raw, None) if is_as_stored else of_any_size(fill, data)
+        read, to_crop = (read_raw, None) if is_as_stored else (of_any_size(visit, len(self), data), visit)
         groups = self.index.groups if self.index.groups.any() else None
-        return Examples(labels, self.index.ids, read, cut_out, self.index.checksums, self.index.digests, groups)
+        return Examples(labels, self.index.ids, read, to_crop, self.index.checksums, self.index.digests, groups)

@@ -1,6 +1,6 @@
 """Brings the towers their input, in chunks of many steps. The next chunk travels while this one is used."""
 
-import math
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf, v1
-from cifar10_estimator.data.batching.batches import Batches
-from cifar10_estimator.data.batching.on_device import GATHERS
-from cifar10_estimator.data.contract import IMAGE, Batch
+from cifar10_estimator.data.contract import Batch
+from cifar10_estimator.data.on_device.batches import CHOICES, OTHER_IMAGE
 from cifar10_estimator.towers.variables import assign_arrays, fed_variable
 from cifar10_estimator.training.plan import Plan
 
@@ -25,35 +24,35 @@ class Source(NamedTuple):
     images: Tensor | None  # the whole training set, if it stays on the device
     tower: Tensor
     start: Tensor  # the slice's first row in the batch
+    seed: Tensor
     number: Tensor | None = None  # of the batch, if that is not the step's
 
 
 Sources = list[list[Source]]  # for each tower, one for each round of gradient accumulation
 
 
-def batch_of(batches: Batches, source: Source, step: Tensor) -> Batch:
+def batch_of(plan: Plan, source: Source, step: Tensor) -> Batch:
     """On the tower: its slice of the batch that follows `step` others."""
-    batch, template = {}, batches.template
+    batch, template = {}, plan.batches.template
     for name, entry in source.chunk.items():
         steps, number = entry.shape[0], step if source.number is None else source.number
         own = entry[0] if steps == 1 else tf.gather(entry, number % steps)
         batch[name] = tf.cast(own, template[name].dtype) if own.dtype == tf.int64 and name in template else own
-    if source.images is None:
-        return batch
-    images = GATHERS[batches.augmentation](source.images, batch)
-    return {name: images if name == IMAGE else batch[name] for name in template}
+    return plan.device_batches.batch(batch, source.images) if CHOICES in batch and plan.device_batches else batch
 
 
 def _sources(plan: Plan, chunk: Batch, moved: Callable[[str, Tensor], Tensor] = lambda name, part: part) -> Sources:
     """`moved` is called on a tower's device, with its part of an entry."""
 
     def source(tower: int, rows: slice) -> Source:
+        from_end = slice(plan.shard.size - rows.stop, plan.shard.size - rows.start)
         with tf.device(plan.devices.host):
+            parts = {name: x[:, from_end if name == OTHER_IMAGE else rows] for name, x in chunk.items()}
             # TensorFlow keeps int32 on the host.
-            parts = {n: tf.cast(x[:, rows], tf.int64) if x.dtype == tf.int32 else x[:, rows] for n, x in chunk.items()}
+            parts = {name: tf.cast(x, tf.int64) if x.dtype == tf.int32 else x for name, x in parts.items()}
         with tf.device(plan.devices.towers[tower]):
             own = {name: moved(name, part) for name, part in parts.items()}
-            return Source(own, None, tf.constant(tower, tf.int64), tf.constant(rows.start, tf.int64))
+            return Source(own, None, *(tf.constant(each, tf.int64) for each in (tower, rows.start, plan.seed)))
 
     return [[source(tower, rows) for rows in own] for tower, own in enumerate(plan.tower_rows)]
 
@@ -73,14 +72,11 @@ class Feed:
 
     def __init__(self, plan: Plan, counter: Any = None) -> None:
         """`counter` is the variable that numbers the batches, if the steps do not."""
-        batches, devices = plan.batches, plan.devices
-        shape, is_apart = (batches.example_count, *batches.shape), devices.on_gpus or devices.is_replicated
-        fits = is_apart and math.prod(shape) <= plan.config.cache_mb * 2**20
-        stays = fits and plan.towers_gather and batches.augmentation in GATHERS and not batches.is_regularised
-        self._batches, self._make, self._host = batches, batches.choices if stays else batches, devices.host
-        template = batches.choices(0) if stays else batches.template
+        devices, self._batches, self._on_device = plan.devices, plan.batches, plan.device_batches
+        self._host, on_device = devices.host, self._on_device
+        template = {n: x[0] for n, x in on_device.chunk(range(1), True).items()} if on_device else plan.batches.template
         most_steps = plan.steps_per_call if plan.steps_per_call > 1 or not plan.towers_gather else _MOST_SHARED_STEPS
-        most_bytes = _MOST_CHUNK_BYTES if is_apart else _MOST_SHARED_BYTES
+        most_bytes = _MOST_CHUNK_BYTES if devices.are_apart else _MOST_SHARED_BYTES
         self.steps = max(1, min(most_steps, most_bytes // sum(array.nbytes for array in template.values())))
 
         with tf.device(devices.host):
@@ -90,14 +86,16 @@ class Feed:
         self._swaps: list[Any] = []
         self._images: list[Any] = []
         self.sources: Sources = []
+        kept = on_device.images if on_device else None
         for device, own in zip(devices.towers, _sources(plan, self._fed, self._buffered)):
             with tf.device(device):
-                self._images += [fed_variable("images", shape, tf.uint8)] if stays else []
-                images = self._images[-1].read_value() if stays else None
+                self._images += [] if kept is None else [fed_variable("images", kept.shape, tf.uint8)]
+                images = None if kept is None else self._images[-1].read_value()
             self.sources.append([source._replace(images=images, number=number) for source in own])
         self._threads, self._current = ThreadPoolExecutor(2, "feed"), -1
         self._made: Future[dict[Tensor, np.ndarray]] = Future()
         self._upcoming: Future[None] = Future()
+        self.waited_secs = 0.0  # by the steps, since the first chunk came
 
     def _buffered(self, name: str, part: Tensor) -> Tensor:
         if part.dtype == self._fed[name].dtype and (part.shape == self._fed[name].shape or self.steps == 1):
@@ -109,8 +107,12 @@ class Feed:
         return current.read_value()
 
     def _make_chunk(self, chunk: int) -> dict[Tensor, np.ndarray]:
-        made = [self._make(number) for number in range(chunk * self.steps, (chunk + 1) * self.steps)]
-        return {fed: np.stack([each[name] for each in made]) for name, fed in self._fed.items()}
+        steps = range(chunk * self.steps, (chunk + 1) * self.steps)
+        if self._on_device:
+            return {self._fed[name]: entry for name, entry in self._on_device.chunk(steps).items()}
+        made = list(map(self._batches, steps))
+        stack = np.stack if self.steps > 1 else lambda alone: alone[0][None]
+        return {fed: stack([each[name] for each in made]) for name, fed in self._fed.items()}
 
     def _upload(self, session: Any, chunk: int) -> None:
         arrays = self._made.result()
@@ -118,9 +120,8 @@ class Feed:
         session.run(self._uploads, arrays)
 
     def start(self, session: Any, number: int) -> None:
-        if self._images:
-            images = self._batches.all_images()
-            assign_arrays(session, [(variable, images) for variable in self._images])
+        if self._on_device and self._on_device.images is not None:
+            assign_arrays(session, [(variable, self._on_device.images) for variable in self._images])
         self._made = self._threads.submit(self._make_chunk, number // self.steps)
         self._upcoming = self._threads.submit(self._upload, session, number // self.steps)
 
@@ -128,7 +129,9 @@ class Feed:
         """Makes the batch after `number` others available. Returns how many batches are, from that one on."""
         chunk, row = divmod(number, self.steps)
         if chunk != self._current:
+            began = time.perf_counter()
             self._upcoming.result()
+            self.waited_secs += (time.perf_counter() - began) * (self._current >= 0)
             session.run(self._swaps)
             self._current, self._upcoming = chunk, self._threads.submit(self._upload, session, chunk + 1)
         return self.steps - row

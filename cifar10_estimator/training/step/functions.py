@@ -53,7 +53,7 @@ class StepFunctions:
         self.sums = Sums(objective, model.weights)
         factors = clip_factors(model, devices.backend, config.per_example_clip) if config.per_example_clip else None
         vectors = list(self._trained.values())
-        self._tower = TowerStep(model, objective, vectors, self.sums, devices.backend, plan.shard, plan.seed, factors)
+        self._tower = TowerStep(model, objective, vectors, self.sums, devices.backend, plan.shard, factors)
         self._sizes = [sum(each.stop - each.start for each in own) for own in plan.tower_rows]
         self._parts = [*(vector.shape for vector in vectors), (self.sums.size,), (), (len(self._sizes),)]
         self.tags: list[str] = []  # of a row's scalars, once `apply` is traced
@@ -96,7 +96,7 @@ class StepFunctions:
         return message, activation_details(self._plan.config.activation_summaries, output.activations)
 
     def _slice(self, source: Source, number: Tensor) -> Slice:
-        return Slice(batch_of(self._plan.batches, source, number), source.start)
+        return Slice(batch_of(self._plan, source, number), source.start, source.seed)
 
     def gradients(self, given: TowerInput, source: Source) -> tuple[Message, Tensors]:
         """One slice's message, and its activations' measures."""

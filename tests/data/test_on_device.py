@@ -1,0 +1,105 @@
+"""Batches that a device makes, against the host's own."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import cifar10_estimator as ce
+from cifar10_estimator.compat import tf
+from cifar10_estimator.config.tables import AUGMENTATIONS, look_up
+from cifar10_estimator.data.batching import generators
+from cifar10_estimator.data.batching.batches import Batches, InputShard
+from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.data.dataset import DataSet
+from cifar10_estimator.data.examples import from_arrays
+from cifar10_estimator.data.on_device.batches import DeviceBatches
+from cifar10_estimator.data.opening import open_dataset
+from tests.helpers import with_slow
+
+WHOLE, SECOND_WORKER = InputShard(50, 0, 50), InputShard(30, 20, 50)
+
+
+def differences(batches, stays=True, steps=range(2, 6)):
+    """Of each pixel. All else must be equal."""
+    on_device = DeviceBatches(batches, stays * 1e9, stays * 1e9)
+    assert on_device.stays == stays
+    chunk, make, found = on_device.chunk(steps), tf.function(on_device.batch, jit_compile=True, autograph=False), []
+    for row, step in enumerate(steps):
+        actual, expected = make({name: each[row] for name, each in chunk.items()}, on_device.images), batches(step)
+        found.append(np.abs(actual.pop("image").numpy().astype(int) - expected.pop("image")))
+        np.testing.assert_equal({name: each.numpy() for name, each in actual.items()}, expected)
+    return np.array(found)
+
+
+def raw_batches(name="none", shape=(32, 32, 3), shard=WHOLE, **settings):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(rng.integers(0, 99, (70, 1, 1, 1)), rng.integers(99, 257, (70, 1, 1, 1)), (70, *shape))
+    subsets = {"train": from_arrays(pixels.astype(np.uint8), rng.integers(0, 10, 70))}
+    dataset = DataSet(DataSpec(shape, ("a", "b")), look_up(AUGMENTATIONS, name, ""), {}, subsets=subsets)
+    return Batches(dataset, "train", shard, 3, True, ce.make_config(**settings))
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 3), (9, 20, 1), (1, 2, 3)], ids=str)
+@pytest.mark.parametrize("name", ["none", "crop", "crop_flip", "alternating_flip"])
+def test_shifts_mirrors_erasing_and_pasting_are_exact(name, shape):
+    assert not differences(raw_batches(name, shape, random_erasing=0.7, cutmix=1)).any()
+
+
+@pytest.mark.parametrize("stays", [True, False])
+def test_a_worker_mixes_with_anothers_examples(stays):
+    found = differences(raw_batches("crop_flip", shard=SECOND_WORKER, mixup=0.2, cutmix=2, random_erasing=0.3), stays)
+    assert found.max() <= 1 and found.mean() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "policy"),
+    with_slow(
+        [("cifarnet", (32, 32, 3), "none"), ("none", (24, 32, 3), "trivialaugment")],
+        [("none", (32, 20, 1), "trivialaugment"), ("crop_flip", (32, 32, 3), "randaugment")],
+    ),
+    ids=str,
+)
+def test_colours_and_policies_differ_only_where_a_rare_pixel_rounds_the_other_way(name, shape, policy):
+    found = differences(raw_batches(name, shape, auto_augment=policy))
+    assert (found > 0).mean() < 1e-4 and (found.max() <= 1 or policy == "randaugment")  # its second change amplifies
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for number, size in enumerate([(50, 40), (31, 70), (12, 9), (24, 24), (130, 11), (96, 128)] * 3):
+        (exif := Image.Exif())[274] = 6 if number % 4 == 0 else 1
+        (folder / "train" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8))
+        image.save(folder / "train" / str(number % 2) / f"{number}.{'jpg' if number % 5 else 'png'}", exif=exif)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("settings", "interpolation"),
+    with_slow(
+        [
+            ({"preprocessing": "inception", "mixup": 1}, "bilinear"),
+            ({"resize": "pad", "shrink_photos": True}, "bicubic"),
+        ],
+        [({"preprocessing": "vgg"}, "bicubic"), ({"resize": "squash"}, "bilinear")],
+    ),
+    ids=str,
+)
+def test_crops_of_photos_are_pillows(settings, interpolation, photos):
+    config = ce.make_config(data_dir=photos, image_size=24, **{"preprocessing": "photo"} | settings)
+    dataset = open_dataset(dataclasses.replace(config, interpolation=interpolation))
+    found = differences(Batches(dataset, "train", WHOLE, 3, True, config))
+    assert found.max() <= 1 and found.mean() < 1e-4
+
+
+def test_many_generators_at_once_give_numpys_numbers():
+    seeds = np.r_[generators.seeds_of(np.random.default_rng(0).random(2000)), np.uint64([0, 1, 2**32, 2**53 - 1])]
+    words = generators.states(seeds).astype(np.uint64)
+    expected = [np.random.default_rng(seed).bit_generator.random_raw(40)[3:] for seed in seeds.tolist()]
+    np.testing.assert_array_equal(generators.outputs(words, range(3, 40)), expected)
+    alphas = np.resize([0.01, 0.2, 1, 2.5], len(seeds))
+    expected = [np.random.default_rng(seed).beta(alpha, alpha) for seed, alpha in zip(seeds.tolist(), alphas)]
+    np.testing.assert_allclose(generators.beta(seeds, alphas), expected, rtol=1e-14)

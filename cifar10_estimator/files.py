@@ -32,6 +32,16 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cifar10_estimator"
 
 
+def trim_cache(paths: Iterable[Path], most_bytes: int, spared: Path | None = None) -> None:
+    """Deletes the files that were used longest ago, but none in the `spared` folder."""
+    found = {path: path.stat() for path in paths}
+    excess = sum(status.st_size for status in found.values()) - most_bytes
+    for path in sorted(found, key=lambda path: max(found[path].st_atime, found[path].st_mtime)):
+        if excess > 0 and path.parent != spared:
+            excess -= found[path].st_size
+            path.unlink(missing_ok=True)
+
+
 _aliases: dict[Path, Path] = {}
 
 

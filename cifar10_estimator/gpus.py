@@ -9,6 +9,7 @@ import sys
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_ATTRIBUTES = 16, 75, 76  # the multiprocessors, and the compute capability's two numbers
 
 
 def _ask_driver() -> tuple[int, int]:
@@ -18,6 +19,22 @@ def _ask_driver() -> tuple[int, int]:
     except OSError:
         return _NO_DEVICE, 0
     return driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)), count.value
+
+
+def identity() -> list[object]:
+    """The driver's release, and the kinds of the visible GPUs. Empty if there are none."""
+    error, count = _ask_driver()
+    if error or not count:
+        return []
+    driver, version, name, kinds = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(0), ctypes.create_string_buffer(256), set()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    for gpu in range(count):
+        driver.cuDeviceGetName(name, len(name), gpu)
+        values = [ctypes.c_int(0) for _ in _ATTRIBUTES]
+        for value, attribute in zip(values, _ATTRIBUTES):
+            driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, gpu)
+        kinds.add((name.value, *(value.value for value in values)))
+    return [version.value, *sorted(kinds)]
 
 
 def _first_ids(count: int) -> list[str]:

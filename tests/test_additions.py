@@ -15,7 +15,6 @@ from cifar10_estimator.data.batching.augment import Augmentation
 from cifar10_estimator.data.batching.batches import Batches, InputShard
 from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.optim.contract import PeriodicExtension
-from cifar10_estimator.optim.optimizers import Optimizer
 from cifar10_estimator.tasks.single_label import SingleLabel
 from examples.lion import Lion
 from examples.top_k import TopK
@@ -41,7 +40,7 @@ def test_the_manual_shows_the_examples_that_are_tested():
 
 
 def test_every_row_names_an_object_of_its_kind():
-    assert all(issubclass(pkgutil.resolve_name(row), Optimizer) for row in OPTIMIZERS.values())
+    assert all(ce.GradientTransform in pkgutil.resolve_name(row).__mro__ for row in OPTIMIZERS.values())
     assert all(isinstance(pkgutil.resolve_name(row), Augmentation) for row in AUGMENTATIONS.values())
     for record in MODELS.values():
         assert issubclass(pkgutil.resolve_name(record.network), ce.Gan if record.is_gan else ce.Network)

@@ -1,18 +1,29 @@
 """How the workers' gradients meet: at parameter servers, in step or not, or by all-reduce."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from cifar10_estimator.cluster.membership import Membership
 from cifar10_estimator.cluster.tf_config import Cluster
-from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.compat import Tensor, tf, v1
+from cifar10_estimator.towers.averaging import collective_sum
 from cifar10_estimator.towers.variables import Variables
-from cifar10_estimator.towers.vectors import Vector, concatenated, in_shapes
+from cifar10_estimator.towers.vectors import Vector, concatenated
 from cifar10_estimator.training.strategy import Strategy
+
+
+class Towers(NamedTuple):
+    """What one worker tells the others of its own."""
+
+    replicas: int  # 0 where they share one
+    on_gpus: bool
+    steps_per_call: int
 
 
 class ClusterStrategy(Strategy):
     """As it stands, the asynchronous strategy: each worker updates the servers' variables by itself."""
+
+    most_steps_per_call = 1
 
     def __init__(
         self, cluster: Cluster, membership: Membership, target: str, batch_sizes: list[int], synchronous: bool
@@ -50,9 +61,9 @@ class SynchronousStrategy(ClusterStrategy):
     def _on_server(self, device: str) -> str:
         return device if "/job:ps/" in device else f"{self._cluster.servers[0].device}/device:CPU:0"
 
-    def reduce_sum(self, parts: list[Tensor], devices: list[str]) -> list[Tensor]:
+    def reduce_sum(self, sent: list[list[Tensor]], homes: list[str]) -> list[list[Tensor]]:
         sums = []
-        for number, (part, device) in enumerate(zip(parts, devices)):
+        for number, (part, device) in enumerate(zip(sent[0], homes)):
             with tf.device(self._on_server(device)):
                 senders = range(1, len(self.batch_sizes)) if self.is_chief else [self.index]
                 queues = [self._queue(f"gradients_{sender}_{number}", part.dtype, part.shape) for sender in senders]
@@ -61,7 +72,7 @@ class SynchronousStrategy(ClusterStrategy):
                 else:
                     with tf.control_dependencies([queues[0].enqueue(part)]):
                         sums.append(tf.identity(part))
-        return sums
+        return [sums]
 
     def release(self, step: Tensor) -> Tensor:
         with tf.device(self._on_server("")):
@@ -76,7 +87,14 @@ class SynchronousStrategy(ClusterStrategy):
 class CollectiveStrategy(ClusterStrategy):
     """Every worker holds the variables and makes the same update."""
 
-    _GROUP = 1
+    all_reduces = True
+    _HOSTS, _REPLICAS = 1, 2  # the groups' keys
+
+    def agree_on(self, towers: list[Towers]) -> None:
+        """Given every worker's."""
+        self.most_steps_per_call = min(each.steps_per_call for each in towers)
+        self.devices_meet = all(each.replicas for each in towers) and len({each.on_gpus for each in towers}) == 1
+        self._members, self._on_gpus = sum(each.replicas for each in towers), towers[self.index].on_gpus
 
     def configure(self, session_config: Any) -> None:
         super().configure(session_config)
@@ -86,13 +104,19 @@ class CollectiveStrategy(ClusterStrategy):
         self._instances += 1
         with tf.device(f"{self._cluster.task.device}/device:CPU:0"):
             return op(
-                group_size=len(self.batch_sizes), group_key=self._GROUP, instance_key=self._instances, **arguments
+                group_size=len(self.batch_sizes), group_key=self._HOSTS, instance_key=self._instances, **arguments
             )
 
     def attach(self, variables: Variables) -> None:
-        self._instances, self._broadcast = 0, []
+        self._instances, self._broadcast, self._agreement = 0, [], None
         if len(self.batch_sizes) == 1:
             return
+        if self.most_steps_per_call > 1:
+            wanted, options = (
+                v1.placeholder(tf.int64, [1]),
+                {"merge_op": "Min", "final_op": "Id", "subdiv_offsets": [0]},
+            )
+            self._agreement = wanted, self._collective(tf.raw_ops.CollectiveReduce, input=wanted, **options)
         for dtype in (tf.float32, tf.int64):
             group = {name: variable for name, variable in variables.saved.items() if variable.dtype == dtype}
             vector = Vector({name: tuple(variable.shape) for name, variable in group.items()})
@@ -110,9 +134,20 @@ class CollectiveStrategy(ClusterStrategy):
         super().start(session, write)
         session.run(self._broadcast)
 
-    def reduce_sum(self, parts: list[Tensor], devices: list[str]) -> list[Tensor]:
-        # One message: on a network, latency costs more than this copy.
-        flat = self._collective(
-            tf.raw_ops.CollectiveReduce, input=concatenated(parts), merge_op="Add", final_op="Id", subdiv_offsets=[0]
-        )
-        return in_shapes(flat, [tuple(part.shape) for part in parts])
+    def agreed(self, session: Any, steps: int) -> int:
+        """A call's last step is another op than the steps before it, so all workers must end theirs together."""
+        if not self._agreement:
+            return steps
+        wanted, least = self._agreement
+        return int(session.run(least, {wanted: [steps]})[0])
+
+    def reduce_sum(self, sent: list[list[Tensor]], homes: list[str]) -> list[list[Tensor]]:
+        parts, self._instances = [part for (part,) in sent], self._instances + 1
+        if self.devices_meet:
+            totals = collective_sum(parts, self._REPLICAS, self._members, self._instances, self._on_gpus)
+        else:
+            with tf.device(f"{self._cluster.task.device}/device:CPU:0"):
+                totals = collective_sum(
+                    [tf.identity(parts[0])], self._HOSTS, len(self.batch_sizes), self._instances, False
+                )
+        return [[total] for total in totals]

@@ -10,7 +10,7 @@ from cifar10_estimator.cluster import evaluator, rendezvous
 from cifar10_estimator.cluster.board import Note
 from cifar10_estimator.cluster.membership import Membership, leave, restart
 from cifar10_estimator.cluster.server import start_server
-from cifar10_estimator.cluster.strategies import ClusterStrategy, CollectiveStrategy, SynchronousStrategy
+from cifar10_estimator.cluster.strategies import ClusterStrategy, CollectiveStrategy, SynchronousStrategy, Towers
 from cifar10_estimator.cluster.tf_config import Cluster, Role, SparseCluster
 from cifar10_estimator.compat import tf
 from cifar10_estimator.config.fields import Trait, flag_name
@@ -41,6 +41,7 @@ def _start_server(cluster: Cluster, devices: Devices) -> Any:
     proto = session_config(devices)
     if not cluster.servers:
         proto.experimental.collective_group_leader = cluster.workers[0].device
+        proto.experimental.collective_nccl = devices.on_gpus
     return start_server(cluster.known, cluster.task, proto)
 
 
@@ -71,6 +72,7 @@ def _train(
     }
     classes = dataset.spec.class_names if dataset.folder else ()
     own: Note = {"batch_size": config.train_batch_size, "seed": config.seed, "shared": shared}
+    own["towers"] = Towers(len(alone.tower_rows) * devices.is_replicated, devices.on_gpus, alone.steps_per_call)
     own |= {"step": alone.history.step, "history": alone.history.to_json(), "classes": classes} if is_chief else {}
     membership = Membership(cluster, config.cluster_timeout, synchronous, own)
     membership.before_leaving.append(job_dir.finish_uploads)
@@ -84,6 +86,8 @@ def _train(
     strategy = kind(
         cluster, membership, target, [roster[task.name]["batch_size"] for task in cluster.workers], synchronous
     )
+    if isinstance(strategy, CollectiveStrategy):
+        strategy.agree_on([Towers(*roster[task.name]["towers"]) for task in cluster.workers])
     chief = roster[cluster.workers[0].name]
     config, history = (
         dataclasses.replace(config, seed=chief["seed"]),

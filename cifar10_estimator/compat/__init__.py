@@ -5,16 +5,19 @@ import copy
 import errno
 import importlib
 import importlib.util
+import itertools
 import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cifar10_estimator.errors import UserError
 
 SUPPORTED_TENSORFLOW = "2.22"
+_OURS = "cifar10_"
 
 Tensor = Any
 
@@ -167,6 +170,33 @@ def evaluate_on_host(estimator: Any) -> None:
 
     estimator._evaluate_build_graph = on_host(estimator._evaluate_build_graph)
     estimator._evaluate_run = on_host(estimator._evaluate_run)
+
+
+def evaluate_by(estimator: Any, latest_checkpoint: Callable[[], str], evaluate: Callable[[], dict[str, Any]]) -> None:
+    """For train_and_evaluate, which calls these two after each checkpoint. A subclass may not override them."""
+    estimator.latest_checkpoint, estimator.evaluate = latest_checkpoint, lambda **arguments: evaluate()
+
+
+def _count_our_traces_by_name() -> None:
+    """TensorFlow numbers a trace by all the ops made so far, and a compiled program is cached under that number."""
+    module: Any = importlib.import_module("tensorflow.python.eager.polymorphic_function.concrete_function")
+    usual, counts = module._inference_name, defaultdict[str, Iterator[int]](itertools.count)
+    module._inference_name = lambda name: (
+        f"__inference_{name}_{next(counts[name])}" if name.startswith(_OURS) else usual(name)
+    )
+
+
+_count_our_traces_by_name()
+
+
+def traced(function: Callable[..., Any], xla: bool) -> Any:
+    """A tf.function whose program another process will find in the compile cache."""
+
+    def call(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    call.__name__ = _OURS + function.__name__.strip("_")
+    return tf.function(call, autograph=False, jit_compile=xla or None)
 
 
 def redirect(output: Tensor, source: Tensor, input_number: int = 0) -> None:

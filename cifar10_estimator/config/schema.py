@@ -328,6 +328,7 @@ class ClusterSettings:
     num_workers: int | None = setting(
         None, "How many train, the chief included; a sparse TF_CONFIG needs it.", PER_WORKER, least=1
     )
+    half_messages: bool = setting(False, "An all-reduce cluster's gradients travel in 16 bits.", OF_MACHINE)
     cluster_timeout: float = setting(300.0, "Seconds to wait for a peer.", PER_WORKER, above=0)
 
 
@@ -346,6 +347,9 @@ class CheckpointSettings:
     eval_every_steps: int | None = setting(None, "Steps between evaluations.", PER_WORKER | SAVING_PACE, least=1)
     eval_every_epochs: float | None = setting(
         None, "Epochs between evaluations.", PER_WORKER | SAVING_PACE, above=0, twin="eval_every_steps"
+    )
+    validate_in_training_precision: bool = setting(
+        False, "It is quicker. The final test and the exports stay in float32.", PER_WORKER | OF_MACHINE | NEEDS_LABELS
     )
     early_stopping_patience: int | None = setting(
         None,

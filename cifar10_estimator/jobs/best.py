@@ -18,6 +18,8 @@ _MOST_RETRIES = 5
 
 def read_best(job_dir: JobDirectory) -> dict[str, Any] | None:
     path = job_dir / BEST / "best.json"
+    if job_dir.backlog.is_open and job_dir.coming_best:
+        return job_dir.coming_best
     return read_json(path, "delete it") if path.exists() else None
 
 
@@ -32,11 +34,14 @@ def beats_best(job_dir: JobDirectory, step: int, value: float, metric: Metric, v
     return not same_kind or metric.beats(value, best[f"validation_{metric.name}"])
 
 
-def record_best(job_dir: JobDirectory, step: int, value: float, metric: Metric, variant: Variant) -> None:
+def best_entry(step: int, value: float, metric: Metric, variant: Variant) -> dict[str, Any]:
+    return {"global_step": step, f"validation_{metric.name}": value} | ({variant.label: True} if variant.label else {})
+
+
+def record_best(job_dir: JobDirectory, entry: dict[str, Any]) -> None:
     """Call it once that step's checkpoint is in the folder; the one before is then removed."""
-    entry = {"global_step": step, f"validation_{metric.name}": value}
-    write_json(job_dir / BEST / "best.json", entry | ({variant.label: True} if variant.label else {}))
-    checkpoints.keep_only(job_dir / BEST, [step])
+    write_json(job_dir / BEST / "best.json", entry)
+    checkpoints.keep_only(job_dir / BEST, [entry["global_step"]])
 
 
 def choose_checkpoint(job_dir: JobDirectory, choice: str) -> tuple[Path, Values]:

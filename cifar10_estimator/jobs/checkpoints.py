@@ -119,6 +119,23 @@ def write(folder: Path, values: Mapping[str, np.ndarray], keep: int) -> Path:
     return target
 
 
+def link(source: Path, folder: Path, values: Mapping[str, np.ndarray]) -> None:
+    """Gives `folder` the checkpoint of `source` that holds these values, with no second copy where links are allowed.
+
+    They are hard links, so either folder may drop its own.
+    """
+    checkpoint = prefix(source, int(values[GLOBAL_STEP]))
+    folder.mkdir(exist_ok=True)
+    with contextlib.suppress(OSError):
+        for path in (paths := _files(checkpoint)):
+            (folder / path.name).unlink(missing_ok=True)
+            (folder / path.name).hardlink_to(path)
+        if paths and paths[-1].suffix == ".index":
+            publish(folder)
+            return
+    write(folder, values, keep=0)
+
+
 def newest_whole(folder: Path, set_aside: bool = False) -> tuple[Path, Values] | None:
     """Passes over damaged checkpoints. `set_aside` moves them to `damaged/`, out of a new run's way."""
     for step in reversed(saved_steps(folder)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import secrets
@@ -19,6 +20,7 @@ from cifar10_estimator.data.contract import DataSpec, Precedent
 from cifar10_estimator.data.subsets.splits import Draw
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.jobs import checkpoints
+from cifar10_estimator.jobs.backlog import Backlog
 from cifar10_estimator.jobs.history import History, Stretch
 
 FORMAT_VERSION = 1
@@ -38,6 +40,12 @@ _WRITTEN = re.compile(
 
 
 class JobDirectory(Storage):
+    coming_best: dict[str, Any] | None = None  # what best.json will say, once the backlog has reached it
+
+    @functools.cached_property
+    def backlog(self) -> Backlog:
+        return Backlog()
+
     def __truediv__(self, name: str) -> Path:
         return self.path / name
 

@@ -26,6 +26,7 @@ class Step:
     learning_rate: Tensor
     rate_factors: Mapping[str, float] = field(default_factory=dict)
     sum_over_shards: Callable[[Tensor], Tensor] = lambda own: own
+    seed: Tensor = 0  # the run's
 
     def rate(self, weight: str) -> Tensor:
         """The learning rate of one weight."""

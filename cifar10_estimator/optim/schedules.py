@@ -49,7 +49,7 @@ class LearningRate:
         settings = self.settings
         boundaries = settings.lr_boundary_steps or [e * self.steps_per_epoch for e in settings.lr_boundary_epochs]
         step = self._clock(step, not settings.lr_boundary_steps)
-        passed = tf.math.count_nonzero(step >= tf.constant(boundaries, tf.float64))
+        passed = tf.math.count_nonzero(step[..., None] >= tf.constant(boundaries, tf.float64), -1)
         return tf.gather(tf.constant(settings.lr_factors, tf.float64), passed)
 
     def _exponential(self, step: Tensor) -> Tensor:

@@ -135,10 +135,10 @@ class ClipByGlobalNorm(GradientTransform):
 
 @dataclass
 class AddNoise(GradientTransform):
-    """Gaussian noise that depends only on `key` and the step, so that every replica adds the same."""
+    """Gaussian noise that depends only on the seed, `key` and the step, so that every replica adds the same."""
 
     deviation: Callable[[Tensor], Tensor]  # of the step's number
-    key: int  # its low 16 bits are free for the draw's number
+    key: int  # of 32 bits, whose low 16 are free for the draw's number
     draws: Sequence[Vector]  # the weights that each is for
     coupling = Coupling.PER_WEIGHT
 
@@ -148,6 +148,6 @@ class AddNoise(GradientTransform):
         for number, vector in enumerate(self.draws):
             if here := [name for name in vector.shapes if name in gradients]:
                 with on_device_of(gradients[here[0]]):
-                    seed = tf.stack([tf.constant(self.key | number, tf.int64), step.number])
+                    seed = tf.stack([tf.cast(step.seed, tf.int64) * 2**32 + (self.key | number), step.number])
                     noise |= vector.split(tf.random.stateless_normal([vector.size], seed, stddev=deviation))
         return {name: gradient + noise[name] for name, gradient in gradients.items()}, {}

@@ -147,7 +147,6 @@ class StatisticsDecay(NamedTuple):
 
 
 class NoiseSource(NamedTuple):
-    seed: int
     stream: int  # asynchronous workers each have their own
     examples: int  # in the sum that gets the noise
 
@@ -166,7 +165,7 @@ def _noise(
     state = {name for extension in extensions for name in extension.init(blank(shapes))}
     # Another grouping would give a seed other noise than it has had.
     draws = group_by_kind(shapes, lambda name: (name in decayed, mask_name(name) in state))
-    return AddNoise(lambda step: size * scale(step) / source.examples, source.seed << 32 | source.stream << 16, draws)
+    return AddNoise(lambda step: size * scale(step) / source.examples, source.stream << 16, draws)
 
 
 def blank(shapes: Mapping[str, tuple[int, ...]]) -> Values:

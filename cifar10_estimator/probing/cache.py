@@ -4,23 +4,12 @@ import contextlib
 import os
 import uuid
 import zipfile
-from pathlib import Path
 
 import numpy as np
 
-from cifar10_estimator.files import cache_dir, replacing
+from cifar10_estimator.files import cache_dir, replacing, trim_cache
 
 _MOST_BYTES = 2 * 10**9
-
-
-def _make_room(own: Path) -> None:
-    """Those of other networks go, the longest unused first."""
-    files = sorted(own.parent.glob("*/*.npz"), key=lambda path: path.stat().st_mtime)
-    excess = sum(path.stat().st_size for path in files) - _MOST_BYTES
-    for path in files:
-        if excess > 0 and path.parent != own:
-            excess -= path.stat().st_size
-            path.unlink()
 
 
 class FeatureCache:
@@ -41,4 +30,4 @@ class FeatureCache:
             with contextlib.suppress(OSError):
                 with replacing(self._folder / f"{uuid.uuid4().hex}.npz") as scratch:
                     np.savez(scratch, digests=np.array(digests, np.uint64), features=[self.known[n] for n in digests])
-                _make_room(self._folder)
+                trim_cache(self._folder.parent.glob("*/*.npz"), _MOST_BYTES, spared=self._folder)

@@ -45,7 +45,10 @@ def _by_layer(model: Model, kernels: list[str], default: _T, patterns: Mapping[s
 
 def masked(weights: Values, stored: Values) -> Values:
     """With zeros where a checkpoint's masks have them."""
-    return weights | {name: np.where(mask > 0, weights[name], 0) for name, mask in masks_in(stored, weights).items()}
+    return weights | {
+        name: (tf if tf.is_tensor(mask) else np).where(mask > 0, weights[name], 0.0)
+        for name, mask in masks_in(stored, weights).items()
+    }
 
 
 class Pruner(PeriodicExtension, Variant):

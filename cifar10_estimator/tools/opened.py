@@ -42,7 +42,7 @@ class OpenedJob:
             config, self.data = job_dir.settings()
             self.checkpoint, self.stored = choose_checkpoint(job_dir, checkpoint)
         self._towers_were_asked_for, self._calibration_was_asked_for = "num_gpus" in settings, "calibrate" in settings
-        if not self._towers_were_asked_for and (found := count_gpus(config.num_gpus)):
+        if not self._towers_were_asked_for and (found := count_gpus()):
             settings["num_gpus"] = min(config.num_gpus, found)
         self._data_was_given = "data_dir" in settings
         if self._data_was_given:

@@ -61,21 +61,23 @@ def average_gradients(tower_gradients: Sequence[Sequence[Tensor]], sizes: Sequen
     return averaged
 
 
-def nccl_sum(parts: Sequence[Tensor]) -> list[Tensor]:
-    """The sum on each part's own GPU. All results must be run together.
+def collective_sum(parts: Sequence[Tensor], group: int, members: int, instance: int, nccl: bool) -> list[Tensor]:
+    """On each part's own device, the sum over a group that other processes may belong to. All must be run together.
 
-    It is a collective, as an error on one tower cancels that. NcclAllReduce would wait for the tower for ever.
+    An error on one tower cancels a collective. NcclAllReduce would wait for the tower for ever.
     """
-    group = zlib.crc32(" ".join(part.device for part in parts).encode()) >> 1  # in a cluster, each worker has its own
-    keys, sums = {"group_size": len(parts), "group_key": group, "instance_key": next(_instance_keys)}, []
+    keys, sums = {"group_size": members, "group_key": group, "instance_key": instance}, []
+    options = {"merge_op": "Add", "final_op": "Id", "communication_hint": "nccl" if nccl else "ring"}
     for part in parts:
         with tf.device(part.device), tf.control_dependencies([part]):  # which brings the keys into a loop
-            sums.append(
-                tf.raw_ops.CollectiveReduceV2(
-                    input=part, ordering_token=[], merge_op="Add", final_op="Id", communication_hint="nccl", **keys
-                )
-            )
+            sums.append(tf.raw_ops.CollectiveReduceV2(input=part, ordering_token=[], **options, **keys))
     return sums
+
+
+def nccl_sum(parts: Sequence[Tensor]) -> list[Tensor]:
+    """Over this process's GPUs."""
+    group = zlib.crc32(" ".join(part.device for part in parts).encode()) >> 1  # in a cluster, each worker has its own
+    return collective_sum(parts, group, len(parts), next(_instance_keys), nccl=True)
 
 
 def sum_onto(parts: Sequence[Tensor], destinations: Sequence[str], nccl: bool) -> list[Tensor]:

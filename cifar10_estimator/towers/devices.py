@@ -78,9 +78,8 @@ def balance(sizes: Mapping[str, int], devices: Sequence[str]) -> dict[str, str]:
     return placed
 
 
-def count_gpus(wanted: int = 0) -> int:
-    """Where several are `wanted`, they will share what XLA compiles."""
-    with quietly(), xla.sharing_programs() if wanted > 1 else contextlib.nullcontext():
+def count_gpus() -> int:
+    with quietly(), xla.keeping_programs():
         return len(tf.config.get_visible_devices("GPU"))
 
 
@@ -144,12 +143,12 @@ def choose_devices(
     """`task` is this process's place in a cluster, such as /job:worker/task:1."""
     if settings.cuda_graphs:
         xla.use_cuda_graphs()
-    on_gpus = _use_gpus(settings, count_gpus(settings.num_gpus) if gpus_found is None else gpus_found, warn)
+    on_gpus = _use_gpus(settings, count_gpus() if gpus_found is None else gpus_found, warn)
     claim = settings.gpu_memory_growth, settings.gpu_memory_fraction, settings.num_gpus
     gpu_bytes = _claim_gpu_memory(*claim) if on_gpus and gpus_found is None else 0
     towers = tuple(f"{task}/device:{'GPU' if on_gpus else 'CPU'}:{i}" for i in range(max(1, settings.num_gpus)))
     strategy = settings.variable_strategy
-    if strategy in (AUTO, VariableStrategy.COLLECTIVE) or (task and not servers):
+    if strategy in (AUTO, VariableStrategy.COLLECTIVE) or (task and not servers and strategy == VariableStrategy.GPU):
         strategy = VariableStrategy.REPLICATED if on_gpus else VariableStrategy.CPU
     execution = Execution(settings.eager)
     compiles = (on_gpus if settings.xla is None else settings.xla) and execution is not Execution.EAGER

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.compat import Tensor, tf, v1
+from cifar10_estimator.compat import Tensor, tf, traced, v1
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.models.contract import Context, Model, Values
@@ -23,30 +23,41 @@ LEAST_EXAMPLES = 2  # not every kernel takes an empty batch, and on one example 
 class Predictor:
     """In float32, so that it agrees with the export, unless it is given another `dtype`.
 
-    It has a session of its own, which serves every evaluation: Estimator makes a new one each time, and XLA's programs
-    end with their session.
+    It has a session of its own, which serves every evaluation, as XLA's programs end with their session.
     """
 
     rough: "Predictor | None" = None
 
     def __init__(self, model: Model, devices: Devices, batch_size: int, dtype: Any = tf.float32) -> None:
-        self.model, self.devices, self._batch_size, self.dtype = model, devices, batch_size, dtype
+        self.model, self.devices, self.batch_size, self.dtype = model, devices, batch_size, dtype
         self._lock, self._size = threading.Lock(), LEAST_EXAMPLES
         self._loaded: Values | None = None
         self._pixel_type: Any = None
+        shapes = {name: spec.shape for name, spec in model.weights.items()}
+        self.vectors = group_by_kind(shapes, lambda name: None, math.inf if devices.xla else LARGE)
+        self._traces: dict[Any, Any] = {}  # by the pixels' type
+
+    def tower(self, values: list[Tensor], images: Tensor) -> dict[str, Tensor]:
+        """One trace serves every graph, so one compiled program does."""
+        if images.dtype not in self._traces:
+            specs = (
+                [tf.TensorSpec(each.shape, each.dtype) for each in values],
+                tf.TensorSpec(images.shape, images.dtype),
+            )
+            self._traces[images.dtype] = traced(self._infer, self.devices.xla).get_concrete_function(*specs)
+        return self._traces[images.dtype](values, images)
+
+    def _infer(self, values: list[Tensor], images: Tensor) -> dict[str, Tensor]:
+        """`values` are the `vectors`."""
+        first = self.devices.on_gpus or self.devices.xla
+        backend = dataclasses.replace(
+            self.devices.backend, dtype=self.dtype, has_channels_first_ops=first, is_compiled=False
+        )
+        weights = {name: x for vector, own in zip(self.vectors, values) for name, x in vector.split(own).items()}
+        return self.model.apply(weights, {IMAGE: images}, Context(backend)).outputs
 
     def _build(self, pixel_type: Any) -> None:
-        model, devices, shapes = self.model, self.devices, {n: spec.shape for n, spec in self.model.weights.items()}
-        backend = dataclasses.replace(
-            devices.backend, dtype=self.dtype, has_channels_first_ops=devices.on_gpus or devices.xla
-        )
-        vectors = group_by_kind(shapes, lambda name: None, math.inf if devices.xla else LARGE)
-
-        @tf.function(autograph=False, jit_compile=devices.xla or None)
-        def tower(values: list[Tensor], images: Tensor) -> dict[str, Tensor]:
-            weights = {name: x for vector, own in zip(vectors, values) for name, x in vector.split(own).items()}
-            return model.apply(weights, {IMAGE: images}, Context(backend)).outputs
-
+        model, devices, vectors, tower = self.model, self.devices, self.vectors, self.tower
         self._pixel_type, self._loaded, self._fed, self._outputs = pixel_type, None, [], []
         with tf.Graph().as_default(), tf.device(devices.host):
             layout, homes = (
@@ -87,7 +98,7 @@ class Predictor:
 
     def predictions(self, weights: Values, examples: Examples) -> Iterator[Values]:
         """A batch at a time."""
-        return (self.predict(weights, images) for images in examples.batches(self._batch_size))
+        return (self.predict(weights, images) for images in examples.batches(self.batch_size))
 
     def logits(self, weights: Values, examples: Examples) -> Iterator[np.ndarray]:
         return (found[LOGITS] for found in self.predictions(weights, examples))

@@ -1,16 +1,22 @@
 """XLA's options for GPUs. TensorFlow reads them from the environment once, when it first looks for devices."""
 
-import atexit
 import contextlib
+import hashlib
+import importlib.metadata
 import os
-import secrets
+import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from cifar10_estimator import gpus
+from cifar10_estimator.files import cache_dir, trim_cache
+
 # Upstream leaves convolutions out of CUDA graphs. With them in, a tower is one launch.
 _CUDA_GRAPHS = "--xla_gpu_enable_command_buffer=+CONVOLUTION --xla_gpu_graph_min_graph_size=1"
+_MOST_CACHED_BYTES = 2 * 10**9
+_OPTIONS = re.compile(r"(TF_(?!CONFIG$|CPP_)|XLA_|NVIDIA_TF32_|CUDNN_|CUBLAS)\w*|LD_LIBRARY_PATH|CUDA_(DIR|HOME)")
+_PACKAGES = re.compile(r"(tensorflow|tf.nightly|nvidia).*", re.IGNORECASE)
 
 
 def _put_first(variable: str, flags: str) -> None:
@@ -23,18 +29,27 @@ def use_cuda_graphs() -> None:
     _put_first("XLA_FLAGS", _CUDA_GRAPHS)
 
 
-@contextlib.contextmanager
-def sharing_programs() -> Iterator[None]:
-    """Look for devices in here, and a program that one GPU has compiled is loaded by the others.
+def programs_folder() -> Path:
+    """TensorFlow names an entry by the program and its shapes alone. The folder's name stands for all the rest."""
+    packages = (each for each in importlib.metadata.distributions() if _PACKAGES.fullmatch(each.name or ""))
+    options = {name: value for name, value in os.environ.items() if _OPTIONS.fullmatch(name)}
+    key = gpus.identity(), sorted((each.name, each.version) for each in packages), sorted(options.items())
+    return cache_dir() / "programs" / hashlib.sha256(ascii((*key, shutil.which("ptxas"))).encode()).hexdigest()[:16]
 
-    The folder is this process's alone: an entry's key says nothing of the driver or of XLA's options.
-    """
-    folder, before = Path(tempfile.gettempdir(), f"xla-{secrets.token_hex(16)}"), os.environ.get("TF_XLA_FLAGS", "")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    _put_first(
-        "TF_XLA_FLAGS", f'--tf_xla_persistent_cache_directory="{folder}" --tf_xla_persistent_cache_device_types=GPU'
-    )
+
+@contextlib.contextmanager
+def keeping_programs() -> Iterator[None]:
+    """Look for devices in here, and what one GPU has compiled is loaded by the others, and by later runs."""
+    before = os.environ.get("TF_XLA_FLAGS")
+    with contextlib.suppress(OSError):  # TensorFlow fails a step if it cannot write there
+        if gpus.identity():
+            (folder := programs_folder()).mkdir(parents=True, exist_ok=True)
+            folder.touch()
+            trim_cache(folder.parent.glob("*/*.pb"), _MOST_CACHED_BYTES)
+            flags = f'--tf_xla_persistent_cache_directory="{folder}" --tf_xla_persistent_cache_device_types=GPU'
+            _put_first("TF_XLA_FLAGS", flags)
     try:
         yield
     finally:
-        os.environ["TF_XLA_FLAGS"] = before
+        os.environ.pop("TF_XLA_FLAGS", None)
+        os.environ |= {} if before is None else {"TF_XLA_FLAGS": before}

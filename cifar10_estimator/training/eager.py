@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,14 +12,14 @@ from cifar10_estimator.data.contract import Batch
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.training.callbacks.standard import make_loop
 from cifar10_estimator.training.contract import Callback
-from cifar10_estimator.training.loop import Metrics
+from cifar10_estimator.training.loop import Validate
 from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.state import create_variables, starting_values
 from cifar10_estimator.training.step.assembly import Outputs, TrainingStep
 from cifar10_estimator.training.step.feed import sources_of
 
 
-def train_eagerly(plan: Plan, validate: Callable[[int], Metrics | None], callbacks: Sequence[Callback] = ()) -> None:
+def train_eagerly(plan: Plan, validate: Validate, callbacks: Sequence[Callback] = ()) -> None:
     newest, variables = checkpoints.newest_whole(plan.job_dir.path), create_variables(plan)
     variables.write(starting_values(plan, newest[1] if newest else None))
     step = TrainingStep(plan, variables)

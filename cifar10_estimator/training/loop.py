@@ -1,6 +1,7 @@
 """What happens between steps, whoever takes them: the Estimator, eager mode or Ray."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from cifar10_estimator.training.contract import Callback, Run, StepReport
 from cifar10_estimator.training.signals import stop, stopping_if_output_closes
 
 Metrics = dict[str, Any]
+Validate = Callable[[int, Values], Metrics | None]  # a step and its state → None, if that is another task's job
 
 
 class Saving(NamedTuple):
@@ -24,6 +26,7 @@ class Saving(NamedTuple):
     folder: Path  # for this worker's own files; the chief's checkpoints go there
     keep: int
     is_chief: bool
+    is_beside_steps: bool = False  # whether the steps go on while checkpoints and exports are written
 
 
 class Loop(Run):
@@ -35,11 +38,11 @@ class Loop(Run):
         saving: Saving,
         steps: range,
         read: Callable[[], Values],
-        validate: Callable[[int], Metrics | None],
+        validate: Validate,
     ) -> None:
-        """`validate` is called with the step of a fresh checkpoint. It gives None if that is another task's job."""
         self._callbacks, self._saving, self._steps = callbacks, saving, steps
-        self._read, self._validate = read, validate
+        self._read, self._validate, self._backlog = read, validate, saving.job_dir.backlog
+        self._stored = Values()  # the state that was last saved
         self._step = self._next_step = self._saved_step = self._evaluated_step = steps.start
         self._wants_details = self.is_stopped = False
         self._started = contextlib.ExitStack()
@@ -75,29 +78,36 @@ class Loop(Run):
         self.is_stopped = True
 
     def _diverged(self, what: str, step: int) -> UserError:
+        self._backlog.finish()
         kept = checkpoints.what_is_kept(self._saving.job_dir.path)
         return UserError(f"{what} NaN or infinite at step {step}; {kept}. Lower --learning-rate.")
 
-    def save(self) -> None:
-        """Also ends the run, if a signal has asked for that."""
+    def save(self, waits: bool = True) -> None:
+        """Also ends the run, if a signal has asked for that. Unless it `waits`, the files may still be on their way."""
         if self._saving.is_chief and self._step != self._saved_step:
-            values = self._read()
+            self._stored = values = self._read()
             if not all(np.isfinite(value).all() for value in values.values()):
                 raise self._diverged("The weights became", self._step)
             self.flush()
-            checkpoints.write(self.folder, values, self._saving.keep)
+            size = sum(value.nbytes for value in values.values())
+            self._backlog.add(functools.partial(checkpoints.write, self.folder, values, self._saving.keep), size)
             self._saved_step, self._clock = self._step, time.perf_counter()
-        stop.has_unsaved_steps = False
+        if waits:
+            self._backlog.finish()
+        stop.has_unsaved_steps = self._backlog.check()
         if stop.requested:
+            self._backlog.finish()
             raise Interrupted(stop.requested, f"Stopped and saved at step {self._step}; the same command resumes.")
 
-    def evaluate(self) -> None:
-        self.save()
+    def evaluate(self, waits: bool = True) -> None:
+        self.save(waits)
         if self._saving.is_chief and self._step != self._evaluated_step:
             self._evaluated_step = self._step
-            if metrics := self._validate(self._step):
-                for callback in self._callbacks:
-                    callback.after_evaluation(self, metrics)
+            metrics = self._validate(self._step, self._stored)
+            if waits:
+                self._backlog.finish()
+            for callback in self._callbacks if metrics else ():
+                callback.after_evaluation(self, metrics or {})
             self._clock = time.perf_counter()
 
     # The side of whoever takes the steps.
@@ -107,20 +117,28 @@ class Loop(Run):
         return self._step < self.total_steps and not (self.is_stopped and self._step > self.first_step)
 
     def start(self) -> None:
+        if self._saving.is_beside_steps:
+            self._backlog.open()
+            self._started.callback(self._backlog.close)
         for callback in self._callbacks:
             callback.on_start(self)
             self._started.callback(callback.on_end, self)
         self._clock = time.perf_counter()
 
-    def before_steps(self, most: int = 1) -> bool:
-        """Settles `next_step`, at most `most` steps on. Returns whether that step should bring its details."""
+    def before_steps(self, most: int = 1, agreed: Callable[[int], int] | None = None) -> bool:
+        """Settles `next_step`, at most `most` steps on. Returns whether that step should bring its details.
+
+        `agreed` is told how many steps this worker would take, and says how many all take.
+        """
+        self._backlog.check()
         due = [step for callback in self._callbacks if most > 1 and (step := callback.next_due(self)) is not None]
-        self._next_step = max(self._step + 1, min(self._step + most, self.total_steps, *due))
+        wanted = max(1, min(self._step + most, self.total_steps, *due) - self._step)
+        self._next_step = self._step + (agreed(wanted) if agreed else wanted)
         stop.has_unsaved_steps, self._wants_details = self._saving.is_chief, False
         for callback in self._callbacks:
             with stopping_if_output_closes():
                 callback.before_steps(self)
-        if self.is_stopped:
+        if self.is_stopped and not agreed:
             self._next_step = self._step + 1
         return self._wants_details
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cifar10_estimator.compat import Tensor
+from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config import references
 from cifar10_estimator.config.choices import Execution, Subset
 from cifar10_estimator.config.fields import flag_name
@@ -120,10 +120,11 @@ class Plan:
 
     @property
     def steps_per_call(self) -> int:
-        """The most that a session takes at once. In a cluster, each waits for other workers anyway."""
-        if self.strategy.name or self.devices.execution is not Execution.GRAPH or not self.towers_gather:
+        """The most that a session takes at once."""
+        if self.devices.execution is not Execution.GRAPH or not self.towers_gather:
             return 1
-        return self.config.steps_per_call or (_USUAL_STEPS_PER_CALL if self.devices.is_replicated else 1)
+        wanted = self.config.steps_per_call or (_USUAL_STEPS_PER_CALL if self.devices.is_replicated else 1)
+        return min(wanted, self.strategy.most_steps_per_call or wanted)
 
     @cached_property
     def compiles_update(self) -> bool:
@@ -134,6 +135,12 @@ class Plan:
         """For every evaluation of the run. Most of a probe's time is inference."""
         kind = quick_predictor if self.config.fit_head else Predictor
         return kind(self.model, self.devices.local(), self.config.eval_batch_size)
+
+    @cached_property
+    def validator(self) -> Predictor:
+        if not self.config.validate_in_training_precision:
+            return self.predictor
+        return Predictor(self.model, self.devices.local(), self.config.eval_batch_size, self.devices.backend.dtype)
 
     @cached_property
     def _feature_caches(self) -> Caches:
@@ -191,7 +198,7 @@ class Plan:
     @cached_property
     def update(self) -> Update:
         config, run = self.config, RunOutline(self.model, self.total_steps, self.devices.backend.dtype)
-        noise = NoiseSource(self.seed, self.shard.part, self.shard.total)
+        noise = NoiseSource(self.shard.part, self.shard.total)
         statistics = StatisticsDecay(config.batch_norm_decay, self.history.loaded_statistics or ())
         worker = self.strategy.index, len(self.strategy.batch_sizes)
         return make_update(config, run, create_extensions(config, run), noise, statistics, worker)
@@ -214,11 +221,25 @@ class Plan:
     def rate_factors(self) -> dict[str, float]:
         return rate_factors(self.model, self.config.head_lr_factor, self.config.layer_decay)
 
-    def step(self, number: Tensor) -> Step:
-        """What the update is told of the step that follows `number` others."""
+    @cached_property
+    def _learning_rate(self) -> LearningRate:
         lengths = self.total_steps, self.steps_per_epoch, self.examples_per_step, self._extra_steps
-        rate = LearningRate(self.config, *lengths, ends_by_epochs=self.total_steps != self.config.train_steps)
-        return Step(number, rate(number), self.rate_factors)
+        return LearningRate(self.config, *lengths, ends_by_epochs=self.total_steps != self.config.train_steps)
+
+    def step_inputs(self, first: Tensor, count: int) -> Tensor:
+        """The rates of `count` steps from `first` on, each at its number modulo `count`, and then the seed.
+
+        As an update is given these, it need not be compiled again for another seed, schedule or length.
+        """
+        numbers = first + (np.arange(count) - first) % count if count > 1 else tf.cast([first], tf.int64)
+        return tf.concat([tf.cast(self._learning_rate(numbers), tf.float64), [np.float64(self.seed)]], 0)
+
+    def step(self, number: Tensor, inputs: Tensor | None = None) -> Step:
+        """What the update is told of the step that follows `number` others."""
+        if inputs is None:
+            return Step(number, self._learning_rate(number), self.rate_factors, seed=self.seed)
+        rate = tf.gather(inputs, number % (inputs.shape[0] - 1)) if inputs.shape[0] > 2 else inputs[0]
+        return Step(number, tf.cast(rate, tf.float32), self.rate_factors, seed=tf.cast(inputs[-1], tf.int64))
 
     @property
     def job(self) -> Job:

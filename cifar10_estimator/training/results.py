@@ -1,21 +1,22 @@
 """What becomes of checkpoints: validation, the best model, and the final result."""
 
+import functools
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.compat import Exporter
 from cifar10_estimator.config.choices import AUTO, ExportFormat
 from cifar10_estimator.console import shown
+from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.export import checked
 from cifar10_estimator.export.saved_model import is_our_export
 from cifar10_estimator.files import read_json, replacing, write_json
 from cifar10_estimator.jobs import checkpoints
-from cifar10_estimator.jobs.best import BEST, LATEST, beats_best, choose_checkpoint, read_best, record_best
+from cifar10_estimator.jobs.best import BEST, LATEST, beats_best, best_entry, choose_checkpoint, read_best, record_best
 from cifar10_estimator.jobs.calibration import Familiar, Fitted, read_fitted, write_fitted
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.jobs.sample import read_sample, sample_of
@@ -34,12 +35,10 @@ logger = logging.getLogger(__name__)
 
 RESULT_FILE = "result.json"
 
+Logits = Callable[[Examples], Iterator[np.ndarray]]  # a batch at a time
 
-class Results(Exporter):
-    """As an Exporter, it is handed each validation that train_and_evaluate makes."""
 
-    name = "best"
-
+class Results:
     def __init__(self, plan: Plan, metrics_file: MetricsFile | None = None) -> None:
         self._plan, self._job_dir = plan, plan.job_dir
         self._metrics_file = metrics_file or MetricsFile(plan.job_dir.path, plan.model.task.best)
@@ -72,7 +71,13 @@ class Results(Exporter):
         summaries.flush()
 
     def _evaluate(
-        self, subset: str, name: str, stored: Values, shows: bool = True, calibration: Calibration | None = None
+        self,
+        subset: str,
+        name: str,
+        stored: Values,
+        shows: bool = True,
+        calibration: Calibration | None = None,
+        live: Logits | None = None,
     ) -> Metrics:
         """It gives and writes what Estimator's evaluation would."""
         plan, step = self._plan, int(stored["global_step"])
@@ -82,8 +87,12 @@ class Results(Exporter):
             train = plan.dataset.subsets[plan.config.train_subset]
             if shows and not plan.unseen[subset].caveat:
                 warn_of_near_duplicates(near_duplicates(examples, train, probe.features), examples, train, name)
+        elif live:
+            logits = live(plan.to_score(subset))
         else:
-            logits = plan.predictor.logits(weights, plan.to_score(subset))
+            logits = (plan.validator if subset == "validation" else plan.predictor).logits(
+                weights, plan.to_score(subset)
+            )
         task, temperature = plan.model.task, calibration.temperature if calibration else None
         logits = (batch / (temperature or 1) for batch in logits)
         metrics = scored(task.calibrated(calibration) if calibration else task, logits, examples.labels).metrics()
@@ -97,25 +106,26 @@ class Results(Exporter):
         if fitted.familiar or fitted.calibration != Calibration():
             write_fitted(self._job_dir, inference_weights(self._plan.model, stored), fitted)
 
-    def _keep_if_best(self, metrics: Metrics, read: Callable[[], Values]) -> None:
-        self._validation, step, value = metrics, int(metrics["global_step"]), float(metrics[self._metric.name])
-        entry = self._job_dir, step, value, self._metric, self._plan.update.variant
-        if not beats_best(*entry):
+    def _write_best(self, entry: dict[str, Any], stored: Values, calibration: Calibration) -> None:
+        if self._job_dir.coming_best is not entry:  # a better one is on its way
             return
-        stored = read()
-        checkpoints.write(self._job_dir / BEST, stored, keep=0)
-        self._keep(stored, Fitted(calibration := Calibration.of(metrics)))
+        checkpoints.link(self._job_dir.path, self._job_dir / BEST, stored)
+        self._keep(stored, Fitted(calibration))
         exported = self._export(BEST, stored, calibration)
-        record_best(*entry)
+        record_best(self._job_dir, entry)
         for older in set(exported.parent.iterdir()) - {exported}:
             if older.name.isdecimal() and is_our_export(older):
                 shutil.rmtree(older)
 
-    def export(
-        self, estimator: Any, export_path: str, checkpoint_path: str, eval_result: Metrics, is_the_final_export: bool
-    ) -> None:
-        self._show("validation", eval_result)
-        self._keep_if_best(eval_result, lambda: checkpoints.read(checkpoint_path))
+    def keep_if_best(self, metrics: Metrics, stored: Values) -> None:
+        self._validation, step, value = metrics, int(metrics["global_step"]), float(metrics[self._metric.name])
+        if beats_best(self._job_dir, step, value, self._metric, self._plan.update.variant):
+            self._job_dir.coming_best = entry = best_entry(step, value, self._metric, self._plan.update.variant)
+            self._job_dir.backlog.add(functools.partial(self._write_best, entry, stored, Calibration.of(metrics)))
+
+    def score(self, stored: Values, live: Logits | None) -> Metrics:
+        """On validation. `live` computes with these very weights."""
+        return self._evaluate("validation", "validation", stored, live=live)
 
     def validate(self, step: int, stored: Values | None = None, again: bool = False) -> Metrics | None:
         """Give `stored` if that step's checkpoint has been read already. `again` shows nothing a second time."""
@@ -123,7 +133,7 @@ class Results(Exporter):
             return None
         values = stored or checkpoints.read(checkpoints.prefix(self._job_dir.path, step))
         shows = not (again and self._metrics_file.has(step, "validation"))
-        self._keep_if_best(self._evaluate("validation", "validation", values, shows), lambda: values)
+        self.keep_if_best(self._evaluate("validation", "validation", values, shows), values)
         return self._validation
 
     def watch(self, step: int) -> None:

@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cifar10_estimator.compat import EvalSpec, TrainSpec, plain_file_errors, tf, train_and_evaluate
+from cifar10_estimator.compat import TrainSpec, plain_file_errors, tf, train_and_evaluate
 from cifar10_estimator.config.building import wrong_kind
-from cifar10_estimator.config.choices import Execution, Subset
+from cifar10_estimator.config.choices import Execution
 from cifar10_estimator.config.models import model_record
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.batching.input_fn import plain_input_errors
@@ -24,10 +24,10 @@ from cifar10_estimator.training.callbacks.early_stopping import has_stalled, sto
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.eager import train_eagerly
 from cifar10_estimator.training.estimator.building import (
-    evaluation_input_fn,
     model_fn_of,
     training_estimator,
 )
+from cifar10_estimator.training.estimator.validation import Validation
 from cifar10_estimator.training.loop import Metrics
 from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.results import Results
@@ -94,7 +94,9 @@ def announce(plan: Plan, step: int) -> None:
     if step >= plan.total_steps > 0:
         logger.info(f"{plan.job_dir} is already at step {step:,}; raise --train-steps or --train-epochs to go on.")
     if (config.steps_per_call or 1) > 1 and plan.steps_per_call == 1:
-        logger.warning("--steps-per-call has no effect in a cluster, with --eager, or on GPUs without XLA.")
+        logger.warning("--steps-per-call has no effect with parameter servers or --eager, or on GPUs without XLA.")
+    if config.half_messages and not plan.strategy.all_reduces:
+        logger.warning("--half-messages has no effect outside an all-reduce cluster.")
     for unseen in plan.unseen.values() if plan.strategy.is_chief and plan.model.task.best else ():
         unseen.announce()
 
@@ -123,19 +125,17 @@ def has_steps_left(plan: Plan, step: int, results: Results) -> bool:
 def take_steps(plan: Plan, results: Results | None, callbacks: Sequence[Callback] = ()) -> None:
     """Trains to the plan's last step, through the Estimator or eagerly. Without `results`, nothing is validated."""
     if plan.devices.execution is not Execution.GRAPH:
-        train_eagerly(plan, results.validate if results else lambda step: None, callbacks)
+        train_eagerly(plan, results.validate if results else lambda step, stored: None, callbacks)
         return
+    validates = plan.model.task.best and plan.strategy.is_chief and plan.strategy.evaluates
+    validation = Validation(plan, results) if results and validates else None
     with contextlib.ExitStack() as cleanup:
-        estimator = training_estimator(plan, model_fn_of(plan, callbacks, cleanup, feeds_itself=True))
+        estimator = training_estimator(plan, model_fn_of(plan, callbacks, cleanup, validation, feeds_itself=True))
         input_fn: Callable[[], Any] = lambda: {}  # noqa: E731
-        if not (results and plan.model.task.best and plan.strategy.is_chief and plan.strategy.evaluates):
+        if validation:
+            train_and_evaluate(estimator, TrainSpec(input_fn, plan.total_steps), validation.spec_for(estimator))
+        else:
             estimator.train(input_fn, max_steps=plan.total_steps)
-            return
-        # The loop decides when to evaluate, so Estimator does not throttle.
-        validation = EvalSpec(
-            evaluation_input_fn(plan, Subset.VALIDATION), None, "validation", exporters=results, throttle_secs=0
-        )
-        train_and_evaluate(estimator, TrainSpec(input_fn, plan.total_steps), validation)
 
 
 def begin(plan: Plan, results: Results) -> bool:

@@ -57,7 +57,7 @@ def state_layout(plan: Plan) -> tuple[Layout, list[dict[str, str]]]:
         return treatment, plan.update.fixed_decays.get(name), place
 
     # GPUs want few vectors. Elsewhere small ones save copies, and a cluster's workers must all have the same.
-    is_compact = devices.is_replicated and not plan.strategy.name
+    is_compact = devices.is_replicated and (plan.strategy.devices_meet or not plan.strategy.name)
     vectors = [
         Vector({name + slot: shape for name, shape in own.shapes.items()}, entries[own.first + slot].dtype)
         for own in group_by_kind(

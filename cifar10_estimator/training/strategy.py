@@ -11,6 +11,9 @@ class Strategy:
     name = ""  # such as "worker-1"
     evaluates = True  # false where an evaluator task does it
     target = ""  # of the session
+    most_steps_per_call: int | None = None
+    all_reduces = False
+    devices_meet = False  # whether all replicas of all workers make one sum, with no host between them
 
     def __init__(self, batch_sizes: list[int], index: int = 0, synchronous: bool = True) -> None:
         """There is a batch size for each worker, and this is worker `index`."""
@@ -41,9 +44,16 @@ class Strategy:
     def watch(self, flush: Callable[[], None]) -> None:
         """`flush` must run if the process is ended from outside the training loop."""
 
-    def reduce_sum(self, parts: list[Tensor], devices: list[str]) -> list[Tensor]:
-        """Sums each tensor over the workers, for use on its device. A worker that makes no updates gets its own."""
-        return parts
+    def agreed(self, session: Any, steps: int) -> int:
+        """How many steps the next call takes, if this worker could take that many."""
+        return steps
+
+    def reduce_sum(self, sent: list[list[Tensor]], homes: list[str]) -> list[list[Tensor]]:
+        """Sums the parts that each replica has sent over the workers. One that makes no updates gets its own.
+
+        `homes` are where each part's vector lives.
+        """
+        return sent
 
     def release(self, step: Tensor) -> Tensor:
         """Given the step number once the update is made, returns it once this worker may go on."""

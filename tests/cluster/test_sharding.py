@@ -20,7 +20,7 @@ def on_shards(steps, count):
     sharding = Sharding(plan.model, plan.update, count)
     same = sharding.update, Sums(plan.model.objectives[0], plan.model.weights), plan.rate_factors
     shards = [
-        Shard(*same, pieces, sharding.on_shard(number, values), sharding.shared, False)
+        Shard(*same, pieces, sharding.on_shard(number, values), sharding.shared, False, plan.seed)
         for number, pieces in enumerate(sharding.pieces)
     ]
     worker, shared = (

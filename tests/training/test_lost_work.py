@@ -56,6 +56,7 @@ def test_a_validation_that_a_stop_came_before_is_made_up_for(pace, data_dir, tmp
 def test_a_photo_that_is_moved_saves_the_run_which_resumes_exactly(mode, tmp_path):
     def config(job):
         settings = {"preprocessing": "photo", "image_size": 16, "train_steps": 30, "train_batch_size": 8, "num_gpus": 2}
+        settings["photo_cache_gb"] = 0
         return ce.make_config(
             data_dir=photos, job_dir=tmp_path / job, model=TINY, seed=1, steps_per_call=2, **settings, **mode
         )

@@ -222,7 +222,7 @@ def test_calls_grow_no_longer_than_a_second(config, tmp_path, monkeypatch):
 
 def test_where_the_flag_cannot_apply_it_says_why(config, tmp_path, capfd):
     ce.train(config(job_dir=tmp_path, train_steps=1, model=TINY, steps_per_call=9, eager=True))
-    assert "--steps-per-call has no effect in a cluster, with --eager" in capfd.readouterr().err
+    assert "--steps-per-call has no effect with parameter servers or --eager" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("settings", [{}, LIKE_GPUS], ids=str)

@@ -5,7 +5,7 @@ The driver moves only references and small state; vectors go from actor to actor
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from cifar10_estimator.towers.sums import Sums
 from cifar10_estimator.towers.variables import GLOBAL_STEP
 from cifar10_estimator.training.callbacks.standard import make_loop
 from cifar10_estimator.training.contract import Callback, Run, StepReport
-from cifar10_estimator.training.loop import Metrics
+from cifar10_estimator.training.loop import Validate
 from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.state import counter_name, starting_values
 from cifar10_estimator.training.step.measures import GRADIENT_SECS, MODIFIED, STALENESS, WAITING_SECS, watched_weights
@@ -75,7 +75,12 @@ class ActorGroup:
         shard = ray.remote(Shard).options(num_cpus=0)
         self._shards = [
             shard.remote(
-                *same_for_all, pieces, sharding.on_shard(number, values), sharding.shared, plan.compiles_update
+                *same_for_all,
+                pieces,
+                sharding.on_shard(number, values),
+                sharding.shared,
+                plan.compiles_update,
+                plan.seed,
             )
             for number, pieces in enumerate(sharding.pieces)
         ]
@@ -184,7 +189,7 @@ class ActorGroup:
             )
         ray.get(ready)
 
-    def train(self, validate: Callable[[int], Metrics | None]) -> None:
+    def train(self, validate: Validate) -> None:
         self._wait_until_up()
         with contextlib.closing(make_loop(self._plan, self._step, self._read, validate, [self._timings])) as loop:
             loop.start()

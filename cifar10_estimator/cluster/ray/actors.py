@@ -84,6 +84,7 @@ class Shard:
         values: Values,
         shared: Sequence[str],
         xla: bool,
+        seed: int,
     ) -> None:
         tf.config.set_visible_devices([], "GPU")
         self._pieces, self._shared = pieces, shared
@@ -101,7 +102,7 @@ class Shard:
 
             state = {name: variable.read_value() for name, variable in self._variables.items()}
             gradients = {name: tf.reshape(flat[piece.in_shard], piece.shape) for name, piece in pieces.items()}
-            step = Step(number, rate, rate_factors, sum_over_shards)
+            step = Step(number, rate, rate_factors, sum_over_shards, seed)
             updated = update.apply(state, gradients, sums.unpack(packed)[1], step)
             if len(terms) > len(totals):  # what follows that term is never computed
                 return terms[len(totals)]

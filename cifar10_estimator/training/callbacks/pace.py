@@ -4,6 +4,7 @@ import time
 
 from cifar10_estimator.config.schema import CheckpointSettings
 from cifar10_estimator.training.contract import Callback, Run, StepReport
+from cifar10_estimator.training.loop import Loop
 
 
 class Every:
@@ -41,9 +42,10 @@ class SaveAndEvaluate(Callback):
 
     def after_steps(self, run: Run, report: StepReport) -> None:
         evaluation_due = self._evaluating.due(run.step)
+        assert isinstance(run, Loop)
         if run.step < run.total_steps and (evaluation_due or self._saving.due(run.step)):
-            run.save()
+            run.save(waits=False)
             self._saving.mark(run.step)
             if evaluation_due or self._evaluates_each_save:
-                run.evaluate()
+                run.evaluate(waits=False)
                 self._evaluating.mark(run.step)

@@ -19,7 +19,7 @@ from cifar10_estimator.training.callbacks.progress import Progress, Totals
 from cifar10_estimator.training.callbacks.skips import SkippedSteps
 from cifar10_estimator.training.callbacks.tensorboard import InputPicture, Samples, TensorBoard
 from cifar10_estimator.training.contract import Callback
-from cifar10_estimator.training.loop import Loop, Metrics, Saving
+from cifar10_estimator.training.loop import Loop, Saving, Validate
 from cifar10_estimator.training.plan import Plan
 
 
@@ -27,12 +27,16 @@ def make_loop(
     plan: Plan,
     step: int,
     read: Callable[[], Values],
-    validate: Callable[[int], Metrics | None],
+    validate: Validate,
     others: Sequence[Callback] = (),
     folder: Path | None = None,
     graph: Any = None,
+    writes_beside: bool = False,
 ) -> Loop:
-    """`others` hear of a step before it is saved and evaluated. `folder` is the job directory unless it is given."""
+    """`others` hear of a step before it is saved and evaluated. `folder` is the job directory unless it is given.
+
+    `writes_beside` says that no Estimator of the user's reads a checkpoint as soon as it is saved.
+    """
     config, folder, meters = plan.config, folder or plan.job_dir.path, Meters(plan.examples_per_step)
     callbacks: list[Callback] = [SkippedSteps(meters)] if plan.devices.backend.dtype == tf.float16 else []
     callbacks.append(Progress(meters))
@@ -48,5 +52,8 @@ def make_loop(
     if plan.strategy.is_chief:
         rows = TrainingRows(folder, plan.model.task, config.save_summary_steps or Config.save_summary_steps)
         callbacks += [rows, Totals(meters), EarlyStopping(plan), SaveAndEvaluate(config, plan.steps_per_evaluation)]
-    saving = Saving(plan.job_dir, folder, config.keep_checkpoint_max, plan.strategy.is_chief)
+    # The user's code may look for a validated step's files. On CPUs, the writing would only take the steps' cores.
+    is_watched = any(type(each).after_evaluation != Callback.after_evaluation for each in (*plan.callbacks, *others))
+    is_beside_steps = writes_beside and plan.devices.is_replicated and not is_watched
+    saving = Saving(plan.job_dir, folder, config.keep_checkpoint_max, plan.strategy.is_chief, is_beside_steps)
     return Loop(callbacks, saving, range(step, plan.total_steps), read, validate)

@@ -23,6 +23,7 @@ from cifar10_estimator.towers.devices import session_config
 from cifar10_estimator.training.callbacks.standard import make_loop
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.estimator.model_fn import inference_spec, training_spec
+from cifar10_estimator.training.estimator.validation import Validation
 from cifar10_estimator.training.loop import Loop
 from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.step.calls import Calls
@@ -32,6 +33,7 @@ def model_fn_of(
     plan: Plan,
     callbacks: Sequence[Callback] = (),
     cleanup: contextlib.ExitStack | None = None,
+    validation: Validation | None = None,
     feeds_itself: bool = False,
 ) -> Callable[..., EstimatorSpec]:
     """Estimator tells no hook of a step that fails. Closing `cleanup` ends the callbacks even then.
@@ -46,16 +48,18 @@ def model_fn_of(
         folder, graph = unaliased(Path(config.model_dir)), v1.get_default_graph()
         with tf.device(plan.devices.host):
             calls = Calls(plan, None if feeds_itself else {**features, LABEL: labels})
+            if validation:
+                validation.attach(calls.variables)
 
         def loop_of(step: int, read: Any, validate: Any) -> Loop:
-            loop = make_loop(plan, step, read, validate, callbacks, folder, graph)
+            loop = make_loop(plan, step, read, validate, callbacks, folder, graph, writes_beside=feeds_itself)
             plan.strategy.watch(loop.flush)
             if cleanup:
                 cleanup.callback(loop.close)
                 cleanup.callback(calls.close)
             return loop
 
-        return training_spec(plan, calls, folder, loop_of)
+        return training_spec(plan, calls, folder, loop_of, validation)
 
     return model_fn
 

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from cifar10_estimator.compat import last_evaluation, saving_listeners, v1
+from cifar10_estimator.models.contract import Values
+from cifar10_estimator.training.estimator.validation import Validation
 from cifar10_estimator.training.loop import Loop, Metrics
 from cifar10_estimator.training.step.calls import Calls
 
@@ -12,23 +14,28 @@ from cifar10_estimator.training.step.calls import Calls
 class LoopHook(v1.train.CheckpointSaverHook):
     """Drives the Loop. As the checkpoint hook, it is where train_and_evaluate attaches its evaluation."""
 
-    def __init__(self, folder: Path, calls: Calls, make_loop: Callable[..., Loop]) -> None:
+    def __init__(
+        self, folder: Path, calls: Calls, make_loop: Callable[..., Loop], validation: Validation | None
+    ) -> None:
         """`make_loop` takes the step, how to read the state, and how to validate."""
         super().__init__(str(folder), save_steps=1)
         self._calls, self._variables, self._make_loop = calls, calls.variables, make_loop
+        self._validation = validation
 
     def begin(self) -> None:
         for listener in saving_listeners(self):
             listener.begin()
 
     def after_create_session(self, session: Any, coord: Any) -> None:
-        def validate(step: int) -> Metrics | None:
+        def validate(step: int, stored: Values | None) -> Metrics | None:
+            if self._validation and stored:
+                self._validation.offer(session, stored)
             for listener in saving_listeners(self):
                 listener.after_save(session, step)
             return last_evaluation(saving_listeners(self), step)
 
         step = int(session.run(self._variables.step))
-        validate(step)  # Estimator's listener passes over the first call, as a run's opening checkpoint
+        validate(step, None)  # Estimator's listener passes over the first call, as a run's opening checkpoint
         self._loop = self._make_loop(step, lambda: self._variables.read(session), validate)
         self._calls.start(session, step)
         self._loop.start()
@@ -37,7 +44,7 @@ class LoopHook(v1.train.CheckpointSaverHook):
         loop = self._loop
         with loop.saving_on_faults():
             most = self._calls.most_steps(run_context.session)
-        detailed = loop.before_steps(most)
+        detailed = loop.before_steps(most, self._calls.agreement(run_context.session))
         return self._calls.arguments(loop.next_step - loop.step, detailed)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:

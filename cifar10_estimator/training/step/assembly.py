@@ -27,6 +27,8 @@ class _Fixed(NamedTuple):
     replicas: list[Handles]
     logs: list[list[Tensor | None]]  # for each objective, a variable's handle for each replica
     sources: Sources
+    inputs: list[Tensor]  # of the update, at each replica's home
+    weights: list[Tensor]  # there too: its part in what the worker sends to others
 
 
 class Details(NamedTuple):
@@ -71,9 +73,16 @@ class TrainingStep:
                 logs.append(fed_variable("log", (plan.steps_per_call, functions.most_tags), tf.float32))
         self._tags: list[str] = []  # of `Outputs.scalars`
 
-    def _fixed(self, sources: Sources) -> _Fixed:
+    def _fixed(self, sources: Sources, first: Tensor) -> _Fixed:
         logs = [[log.handle for log in own] or [None] * len(self._homes) for own in self.logs]
-        return _Fixed(self.variables.handles, logs, sources)
+        inputs, weights = (
+            self._plan.step_inputs(first, self._plan.steps_per_call if any(self.logs) else 1),
+            list[Tensor](),
+        )
+        for home in self._homes:
+            with tf.device(home):
+                weights.append(tf.constant(0.0 if weights else 1.0))
+        return _Fixed(self.variables.handles, logs, sources, self._at_homes(inputs), weights)
 
     def _at_homes(self, number: Tensor) -> list[Tensor]:
         return sum_onto([number], self._homes, nccl=False)
@@ -115,41 +124,49 @@ class TrainingStep:
 
     def contribution(self, sources: Sources, number: Tensor) -> tuple[Contribution, Tensors]:
         """A worker's half of a step, for an engine that makes the update elsewhere. Also gives the activations."""
-        (functions,), fixed, numbers = self.functions, self._fixed(sources), self._at_homes(number)
+        (functions,), fixed, numbers = self.functions, self._fixed(sources, number), self._at_homes(number)
         (message,), activations = self._towers_sum(functions, numbers, fixed, 1)
         with beside(fixed.replicas[0]):
-            return functions.prepare(fixed.replicas[0], message, numbers[0]), activations
+            return functions.prepare(fixed.replicas[0], message, numbers[0], fixed.inputs[0]), activations
 
-    def _workers_sum(self, own: Contribution) -> Contribution:
-        """Each worker's state travels with the gradients, so that a checkpoint has all of it from one step."""
-        plan, layout, handles = self._plan, self.variables.layout, self.variables.handles[0]
-        share, on_worker = plan.shard.size / plan.shard.total, plan.update.on_worker
-        carried = [name for index in range(on_worker.workers) for name in on_worker.names_on(index) if name in layout]
-        with beside(handles):
-            parts = {name: gradient * share for name, gradient in own.gradients.items()}
-            parts |= {name: own.state[name] if name in own.state else tf.zeros(layout[name].shape) for name in carried}
-            own_sums = own.sums * share
-        devices = [*(handles[name].device for name in parts), self._devices.host]
-        *totals, sums = plan.strategy.reduce_sum([*parts.values(), own_sums], devices)
-        summed = dict(zip(parts, totals))
-        with tf.control_dependencies([*totals, sums]):
-            sums = tf.identity(sums if plan.strategy.makes_updates else own.sums)
-        gradients, state = ({name: summed[name] for name in names} for names in (own.gradients, carried))
-        return own._replace(gradients=gradients, sums=sums, state=state)
+    def _shared_updates(
+        self,
+        functions: StepFunctions,
+        logs: list[Tensor | None],
+        messages: list[Message],
+        numbers: list[Tensor],
+        fixed: _Fixed,
+    ) -> list[Applied]:
+        """Each replica that has a message takes part in the sum over workers. Any others get the first one's."""
+        strategy, sent, results = self._plan.strategy, [], []
+        for handles, *given in zip(fixed.replicas, messages, numbers, fixed.inputs, fixed.weights):
+            with beside(handles), tf.name_scope("update"):
+                sent.append(functions.send(handles, *given))
+        homes = [*(fixed.replicas[0][name].device for name in functions.sent), self._devices.host]
+        with tf.name_scope("average"):
+            totals = strategy.reduce_sum([parts[functions.halves_gradients :] for parts, _ in sent], homes)
+            if functions.halves_gradients:  # they follow the rest, which tells all workers one scale for them
+                halves = []
+                for handles, (parts, _), (rest,) in zip(fixed.replicas, sent, totals):
+                    with beside(handles):
+                        halves.append([functions.halve(parts[0], rest)])
+                totals = [own + rest for own, rest in zip(strategy.reduce_sum(halves, homes), totals)]
+        received = itertools.cycle(zip(totals, (own for _, own in sent)))
+        for handles, log, (total, own), *given in zip(fixed.replicas, logs, received, numbers, fixed.inputs):
+            with beside(handles), tf.name_scope("update"):
+                results.append(functions.receive(handles, log, total, own, *given))
+        return results
 
     def _step(self, numbers: list[Tensor], fixed: _Fixed) -> tuple[list[Tensor], list[Applied], Tensors, Message]:
         """Each replica has the step's number, and gives the next. All else is the first replica's."""
         is_shared, applied, activations = self._plan.shard.size < self._plan.shard.total, [], Tensors()
+        senders = 1 if is_shared and not self._plan.strategy.devices_meet else len(numbers)
         for functions, logs in zip(self.functions, fixed.logs):  # a GAN's second update sees its first
-            messages, measured = self._towers_sum(functions, numbers, fixed, 1 if is_shared else len(numbers))
-            update, given, results = functions.update, list[Any](messages), []
-            if is_shared:
-                with beside(fixed.replicas[0]), tf.name_scope("update"):
-                    own = functions.prepare(fixed.replicas[0], messages[0], numbers[0])
-                update, given = functions.apply, [self._workers_sum(own)] * len(numbers)
-            for handles, log, total, number in zip(fixed.replicas, logs, given, numbers):
+            messages, measured = self._towers_sum(functions, numbers, fixed, senders)
+            results = self._shared_updates(functions, logs, messages, numbers, fixed) if is_shared else []
+            for handles, *given in () if is_shared else zip(fixed.replicas, logs, messages, numbers, fixed.inputs):
                 with beside(handles), tf.name_scope("update"):
-                    results.append(update(handles, log, total, number))
+                    results.append(functions.update(handles, *given))
             numbers, activations = [result.number for result in results], activations | measured
             applied.append(results[0])
         return numbers, applied, activations, messages[0]
@@ -193,10 +210,11 @@ class TrainingStep:
                 return tf.identity(taken)
 
     def __call__(self, sources: Sources, count: Tensor = 1) -> Outputs:
-        plan, fixed, host = self._plan, self._fixed(sources), self._devices.host
-        numbers = self._at_homes(first := tf.identity(self.variables.step))
+        plan, host, first = self._plan, self._devices.host, tf.identity(self.variables.step)
+        fixed, numbers = self._fixed(sources, first), self._at_homes(first)
         if any(self.logs):  # the last step stands outside the loop, where its details can be fetched
             numbers = repeat(count - 1, lambda *inputs: self._step(*inputs)[0], numbers, fixed)
+        last = numbers[0]
         numbers, applied, activations, message = self._step(numbers, fixed)
         with tf.control_dependencies(numbers):
             taken = plan.strategy.release(self._count(count) if plan.strategy.makes_updates else first + 1)
@@ -205,9 +223,9 @@ class TrainingStep:
         with tf.control_dependencies([taken]):
             scalars = plan.update.scalars(Replica(self.variables.layout, fixed.replicas[0], merged=False), taken)
         if plan.strategy.name:
-            began, computed, ended = (measures.clock(each, host) for each in (first, message[0], taken))
+            began, computed, ended = (measures.clock(each, host) for each in (last, message[0], taken))
             scalars |= {measures.GRADIENT_SECS: computed - began, measures.WAITING_SECS: ended - computed}
-            scalars[measures.STALENESS] = taken - first - 1
+            scalars[measures.STALENESS] = taken - first - count
         self._tags, values = list(scalars), tf.stack([tf.cast(value, tf.float64) for value in scalars.values()])
         return Outputs(taken, first, rows, values, Details(activations, [each.histograms for each in applied]))
 

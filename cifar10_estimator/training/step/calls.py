@@ -1,6 +1,8 @@
 """Steps in a session. The host sends a count, and gets back a row of scalars for each step."""
 
+import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ class Calls:
     def __init__(self, plan: Plan, batch: Batch | None = None) -> None:
         """With a `batch` from an input_fn, a call is one step on that. Otherwise it feeds itself."""
         self.variables = variables = create_variables(plan)
+        self._strategy = plan.strategy
         plan.strategy.attach(variables)
         self._counter = variables.saved.get(counter_name(plan.strategy.index))
         self._feed = None if batch else Feed(plan, self._counter)
@@ -51,6 +54,15 @@ class Calls:
             self._compilations = []
         due = [int(steps.argmax()) + 1 for steps in (session.run(self._due) if self._due else ()) if steps.any()]
         return min(self._most, at_hand, max(1, int(_LONGEST_CALL_SECS / self._secs_per_step)), *due)
+
+    def agreement(self, session: Any) -> Callable[[int], int] | None:
+        """Where all workers must take equally many steps in a call."""
+        return functools.partial(self._strategy.agreed, session) if self._strategy.all_reduces else None
+
+    @property
+    def waited_secs(self) -> float:
+        """For input, so far."""
+        return self._feed.waited_secs if self._feed else 0
 
     def arguments(self, count: int, detailed: bool) -> Any:
         """The SessionRunArgs that go with `train_op`."""

@@ -2,16 +2,17 @@
 
     [gather, augment, forward, backward] → sum over towers → [prepare] → sum over workers → [apply]
 
-A lone worker prepares and applies in one call. So on a GPU, a step is two XLA calls and one all-reduce.
+A lone worker prepares and applies in one call. So on a GPU, a step is two XLA calls and one all-reduce. Each `inputs`
+is what `Plan.step_inputs` gives.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.compat import Tensor, tf, traced
 from cifar10_estimator.config.choices import Execution
 from cifar10_estimator.models.contract import Objective, mask_name, masks_in, trainable_shapes
-from cifar10_estimator.optim.contract import State, Tensors
+from cifar10_estimator.optim.contract import State, Step, Tensors
 from cifar10_estimator.optim.update import Updated
 from cifar10_estimator.per_example.clipping import clip_factors
 from cifar10_estimator.towers.replica import Handles, Layout, Replica
@@ -23,6 +24,7 @@ from cifar10_estimator.training.step.feed import Source, batch_of
 from cifar10_estimator.training.step.measures import MODIFIED, ORIGINAL, activation_details, noise_terms, with_loss
 
 _MOST_OWN_SCALARS = 12  # besides an objective's metrics
+_FULL_SCALE = 2.0**15
 
 Message = list[Tensor]
 """What towers add up: gradients, sums, the penalty, and each tower's squared norm. For NCCL, it is one vector."""
@@ -59,16 +61,24 @@ class StepFunctions:
         self.tags: list[str] = []  # of a row's scalars, once `apply` is traced
         self.most_tags = len(objective.metrics) + _MOST_OWN_SCALARS
 
-        def traced(function: Callable[..., Any], xla: bool, inline: bool = False) -> Any:
+        def as_run(function: Callable[..., Any], xla: bool, inline: bool = False) -> Any:
             is_inline = inline or devices.execution is Execution.EAGER
-            return function if is_inline else tf.function(function, autograph=False, jit_compile=xla or None)
+            return function if is_inline else traced(function, xla)
 
-        self.tower, self.accumulate = traced(self._run_tower, devices.xla), traced(self._accumulate, devices.xla)
-        self.synchronised_towers = traced(self._run_synchronised, xla=False)
+        self.tower, self.accumulate = as_run(self._run_tower, devices.xla), as_run(self._accumulate, devices.xla)
+        self.synchronised_towers = as_run(self._run_synchronised, xla=False)
         # One call cannot follow variables that are spread over devices.
-        self.prepare, self.apply, self.update = (
-            traced(function, plan.compiles_update, is_spread) for function in (self._prepare, self._apply, self._update)
+        self.prepare, self.update, self.send, self.halve, self.receive = (
+            as_run(function, plan.compiles_update, is_spread)
+            for function in (self._prepare, self._update, self._send, self._halve, self._receive)
         )
+        # Each worker's own state travels with the gradients, so that a checkpoint has all of it from one step.
+        on_worker = plan.update.on_worker
+        self._carried = [
+            name for index in range(on_worker.workers) for name in on_worker.names_on(index) if name in layout
+        ]
+        self.sent = [*self._trained, *self._carried]  # the vectors that workers add up; the sums follow them
+        self.halves_gradients = config.half_messages and plan.strategy.all_reduces
 
     # Pure functions of the state.
 
@@ -102,23 +112,23 @@ class StepFunctions:
         """One slice's message, and its activations' measures."""
         return self._reported(self._tower(given, self._slice(source, given.step)), source)
 
-    def prepared(self, state: State, message: Message, number: Tensor) -> Contribution:
+    def prepared(self, state: State, message: Message, step: Step) -> Contribution:
         """From the sum of the towers' messages."""
         *summed, sums, penalty, norms = self._parts_of(message)
         gradients = {}
         for first, gradient in zip(self._trained, summed):
             with on_device_of(state[first]):
                 gradients[first] = tf.identity(gradient)
-        prepared = self._plan.update.prepare(state, gradients, self._plan.step(number))
+        prepared = self._plan.update.prepare(state, gradients, step)
         scalars = prepared.scalars | {"weight_decay": penalty}
         if len(self._sizes) > 1:
             scalars |= noise_terms(norms, self._sizes, squared_norm(gradients.values()))
         original = prepared.original if self._plan.config.gradient_histograms else {}
         return Contribution(prepared.gradients, sums, prepared.state, scalars, original)
 
-    def applied(self, state: State, total: Contribution, number: Tensor) -> Updated:
+    def applied(self, state: State, total: Contribution, step: Step) -> Updated:
         """From the sum of the workers' contributions."""
-        plan, step, (metrics, named) = self._plan, self._plan.step(number), self.sums.unpack(total.sums)
+        plan, (metrics, named) = self._plan, self.sums.unpack(total.sums)
         statistics = {first: self._layout[first].join(named) for first in named if first in self._layout}
         updated = Updated({}, total.gradients, {})
         if plan.strategy.makes_updates:
@@ -152,15 +162,17 @@ class StepFunctions:
         *gradients, sums, penalty, _ = self._parts_of([a + b for a, b in zip(earlier, later)])
         return self._message(gradients, sums, penalty, tower)
 
-    def _prepare(self, handles: Handles, message: Message, number: Tensor) -> Contribution:
+    def _prepare(self, handles: Handles, message: Message, number: Tensor, inputs: Tensor) -> Contribution:
         with tf.control_dependencies(message):
-            return self.prepared(Replica(self._layout, handles, merged=True), message, number)
+            return self.prepared(Replica(self._layout, handles, merged=True), message, self._plan.step(number, inputs))
 
-    def _apply(self, handles: Handles, log: Tensor | None, total: Contribution, number: Tensor) -> Applied:
+    def _apply(
+        self, handles: Handles, log: Tensor | None, total: Contribution, number: Tensor, inputs: Tensor
+    ) -> Applied:
         """Writes the new state. Where a call takes many steps, each also writes its scalars to a row of `log`."""
         plan, state = self._plan, Replica(self._layout, handles, merged=True)
         with tf.control_dependencies([*total.gradients.values(), total.sums]):
-            updated = self.applied(state, total, number)
+            updated = self.applied(state, total, plan.step(number, inputs))
             self.tags, row = list(updated.scalars), tf.stack(list(updated.scalars.values()))
         with tf.control_dependencies([row]):
             writes = state.write(updated.changes, contended=not plan.strategy.synchronous)
@@ -177,5 +189,52 @@ class StepFunctions:
         rows = tf.where(is_current, row, tf.raw_ops.ReadVariableOp(resource=log, dtype=tf.float32))
         return tf.raw_ops.AssignVariableOp(resource=log, value=rows)
 
-    def _update(self, handles: Handles, log: Tensor | None, message: Message, number: Tensor) -> Applied:
-        return self._apply(handles, log, self._prepare(handles, message, number), number)
+    def _update(
+        self, handles: Handles, log: Tensor | None, message: Message, number: Tensor, inputs: Tensor
+    ) -> Applied:
+        return self._apply(handles, log, self._prepare(handles, message, number, inputs), number, inputs)
+
+    # In a synchronous cluster, the workers meet between these two.
+
+    def _send(
+        self, handles: Handles, message: Message, number: Tensor, inputs: Tensor, weight: Tensor
+    ) -> tuple[list[Tensor], Contribution]:
+        """What workers add up, and what stays. `weight` is one for a worker's first replica, and else zero."""
+        own, shard = self._prepare(handles, message, number, inputs), self._plan.shard
+        share, blank = weight * (shard.size / shard.total), lambda name: tf.zeros(self._layout[name].shape)
+        parts = [own.gradients[name] * share for name in self._trained]
+        parts += [own.state[name] * weight if name in own.state else blank(name) for name in self._carried]
+        parts.append(own.sums * share)
+        if self.halves_gradients:
+            gradients, rest = concatenated(parts[: len(self._trained)]), parts[len(self._trained) :]
+            parts = [gradients, concatenated([*rest, tf.reduce_max(tf.abs(gradients))])]
+        elif self._plan.strategy.all_reduces:  # on a network, latency costs more than this copy
+            parts = [concatenated(parts)]
+        return parts, own._replace(gradients={}, state={})
+
+    def _halve(self, gradients: Tensor, rest: Tensor) -> Tensor:
+        """`rest` has been summed, so it ends in a bound on the gradients' sum. By that, they fill float16's range.
+
+        TensorFlow's NCCL ops refuse bfloat16.
+        """
+        return tf.cast(tf.math.divide_no_nan(gradients, rest[-1]) * _FULL_SCALE, tf.float16)
+
+    def _receive(
+        self,
+        handles: Handles,
+        log: Tensor | None,
+        totals: list[Tensor],
+        own: Contribution,
+        number: Tensor,
+        inputs: Tensor,
+    ) -> Applied:
+        if self.halves_gradients:
+            halves, rest = totals
+            totals = [tf.concat([tf.cast(halves, tf.float32) * (rest[-1] / _FULL_SCALE), rest[:-1]], 0)]
+        if self._plan.strategy.all_reduces:
+            totals = in_shapes(totals[0], [*(self._layout[name].shape for name in self.sent), (self.sums.size,)])
+        with tf.control_dependencies(totals):
+            sums = tf.identity(totals[-1] if self._plan.strategy.makes_updates else own.sums)
+        summed = dict(zip(self.sent, totals))
+        gradients, state = ({name: summed[name] for name in names} for names in (self._trained, self._carried))
+        return self._apply(handles, log, own._replace(gradients=gradients, sums=sums, state=state), number, inputs)

@@ -58,4 +58,5 @@ int cublasLtMatmulAlgoGetHeuristic(Opaque handle, Opaque operation, Opaque a, Op
 
 int ncclGetVersion(int* version) GIVE(version, 23007)
 int ncclCommInitRank(Opaque* communicator) GIVE(communicator, new_handle())
-int ncclAllReduce(const void* from, void* to, size_t count) { return did("all-reduce", 4 * count); }
+// Its size is in bytes. Type 6 is float16, and we send no other type of less than 32 bits.
+int ncclAllReduce(const void* from, void* to, size_t count, int type) { return did("all-reduce", (type == 6 ? 2 : 4) * count); }

@@ -154,9 +154,7 @@ def choose_devices(
     compiles = (on_gpus if settings.xla is None else settings.xla) and execution is not Execution.EAGER
     usual_precision = _usual_gpu_precision(len(towers)) if on_gpus else Precision.FLOAT32
     dtype = _DTYPES[usual_precision if settings.precision == AUTO else Precision(settings.precision)]
-    # Towers that share their batch norm are built outside XLA.
-    compiled = compiles and not (settings.sync_batch_norm and len(towers) > 1)
-    backend = choose_backend(settings, on_gpus, dtype, own_kernels=not compiles, compiled=compiled)
+    backend = choose_backend(settings, on_gpus, dtype, own_kernels=not compiles, compiled=compiles)
     host = f"{task}/device:CPU:0"
     return Devices(
         settings,

@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cifar10_estimator.compat import Tensor, tf, v1
+from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.data.batching.batches import InputShard
 from cifar10_estimator.data.contract import IMAGE, Batch
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.contract import Context, Model, Objective, PoolMoments, RandomContext
 from cifar10_estimator.towers.sums import Sums
-from cifar10_estimator.towers.sync_batch_norm import SyncBatchNorm
 from cifar10_estimator.towers.vectors import Vector
 
 # (weights, batch, its randomness) → a factor on each example's loss
@@ -55,7 +54,7 @@ class TowerStep:
     shard: InputShard
     example_factors: ExampleFactors | None = None
 
-    def _forward(self, given: TowerInput, own: Slice, pool: PoolMoments | None = None) -> tuple[Tensor, TowerOutput]:
+    def _forward(self, given: TowerInput, own: Slice, pool: PoolMoments | None) -> tuple[Tensor, TowerOutput]:
         """The tower's part of the worker's loss, and all of its output but the gradients."""
         shard, weights, share = self.shard, dict(given.frozen), own.size / self.shard.size
         for vector, values in zip(self.trained, given.trained):
@@ -70,29 +69,9 @@ class TowerStep:
         loss = tf.reduce_sum(losses) * ((1 if given.loss_scale is None else given.loss_scale) / shard.size)
         return loss, TowerOutput([], sums, given.penalty * share, applied.activations)
 
-    def __call__(self, given: TowerInput, own: Slice) -> TowerOutput:
+    def __call__(self, given: TowerInput, own: Slice, pool: PoolMoments | None = None) -> TowerOutput:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(given.trained)
-            loss, output = self._forward(given, own)
-        return _with_gradients(output, tape.gradient(loss, given.trained, unconnected_gradients="zero"), given)
-
-    def synchronised(self, devices: Sequence[str], given: list[TowerInput], slices: list[Slice]) -> list[TowerOutput]:
-        """Towers that share their batch norm. All forward passes are joined, and their gradients taken together."""
-        norms, sources, results = SyncBatchNorm(), [], []
-        for device, inputs, own in zip(devices, given, slices):
-            with tf.device(device):
-                sources.append([tf.identity(vector) for vector in inputs.trained])
-                results.append(self._forward(inputs._replace(trained=sources[-1]), own, norms.for_tower(own.size)))
-        norms.join(devices[0])
-        losses, flat = [loss for loss, _ in results], tf.nest.flatten(sources)
-        found = v1.gradients(losses, flat, colocate_gradients_with_ops=True, unconnected_gradients="zero")
-        outputs = []
-        for device, inputs, (_, output), own in zip(devices, given, results, tf.nest.pack_sequence_as(sources, found)):
-            with tf.device(device):
-                outputs.append(_with_gradients(output, own, inputs))
-        return outputs
-
-
-def _with_gradients(output: TowerOutput, scaled: list[Tensor], given: TowerInput) -> TowerOutput:
-    gradients = scaled if given.loss_scale is None else [gradient / given.loss_scale for gradient in scaled]
-    return output._replace(gradients=gradients)
+            loss, output = self._forward(given, own, pool)
+        scaled = tape.gradient(loss, given.trained, unconnected_gradients="zero")
+        return output._replace(gradients=scaled if given.loss_scale is None else [x / given.loss_scale for x in scaled])

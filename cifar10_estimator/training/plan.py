@@ -116,7 +116,7 @@ class Plan:
     @property
     def towers_gather(self) -> bool:
         """Whether towers can pick their batch out of many. Outside XLA, a GPU would send all of them to the host."""
-        return not self.devices.on_gpus or (self.devices.xla and not self.synchronises_batch_norm)
+        return not self.devices.on_gpus or self.devices.xla
 
     @property
     def steps_per_call(self) -> int:
@@ -189,7 +189,7 @@ class Plan:
     def device_batches(self) -> DeviceBatches | None:
         """None where the host makes whole batches."""
         devices = self.devices
-        if not (devices.are_apart and devices.xla and self.towers_gather and DeviceBatches.can_make(self.batches)):
+        if not (devices.are_apart and devices.xla and DeviceBatches.can_make(self.batches)):
             return None
         # The photos pass through the host's memory. Most of a GPU's is left for the step.
         share = devices.gpu_bytes * _GPU_SHARE if devices.on_gpus else math.inf

@@ -63,7 +63,7 @@ def test_one_copy_of_the_variables_lives_where_the_strategy_says(strategy, devic
 def test_a_spread_update_moves_no_weight_or_slot_between_gpus():
     graph, _ = build(variable_strategy="GPU", optimizer="muon", clip_gradient_norm=1, moving_average_decay=0.9)
     update = [op for op in graph.get_operations() if op.name.startswith("update/")]
-    assert {op.device for op in update if op.type == "MatMul"} == set(GPUS)
+    assert {op.device for op in update if op.type == "BatchMatMulV2"} == set(GPUS)
     arrays = [(x, op) for op in update for x in op.inputs if x.dtype == tf.float32 and x.shape.num_elements() > 1]
     # Vectors may cross only where they hold gradients or batch norm's measured statistics, which are no variable.
     held = [

@@ -94,15 +94,14 @@ class TrainingStep:
         devices, count, states = self._devices.towers, len(fixed.sources), []
         for handles, number in zip(fixed.replicas, numbers):
             with beside(handles):
-                reads_itself = self._devices.is_replicated and not self._plan.synchronises_batch_norm
-                states.append(handles if reads_itself else functions.read(handles, number))
+                states.append(handles if self._devices.is_replicated else functions.read(handles, number))
         states, numbers, totals = (states * count)[:count], (numbers * count)[:count], [Message()] * count
         for turn in range(len(fixed.sources[0])):
             # A round of gradient accumulation waits for the one before, whose activations are then free.
             sources, results = [own[turn] for own in fixed.sources if turn < len(own)], []
             if self._plan.synchronises_batch_norm:
-                with tf.device(devices[0]), tf.control_dependencies(tf.nest.flatten(totals)):
-                    results = functions.synchronised_towers(states[: len(sources)], sources)
+                after = [total[0] if total else number for total, number in zip(totals, numbers)]
+                results = functions.synchronised_towers(devices, list(zip(states, sources, numbers)), after)
             for tower, source in enumerate(sources):
                 with tf.device(devices[tower]), tf.control_dependencies(totals[tower]):
                     if not self._plan.synchronises_batch_norm:
@@ -174,15 +173,19 @@ class TrainingStep:
     def first_calls(self, sources: Sources) -> list[Any]:
         """Ops that compile each tower program once. The other GPUs then load it."""
         devices = self._devices
-        if not (devices.on_gpus and devices.is_replicated and len(sources) > 1) or self._plan.synchronises_batch_norm:
+        if not (devices.on_gpus and devices.is_replicated and len(sources) > 1):
             return []
         shapes, calls = [str([each.chunk[name].shape for each in own for name in each.chunk]) for own in sources], []
         numbers = self._at_homes(self.variables.step.read_value())
         for tower, functions in itertools.product(sorted(set(map(shapes.index, shapes))), self.functions):
-            with tf.device(devices.towers[tower]):
-                handles = self.variables.handles[tower]
-                calls += [functions.tower(handles, source, numbers[tower])[0][0].op for source in sources[tower]]
-        return calls
+            for source in sources[tower]:
+                given = self.variables.handles[tower], source, numbers[tower]
+                with tf.device(device := devices.towers[tower]):
+                    if self._plan.synchronises_batch_norm:
+                        calls += functions.synchronised_towers([device], [given], [numbers[tower]])
+                    else:
+                        calls.append(functions.tower(*given))
+        return [message[0].op for message, _ in calls]
 
     def _run_if_due(self, extension: PeriodicExtension, handles: Handles, taken: Tensor) -> Tensor:
         """By name, and outside XLA."""

@@ -15,8 +15,10 @@ from cifar10_estimator.models.contract import Objective, mask_name, masks_in, tr
 from cifar10_estimator.optim.contract import State, Step, Tensors
 from cifar10_estimator.optim.update import Updated
 from cifar10_estimator.per_example.clipping import clip_factors
+from cifar10_estimator.towers import sync_batch_norm
 from cifar10_estimator.towers.replica import Handles, Layout, Replica
-from cifar10_estimator.towers.step import Slice, TowerInput, TowerOutput, TowerStep
+from cifar10_estimator.towers.stages import Staged, SumOverTowers
+from cifar10_estimator.towers.step import Slice, TowerInput, TowerStep
 from cifar10_estimator.towers.sums import Sums
 from cifar10_estimator.towers.vectors import concatenated, in_shapes, on_device_of, squared_norm
 from cifar10_estimator.training.plan import Plan
@@ -66,7 +68,7 @@ class StepFunctions:
             return function if is_inline else traced(function, xla)
 
         self.tower, self.accumulate = as_run(self._run_tower, devices.xla), as_run(self._accumulate, devices.xla)
-        self.synchronised_towers = as_run(self._run_synchronised, xla=False)
+        self.synchronised_towers = Staged(self._run_tower, devices.xla)
         # One call cannot follow variables that are spread over devices.
         self.prepare, self.update, self.send, self.halve, self.receive = (
             as_run(function, plan.compiles_update, is_spread)
@@ -101,16 +103,15 @@ class StepFunctions:
     def _parts_of(self, message: Message) -> list[Tensor]:
         return in_shapes(message[0], self._parts) if len(message) == 1 else message
 
-    def _reported(self, output: TowerOutput, source: Source) -> tuple[Message, Tensors]:
+    def gradients(
+        self, given: TowerInput, source: Source, summed: SumOverTowers | None = None
+    ) -> tuple[Message, Tensors]:
+        """One slice's message, and its activations' measures. Towers that share their batch norm give `summed`."""
+        own = Slice(batch_of(self._plan, source, given.step), source.start, source.seed)
+        pool = sync_batch_norm.pooling(summed, source.tower, len(self._sizes), own.size) if summed else None
+        output = self._tower(given, own, pool)
         message = self._message(output.gradients, output.sums, output.penalty, source.tower)
         return message, activation_details(self._plan.config.activation_summaries, output.activations)
-
-    def _slice(self, source: Source, number: Tensor) -> Slice:
-        return Slice(batch_of(self._plan, source, number), source.start, source.seed)
-
-    def gradients(self, given: TowerInput, source: Source) -> tuple[Message, Tensors]:
-        """One slice's message, and its activations' measures."""
-        return self._reported(self._tower(given, self._slice(source, given.step)), source)
 
     def prepared(self, state: State, message: Message, step: Step) -> Contribution:
         """From the sum of the towers' messages."""
@@ -143,20 +144,12 @@ class StepFunctions:
             merged, named = (Replica(self._layout, handles, merged) for merged in (True, False))
             return self.tower_input(merged, named, number)
 
-    def _run_tower(self, state: Handles | TowerInput, source: Source, number: Tensor) -> tuple[Message, Tensors]:
+    def _run_tower(
+        self, state: Handles | TowerInput, source: Source, number: Tensor, summed: SumOverTowers | None = None
+    ) -> tuple[Message, Tensors]:
         """A tower reads its own replica. One that is shared has been read for it."""
         with tf.control_dependencies([number]):
-            return self.gradients(state if isinstance(state, TowerInput) else self.read(state, number), source)
-
-    def _run_synchronised(self, given: list[TowerInput], sources: list[Source]) -> list[tuple[Message, Tensors]]:
-        devices, slices, results = self._plan.devices.towers, [], []
-        for device, inputs, source in zip(devices, given, sources):
-            with tf.device(device):
-                slices.append(self._slice(source, inputs.step))
-        for device, output, source in zip(devices, self._tower.synchronised(devices, given, slices), sources):
-            with tf.device(device):
-                results.append(self._reported(output, source))
-        return results
+            return self.gradients(state if isinstance(state, TowerInput) else self.read(state, number), source, summed)
 
     def _accumulate(self, earlier: Message, later: Message, tower: Tensor) -> Message:
         *gradients, sums, penalty, _ = self._parts_of([a + b for a, b in zip(earlier, later)])

@@ -61,14 +61,14 @@ def predict(job_dir: str | Path, images: Any, checkpoint: str | int = "latest") 
 
 
 def make_estimator(config: Config) -> Estimator:
-    """An Estimator on `config.job_dir`, which `evaluate`, `predict` and `export` can then read. A call is one step."""
+    """An Estimator on `config.job_dir`, which `evaluate`, `predict` and `export` can then read."""
     if not config.job_dir:
         raise UserError("There is nowhere to save the run; set job_dir.")
     if is_bucket(config.job_dir):
         raise UserError("An Estimator does not say when its last upload is due; give a local job_dir, or call train.")
     plan = make_plan(config)
     resuming.prepare(plan.job, ends_at_total_steps=False)
-    return building.training_estimator(plan, building.model_fn_of(plan))
+    return building.users_estimator(plan)
 
 
 def make_model_fn(config: Config) -> Callable[..., EstimatorSpec]:

@@ -15,9 +15,11 @@ from cifar10_estimator.training.strategy import Strategy
 class Towers(NamedTuple):
     """What one worker tells the others of its own."""
 
-    replicas: int  # 0 where they share one
+    sizes: list[int]  # each one's examples
+    are_replicated: bool
     on_gpus: bool
     steps_per_call: int
+    own_work: str | None  # its --gradient-scale, or None if more than that must be done to its own gradients
 
 
 class ClusterStrategy(Strategy):
@@ -93,8 +95,15 @@ class CollectiveStrategy(ClusterStrategy):
     def agree_on(self, towers: list[Towers]) -> None:
         """Given every worker's."""
         self.most_steps_per_call = min(each.steps_per_call for each in towers)
-        self.devices_meet = all(each.replicas for each in towers) and len({each.on_gpus for each in towers}) == 1
-        self._members, self._on_gpus = sum(each.replicas for each in towers), towers[self.index].on_gpus
+        self.devices_meet = all(each.are_replicated for each in towers) and len({each.on_gpus for each in towers}) == 1
+        self._members, self._on_gpus = sum(len(each.sizes) for each in towers), towers[self.index].on_gpus
+        if (
+            self.devices_meet
+            and len(towers) > 1
+            and len(work := {each.own_work for each in towers}) == 1
+            and None not in work
+        ):
+            self.joined_towers = [each.sizes for each in towers]
 
     def configure(self, session_config: Any) -> None:
         super().configure(session_config)

@@ -72,7 +72,8 @@ def _train(
     }
     classes = dataset.spec.class_names if dataset.folder else ()
     own: Note = {"batch_size": config.train_batch_size, "seed": config.seed, "shared": shared}
-    own["towers"] = Towers(len(alone.tower_rows) * devices.is_replicated, devices.on_gpus, alone.steps_per_call)
+    own_work = None if config.worker_transforms or config.half_messages else str(config.gradient_scale)
+    own["towers"] = Towers(alone.tower_sizes, devices.is_replicated, devices.on_gpus, alone.steps_per_call, own_work)
     own |= {"step": alone.history.step, "history": alone.history.to_json(), "classes": classes} if is_chief else {}
     membership = Membership(cluster, config.cluster_timeout, synchronous, own)
     membership.before_leaving.append(job_dir.finish_uploads)

@@ -29,18 +29,21 @@ class _InTurns(Callback):
 
     def __init__(self, after_call: AfterCall) -> None:
         self._left, self._after_call = 1, after_call
+        self.reports: list[StepReport] = []
 
     def next_due(self, run: Run) -> int:
         return run.step + self._left
 
     def after_steps(self, run: Run, report: StepReport) -> None:
+        self.reports.append(report._replace(history=(), details=None))
         self._left = self._after_call(report.steps)
         if not self._left:
             raise _Done
 
 
-def take_steps(config: Config, most: int, after_call: AfterCall) -> None:
-    """The first call takes one step."""
+def take_steps(config: Config, most: int, after_call: AfterCall) -> list[StepReport]:
+    """The first call takes one step. Returns each call's times."""
+    turns = _InTurns(after_call)
     never: dict[str, Any] = dict.fromkeys(settings_with(Trait.SAVING_PACE))
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -51,7 +54,8 @@ def take_steps(config: Config, most: int, after_call: AfterCall) -> None:
         if plan.total_steps <= most:
             longer = dataclasses.replace(plan.config, train_steps=most + 1, train_epochs=None)
             plan = dataclasses.replace(plan, config=longer)
-        run.take_steps(plan, None, [_InTurns(after_call)])
+        run.take_steps(plan, None, [turns])
+    return turns.reports
 
 
 def benchmark(config: Config, steps: int, warmup: int, started: float) -> dict[str, float]:
@@ -62,12 +66,14 @@ def benchmark(config: Config, steps: int, warmup: int, started: float) -> dict[s
         ends.extend(np.linspace(ends[-1] if ends else 0, time.time(), taken + 1)[1:])
         return warmup - len(ends) if len(ends) < warmup else warmup + steps - len(ends)
 
-    take_steps(config, warmup + steps, after_call)
+    reports = take_steps(config, warmup + steps, after_call)
+    timed = [each for each, end in zip(reports, np.cumsum([each.steps for each in reports])) if end > warmup]
     low, median, high = np.percentile(config.train_batch_size / np.diff(ends[warmup - 1 :]), [10, 50, 90])
     return {
         "images_per_sec": median,
         "images_per_sec_p10": low,
         "images_per_sec_p90": high,
+        "input_wait_share": sum(each.input_seconds for each in timed) / sum(each.seconds for each in timed),
         "first_step_s": ends[0] - started,
         "peak_memory_mb": peak_memory_mb(),
     }

@@ -40,10 +40,8 @@ class Predictor:
     def tower(self, values: list[Tensor], images: Tensor) -> dict[str, Tensor]:
         """One trace serves every graph, so one compiled program does."""
         if images.dtype not in self._traces:
-            specs = (
-                [tf.TensorSpec(each.shape, each.dtype) for each in values],
-                tf.TensorSpec(images.shape, images.dtype),
-            )
+            shapes = [tf.TensorSpec(each.shape, each.dtype) for each in values]
+            specs = shapes, tf.TensorSpec((None, *self.model.shape), images.dtype)
             self._traces[images.dtype] = traced(self._infer, self.devices.xla).get_concrete_function(*specs)
         return self._traces[images.dtype](values, images)
 

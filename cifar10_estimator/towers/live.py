@@ -10,7 +10,7 @@ from cifar10_estimator.compat import Tensor, tf, traced, v1
 from cifar10_estimator.data.examples import Examples, aligned_images
 from cifar10_estimator.tasks.contract import LOGITS
 from cifar10_estimator.towers.inference import LEAST_EXAMPLES, Predictor
-from cifar10_estimator.towers.replica import Handles, Replica
+from cifar10_estimator.towers.replica import Handles, Replica, beside
 from cifar10_estimator.towers.variables import Variables
 
 _MOST_ROUNDS, _MOST_BYTES = 32, 2**26  # of one call
@@ -23,33 +23,39 @@ class LivePredictor:
 
     def __init__(self, predictor: Predictor, variables: Variables, to_weights: ToWeights, count: int) -> None:
         """`count` is the number of examples."""
-        self._shape, devices = predictor.model.shape, predictor.devices.towers[: len(variables.handles)]
-        self._size = max(LEAST_EXAMPLES, math.ceil(min(count, predictor.batch_size) / len(devices)))
-        rounds = math.ceil(count / (self._size * len(devices)))
-        most = min(_MOST_ROUNDS, max(1, _MOST_BYTES // (self._size * len(devices) * math.prod(self._shape))))
+        towers, shape = len(variables.handles), predictor.model.shape
+        size = max(LEAST_EXAMPLES, math.ceil(min(count, predictor.batch_size) / towers))
+        rounds, most = math.ceil(count / (size * towers)), _MOST_BYTES // (size * towers * math.prod(shape))
+        calls = math.ceil(rounds / min(_MOST_ROUNDS, max(1, most)))
+        self._shape = towers, math.ceil(rounds / calls), size, *shape
 
         def read_weights(handles: Handles) -> list[Tensor]:
             weights = to_weights(Replica(variables.layout, handles, merged=False))
             return [vector.join(weights) for vector in predictor.vectors]
 
-        read = traced(read_weights, predictor.devices.xla)
+        def join_logits(parts: list[Tensor]) -> Tensor:
+            return tf.concat(parts, 0)
+
+        read, join = (traced(each, predictor.devices.xla) for each in (read_weights, join_logits))
         self._fed: list[Tensor] = []
         self._logits: list[Tensor] = []
         for handles in variables.handles:
-            with tf.device(next(iter(handles.values())).device):
-                values, before = read(handles), list[Tensor]()
-                for _ in range(math.ceil(rounds / math.ceil(rounds / most))):
-                    self._fed.append(v1.placeholder(tf.uint8, (None, *self._shape)))
-                    with tf.control_dependencies(before):  # a round's activations are free before the next
-                        self._logits += (before := [predictor.tower(values, self._fed[-1])[LOGITS]])
+            with beside(handles):
+                self._fed.append(v1.placeholder(tf.uint8, self._shape[1:]))
+                values, parts = read(handles), list[Tensor]()
+                for images in tf.unstack(self._fed[-1]):
+                    with tf.control_dependencies(parts[-1:]):  # a round's activations are free before the next
+                        parts.append(predictor.tower(values, images)[LOGITS])
+                self._logits.append(join(parts))
         self._is_compiled = False
 
     def logits(self, session: Any, examples: Examples) -> Iterator[np.ndarray]:
-        room = len(self._fed) * self._size
+        room = math.prod(self._shape[:3])
         for images in examples.batches(room):
-            filled = aligned_images(room, self._shape)
+            filled = aligned_images(room, self._shape[3:])
             filled[: len(images)], filled[len(images) :] = images, 0
-            feeds = dict(zip(self._fed, filled.reshape(-1, self._size, *self._shape)))
-            if not self._is_compiled:  # one tower compiles, and the others load its program
-                self._is_compiled = session.run(self._logits[0], feeds) is not None
+            feeds = dict(zip(self._fed, filled.reshape(self._shape)))
+            if not self._is_compiled:  # one tower compiles, and the others load its programs
+                session.run(self._logits[0], feeds)
+                self._is_compiled = True
             yield np.concatenate(session.run(self._logits, feeds))[: len(images)]

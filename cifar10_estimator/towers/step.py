@@ -52,11 +52,12 @@ class TowerStep:
     sums: Sums
     backend: Backend
     shard: InputShard
+    examples: int  # of all the towers whose outputs are added to this one's
     example_factors: ExampleFactors | None = None
 
     def _forward(self, given: TowerInput, own: Slice, pool: PoolMoments | None) -> tuple[Tensor, TowerOutput]:
-        """The tower's part of the worker's loss, and all of its output but the gradients."""
-        shard, weights, share = self.shard, dict(given.frozen), own.size / self.shard.size
+        """The tower's part of the loss, and all of its output but the gradients."""
+        shard, weights, share = self.shard, dict(given.frozen), own.size / self.examples
         for vector, values in zip(self.trained, given.trained):
             weights |= vector.split(values)
         random = RandomContext(own.seed, given.step, shard.offset + own.start, shard.total)
@@ -66,7 +67,7 @@ class TowerStep:
         if self.example_factors:
             losses *= tf.stop_gradient(self.example_factors(weights, own.batch, random))
         sums = tf.stop_gradient(self.sums.pack(metrics, applied.statistics)) * share
-        loss = tf.reduce_sum(losses) * ((1 if given.loss_scale is None else given.loss_scale) / shard.size)
+        loss = tf.reduce_sum(losses) * ((1 if given.loss_scale is None else given.loss_scale) / self.examples)
         return loss, TowerOutput([], sums, given.penalty * share, applied.activations)
 
     def __call__(self, given: TowerInput, own: Slice, pool: PoolMoments | None = None) -> TowerOutput:

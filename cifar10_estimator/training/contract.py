@@ -53,6 +53,7 @@ class StepReport(NamedTuple):
     seconds: float  # without saving and evaluation
     history: Sequence[Mapping[str, float]]  # the scalars of each step that this process took
     details: Mapping[str, Any] | None  # on summary steps: histograms' arrays and activations' measures, by tag
+    input_seconds: float = 0.0  # the part of `seconds` for which the steps waited for their input
 
     @property
     def scalars(self) -> Mapping[str, float]:

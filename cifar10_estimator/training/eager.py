@@ -32,8 +32,8 @@ def train_eagerly(plan: Plan, validate: Validate, callbacks: Sequence[Callback] 
         loop.start()
         while loop.goes_on:
             with loop.saving_on_faults():
-                batch = plan.batches(loop.step)
+                asked, batch = time.perf_counter(), plan.batches(loop.step)
             detailed, began = loop.before_steps(), time.perf_counter()
             outputs = tf.nest.map_structure(np.asarray, run(tf.nest.map_structure(tf.constant, batch)).wanted(detailed))
-            loop.after_steps(*step.taken(outputs, 1, time.perf_counter() - began, variables.read))
+            loop.after_steps(*step.taken(outputs, 1, time.perf_counter() - began, variables.read), began - asked)
         loop.finish()

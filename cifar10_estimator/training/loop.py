@@ -142,9 +142,15 @@ class Loop(Run):
             self._next_step = self._step + 1
         return self._wants_details
 
-    def after_steps(self, step: int, history: Sequence[Mapping[str, float]], details: Mapping[str, Any] | None) -> None:
+    def after_steps(
+        self,
+        step: int,
+        history: Sequence[Mapping[str, float]],
+        details: Mapping[str, Any] | None,
+        input_seconds: float = 0.0,
+    ) -> None:
         now = time.perf_counter()
-        report = StepReport(step - self._step, now - self._clock, history, details)
+        report = StepReport(step - self._step, now - self._clock, history, details, input_seconds)
         self._step, self._clock, stop.call_secs = step, now, report.seconds
         self._saving.job_dir.check_claim()
         for number, scalars in enumerate(history, step - len(history) + 1):

@@ -110,6 +110,10 @@ class Plan:
         return tower_rows(self.shard.size, self.config.accumulate_steps, 1 if is_joined else len(self.devices.towers))
 
     @property
+    def tower_sizes(self) -> list[int]:
+        return [sum(each.stop - each.start for each in own) for own in self.tower_rows]
+
+    @property
     def synchronises_batch_norm(self) -> bool:
         return self._shares_batch_norm and len(self.tower_rows) > 1
 

@@ -65,10 +65,14 @@ class Results:
             f"on {metrics['examples']:,} examples{doubt}"
         )
         self._metrics_file.add_evaluation(step, name, metrics["loss"], value)
-        summaries = Summaries(self._job_dir / f"eval_{name}", shared=True)
-        if (pairs := confusion_pairs(metrics)) is not None:
-            summaries.confusion(step, pairs, self._plan.dataset.spec.class_names)
-        summaries.flush()
+
+        def draw() -> None:
+            summaries = Summaries(self._job_dir / f"eval_{name}", shared=True)
+            if (pairs := confusion_pairs(metrics)) is not None:
+                summaries.confusion(step, pairs, self._plan.dataset.spec.class_names)
+            summaries.flush()
+
+        self._job_dir.backlog.add(draw)
 
     def _evaluate(
         self,

@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cifar10_estimator.compat import TrainSpec, plain_file_errors, tf, train_and_evaluate
@@ -24,7 +24,9 @@ from cifar10_estimator.training.callbacks.early_stopping import has_stalled, sto
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.eager import train_eagerly
 from cifar10_estimator.training.estimator.building import (
+    OwnFeed,
     model_fn_of,
+    no_input,
     training_estimator,
 )
 from cifar10_estimator.training.estimator.validation import Validation
@@ -130,12 +132,13 @@ def take_steps(plan: Plan, results: Results | None, callbacks: Sequence[Callback
     validates = plan.model.task.best and plan.strategy.is_chief and plan.strategy.evaluates
     validation = Validation(plan, results) if results and validates else None
     with contextlib.ExitStack() as cleanup:
-        estimator = training_estimator(plan, model_fn_of(plan, callbacks, cleanup, validation, feeds_itself=True))
-        input_fn: Callable[[], Any] = lambda: {}  # noqa: E731
+        estimator = training_estimator(
+            plan, model_fn_of(plan, callbacks, OwnFeed(plan.total_steps, cleanup, True, validation))
+        )
         if validation:
-            train_and_evaluate(estimator, TrainSpec(input_fn, plan.total_steps), validation.spec_for(estimator))
+            train_and_evaluate(estimator, TrainSpec(no_input, plan.total_steps), validation.spec_for(estimator))
         else:
-            estimator.train(input_fn, max_steps=plan.total_steps)
+            estimator.train(no_input, max_steps=plan.total_steps)
 
 
 def begin(plan: Plan, results: Results) -> bool:

@@ -1,6 +1,6 @@
 """How this process works with the others that train. By default it is alone; cluster/ has the other strategies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cifar10_estimator.compat import Tensor
@@ -14,6 +14,8 @@ class Strategy:
     most_steps_per_call: int | None = None
     all_reduces = False
     devices_meet = False  # whether all replicas of all workers make one sum, with no host between them
+    # Where nothing happens on a worker alone, its towers join that sum themselves. These are all workers' towers.
+    joined_towers: Sequence[Sequence[int]] = ()
 
     def __init__(self, batch_sizes: list[int], index: int = 0, synchronous: bool = True) -> None:
         """There is a batch size for each worker, and this is worker `index`."""

@@ -1,9 +1,12 @@
 """Estimators and their input_fns, built from a plan."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cifar10_estimator.compat import (
     Estimator,
@@ -16,12 +19,14 @@ from cifar10_estimator.compat import (
     tf,
     v1,
 )
+from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.batching.input_fn import evaluation_input, training_input
 from cifar10_estimator.data.contract import LABEL, Batch
 from cifar10_estimator.files import plain_path, unaliased
 from cifar10_estimator.towers.devices import session_config
 from cifar10_estimator.training.callbacks.standard import make_loop
 from cifar10_estimator.training.contract import Callback
+from cifar10_estimator.training.estimator.hooks import LoopHook
 from cifar10_estimator.training.estimator.model_fn import inference_spec, training_spec
 from cifar10_estimator.training.estimator.validation import Validation
 from cifar10_estimator.training.loop import Loop
@@ -29,17 +34,28 @@ from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.step.calls import Calls
 
 
-def model_fn_of(
-    plan: Plan,
-    callbacks: Sequence[Callback] = (),
-    cleanup: contextlib.ExitStack | None = None,
-    validation: Validation | None = None,
-    feeds_itself: bool = False,
-) -> Callable[..., EstimatorSpec]:
-    """Estimator tells no hook of a step that fails. Closing `cleanup` ends the callbacks even then.
+class OwnFeed(NamedTuple):
+    """For a model_fn that ignores the input_fn in training, and so may take many steps a call."""
 
-    One that `feeds_itself` ignores the input_fn in training, and may take many steps a call.
-    """
+    last_step: float
+    cleanup: contextlib.ExitStack  # Estimator tells no hook of a step that fails. Closing this ends all even then
+    writes_beside: bool = True
+    validation: Validation | None = None
+
+
+@dataclass(frozen=True)
+class _OwnInput:
+    input_fn: Callable[[], Any]
+    config: Config
+
+    def __call__(self) -> Any:
+        return self.input_fn()
+
+
+def model_fn_of(
+    plan: Plan, callbacks: Sequence[Callback] = (), own: OwnFeed | None = None
+) -> Callable[..., EstimatorSpec]:
+    last_step, cleanup, writes_beside, validation = own or (math.inf, None, False, None)
 
     def model_fn(features: Batch, labels: Tensor, mode: str, config: Any) -> EstimatorSpec:
         if mode != ModeKeys.TRAIN:
@@ -47,19 +63,19 @@ def model_fn_of(
                 return inference_spec(plan.predictor, features, labels, mode)
         folder, graph = unaliased(Path(config.model_dir)), v1.get_default_graph()
         with tf.device(plan.devices.host):
-            calls = Calls(plan, None if feeds_itself else {**features, LABEL: labels})
+            calls = Calls(plan, None if own else {**features, LABEL: labels})
             if validation:
                 validation.attach(calls.variables)
 
         def loop_of(step: int, read: Any, validate: Any) -> Loop:
-            loop = make_loop(plan, step, read, validate, callbacks, folder, graph, writes_beside=feeds_itself)
+            loop = make_loop(plan, step, read, validate, callbacks, folder, graph, writes_beside)
             plan.strategy.watch(loop.flush)
             if cleanup:
                 cleanup.callback(loop.close)
                 cleanup.callback(calls.close)
             return loop
 
-        return training_spec(plan, calls, folder, loop_of, validation)
+        return training_spec(plan, calls, LoopHook(folder, calls, loop_of, validation, last_step))
 
     return model_fn
 
@@ -77,12 +93,45 @@ def training_estimator(plan: Plan, model_fn: Callable[..., EstimatorSpec]) -> Es
     return estimator
 
 
+def users_estimator(plan: Plan) -> Estimator:
+    """On our own input_fn and with no hooks, nothing can tell one step from the next, so GPUs take many in a call."""
+    estimator: Any = training_estimator(plan, model_fn_of(plan))
+    usual = estimator.train
+
+    def train(
+        input_fn: Any,
+        hooks: Any = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        saving_listeners: Any = None,
+    ) -> Estimator:
+        if (
+            hooks
+            or plan.steps_per_call == 1
+            or not (isinstance(input_fn, _OwnInput) and input_fn.config == plan.config)
+        ):
+            return usual(input_fn, hooks, steps, max_steps, saving_listeners)
+        last_step = max_steps or max(plan.job_dir.saved_steps(), default=0) + (steps or math.inf)
+        with contextlib.ExitStack() as cleanup:
+            own = training_estimator(plan, model_fn_of(plan, own=OwnFeed(last_step, cleanup, not saving_listeners)))
+            own.train(no_input, None, steps, max_steps, saving_listeners)
+        return estimator
+
+    estimator.train = functools.wraps(usual)(train)  # a subclass may not override it
+    return estimator
+
+
+def no_input() -> Batch:
+    """The input_fn of a model_fn that has its OwnFeed."""
+    return {}
+
+
 def training_input_fn(plan: Plan) -> Callable[[], Any]:
     def input_fn() -> Any:
         step = v1.train.get_global_step()  # read when the iterator starts, which is after the checkpoint is restored
         return training_input(plan.batches, 0 if step is None else step.read_value())
 
-    return input_fn
+    return _OwnInput(input_fn, plan.config)
 
 
 def evaluation_input_fn(plan: Plan, subset: str) -> Callable[[], Any]:

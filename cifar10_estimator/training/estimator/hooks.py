@@ -15,12 +15,17 @@ class LoopHook(v1.train.CheckpointSaverHook):
     """Drives the Loop. As the checkpoint hook, it is where train_and_evaluate attaches its evaluation."""
 
     def __init__(
-        self, folder: Path, calls: Calls, make_loop: Callable[..., Loop], validation: Validation | None
+        self,
+        folder: Path,
+        calls: Calls,
+        make_loop: Callable[..., Loop],
+        validation: Validation | None,
+        last_step: float,
     ) -> None:
         """`make_loop` takes the step, how to read the state, and how to validate."""
         super().__init__(str(folder), save_steps=1)
         self._calls, self._variables, self._make_loop = calls, calls.variables, make_loop
-        self._validation = validation
+        self._validation, self._last_step = validation, last_step
 
     def begin(self) -> None:
         for listener in saving_listeners(self):
@@ -43,7 +48,7 @@ class LoopHook(v1.train.CheckpointSaverHook):
     def before_run(self, run_context: Any) -> Any:
         loop = self._loop
         with loop.saving_on_faults():
-            most = self._calls.most_steps(run_context.session)
+            most = int(max(1, min(self._calls.most_steps(run_context.session), self._last_step - loop.step)))
         detailed = loop.before_steps(most, self._calls.agreement(run_context.session))
         return self._calls.arguments(loop.next_step - loop.step, detailed)
 
@@ -51,12 +56,12 @@ class LoopHook(v1.train.CheckpointSaverHook):
         loop = self._loop
         try:
             taken = self._calls.taken(run_context.session, run_values.results)
-            loop.after_steps(*taken)
+            loop.after_steps(*taken, self._calls.waited_secs)
         except BaseException:
             loop.close()
             raise
         # Estimator's own hook sees the last step coming only if a call is one step.
-        if loop.is_stopped or (len(taken.history) > 1 and not loop.goes_on):
+        if loop.is_stopped or (len(taken.history) > 1 and loop.step >= self._last_step):
             run_context.request_stop()
 
     def end(self, session: Any) -> None:

@@ -1,7 +1,6 @@
 """The Estimator's model_fn, in its three modes."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from cifar10_estimator.compat import EstimatorSpec, ModeKeys, PredictOutput, Tensor, tf, v1
@@ -15,8 +14,6 @@ from cifar10_estimator.towers.inference import Predictor
 from cifar10_estimator.towers.variables import GLOBAL_STEP, Variables
 from cifar10_estimator.towers.vectors import Vector
 from cifar10_estimator.training.estimator.hooks import LoopHook
-from cifar10_estimator.training.estimator.validation import Validation
-from cifar10_estimator.training.loop import Loop
 from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.state import starting_values
 from cifar10_estimator.training.step.calls import Calls
@@ -44,9 +41,7 @@ def _scaffold(saved: dict[str, Any], load: Callable[[Any, Values | None], None])
     )
 
 
-def training_spec(
-    plan: Plan, calls: Calls, folder: Path, make_loop: Callable[..., Loop], validation: Validation | None
-) -> EstimatorSpec:
+def training_spec(plan: Plan, calls: Calls, hook: LoopHook) -> EstimatorSpec:
     variables = calls.variables
 
     def load(session: Any, stored: Values | None) -> None:
@@ -58,7 +53,7 @@ def training_spec(
         train_op=calls.train_op,
         scaffold=_scaffold({GLOBAL_STEP: variables.step}, load),
         # The chief's hooks run first, so a NaN is reported by the Loop before Estimator sees it.
-        training_chief_hooks=[LoopHook(folder, calls, make_loop, validation)],
+        training_chief_hooks=[hook],
     )
 
 

@@ -113,11 +113,13 @@ class TrainingStep:
     def _towers_sum(
         self, functions: StepFunctions, numbers: list[Tensor], fixed: _Fixed, replicas: int
     ) -> tuple[list[Message], Tensors]:
-        """For each of the first `replicas`. Towers meet on their own machine, so only one sum crosses a network."""
+        """For each of the first `replicas`."""
         nccl = self._devices.on_gpus and self._devices.execution is Execution.GRAPH
         with tf.name_scope("tower"):
             messages, activations = self._messages(functions, numbers, fixed)
         with tf.name_scope("average"):
+            if self._plan.strategy.joined_towers:
+                return self._plan.strategy.reduce_sum(messages, []), activations
             by_part = [sum_onto(parts, self._homes[:replicas], nccl) for parts in zip(*messages)]
         return [list(parts) for parts in zip(*by_part)], activations
 
@@ -158,7 +160,8 @@ class TrainingStep:
 
     def _step(self, numbers: list[Tensor], fixed: _Fixed) -> tuple[list[Tensor], list[Applied], Tensors, Message]:
         """Each replica has the step's number, and gives the next. All else is the first replica's."""
-        is_shared, applied, activations = self._plan.shard.size < self._plan.shard.total, [], Tensors()
+        is_shared = self._plan.shard.size < self._plan.shard.total and not self._plan.strategy.joined_towers
+        applied, activations = [], Tensors()
         senders = 1 if is_shared and not self._plan.strategy.devices_meet else len(numbers)
         for functions, logs in zip(self.functions, fixed.logs):  # a GAN's second update sees its first
             messages, measured = self._towers_sum(functions, numbers, fixed, senders)

@@ -61,7 +61,7 @@ class Calls:
 
     @property
     def waited_secs(self) -> float:
-        """For input, so far."""
+        """For the last call's input."""
         return self._feed.waited_secs if self._feed else 0
 
     def arguments(self, count: int, detailed: bool) -> Any:

@@ -95,7 +95,7 @@ class Feed:
         self._threads, self._current = ThreadPoolExecutor(2, "feed"), -1
         self._made: Future[dict[Tensor, np.ndarray]] = Future()
         self._upcoming: Future[None] = Future()
-        self.waited_secs = 0.0  # by the steps, since the first chunk came
+        self.waited_secs = 0.0  # in the last `advance`
 
     def _buffered(self, name: str, part: Tensor) -> Tensor:
         if part.dtype == self._fed[name].dtype and (part.shape == self._fed[name].shape or self.steps == 1):
@@ -128,10 +128,10 @@ class Feed:
     def advance(self, session: Any, number: int) -> int:
         """Makes the batch after `number` others available. Returns how many batches are, from that one on."""
         chunk, row = divmod(number, self.steps)
+        began, self.waited_secs = time.perf_counter(), 0.0
         if chunk != self._current:
-            began = time.perf_counter()
             self._upcoming.result()
-            self.waited_secs += (time.perf_counter() - began) * (self._current >= 0)
+            self.waited_secs = time.perf_counter() - began
             session.run(self._swaps)
             self._current, self._upcoming = chunk, self._threads.submit(self._upload, session, chunk + 1)
         return self.steps - row

@@ -56,9 +56,14 @@ class StepFunctions:
         self._trained = {name: layout[name] for name in self._shapes if name in layout}
         self.sums = Sums(objective, model.weights)
         factors = clip_factors(model, devices.backend, config.per_example_clip) if config.per_example_clip else None
-        vectors = list(self._trained.values())
-        self._tower = TowerStep(model, objective, vectors, self.sums, devices.backend, plan.shard, factors)
-        self._sizes = [sum(each.stop - each.start for each in own) for own in plan.tower_rows]
+        vectors, joined = list(self._trained.values()), plan.strategy.joined_towers
+        self._sizes = [
+            size for own in joined or [plan.tower_sizes] for size in own
+        ]  # of the towers that meet in one sum
+        self._first_tower = sum(map(len, joined[: plan.strategy.index]))
+        self._tower = TowerStep(
+            model, objective, vectors, self.sums, devices.backend, plan.shard, sum(self._sizes), factors
+        )
         self._parts = [*(vector.shape for vector in vectors), (self.sums.size,), (), (len(self._sizes),)]
         self.tags: list[str] = []  # of a row's scalars, once `apply` is traced
         self.most_tags = len(objective.metrics) + _MOST_OWN_SCALARS
@@ -97,8 +102,8 @@ class StepFunctions:
 
     def _message(self, gradients: list[Tensor], sums: Tensor, penalty: Tensor, tower: Tensor) -> Message:
         norm = squared_norm(gradients) if len(self._sizes) > 1 else 0.0
-        parts = [*gradients, sums, penalty, tf.one_hot(tower, len(self._sizes)) * norm]
-        return [concatenated(parts)] if self._plan.devices.on_gpus else parts
+        parts = [*gradients, sums, penalty, tf.one_hot(tower + self._first_tower, len(self._sizes)) * norm]
+        return [concatenated(parts)] if self._plan.devices.on_gpus or self._plan.strategy.joined_towers else parts
 
     def _parts_of(self, message: Message) -> list[Tensor]:
         return in_shapes(message[0], self._parts) if len(message) == 1 else message
@@ -108,7 +113,7 @@ class StepFunctions:
     ) -> tuple[Message, Tensors]:
         """One slice's message, and its activations' measures. Towers that share their batch norm give `summed`."""
         own = Slice(batch_of(self._plan, source, given.step), source.start, source.seed)
-        pool = sync_batch_norm.pooling(summed, source.tower, len(self._sizes), own.size) if summed else None
+        pool = sync_batch_norm.pooling(summed, source.tower, len(self._plan.tower_rows), own.size) if summed else None
         output = self._tower(given, own, pool)
         message = self._message(output.gradients, output.sums, output.penalty, source.tower)
         return message, activation_details(self._plan.config.activation_summaries, output.activations)

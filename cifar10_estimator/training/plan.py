@@ -43,6 +43,7 @@ from cifar10_estimator.training.strategy import Strategy
 
 _MOST_PIXELS_FOR_INITIALISERS = 2**28
 _USUAL_STEPS_PER_CALL = 100
+_LEAST_GPU_PIXELS = 2**17
 _LEAST_CACHED_EPOCHS, _GPU_SHARE = 1.5, 1 / 4
 
 
@@ -138,13 +139,20 @@ class Plan:
     def predictor(self) -> Predictor:
         """For every evaluation of the run. Most of a probe's time is inference."""
         kind = quick_predictor if self.config.fit_head else Predictor
-        return kind(self.model, self.devices.local(), self.config.eval_batch_size)
+        return kind(self.model, self.devices.local(), self._eval_batch_size)
+
+    @property
+    def _eval_batch_size(self) -> int:
+        """On a few small images, a GPU takes longer to start than to work. Those get up to a training step's size."""
+        small = len(self.devices.towers) * _LEAST_GPU_PIXELS // math.prod(self.dataset.spec.shape[:2])
+        in_training = self.shard.size // self.config.accumulate_steps
+        return max(self.config.eval_batch_size, min(small, in_training) * self.devices.on_gpus)
 
     @cached_property
     def validator(self) -> Predictor:
         if not self.config.validate_in_training_precision:
             return self.predictor
-        return Predictor(self.model, self.devices.local(), self.config.eval_batch_size, self.devices.backend.dtype)
+        return Predictor(self.model, self.devices.local(), self._eval_batch_size, self.devices.backend.dtype)
 
     @cached_property
     def _feature_caches(self) -> Caches:

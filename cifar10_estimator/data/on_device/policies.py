@@ -50,7 +50,7 @@ def _enhanced(images: Tensor, operations: Tensor, factors: Tensor) -> Tensor:
     mean = (2 * tf.reduce_sum(grey, [1, 2], keepdims=True) + count) // (2 * count)
     dull = tf.zeros([], tf.int64)
     for each, own in ((Operation.COLOUR, grey), (Operation.CONTRAST, mean), (Operation.SHARPNESS, _smoothed(values))):
-        dull = tf.where(per_image(operations == each, tf.bool), own, dull)
+        dull = tf.where(per_image(tf.equal(operations, each), tf.bool), own, dull)
     change = per_image(factors, tf.float32) * tf.cast(values - dull, tf.float32)
     return tf.cast(tf.clip_by_value(tf.cast(dull, tf.float32) + change, 0, 255), tf.uint8)
 
@@ -73,7 +73,7 @@ def _tables(counts: Tensor, operations: Tensor, amounts: Tensor) -> Tensor:
     }
     chosen = levels
     for each, table in tables.items():
-        chosen = tf.where((operations == each)[:, None, None], table, chosen)
+        chosen = tf.where(tf.equal(operations, each)[:, None, None], table, chosen)
     return tf.cast(tf.clip_by_value(chosen, 0, 255), tf.uint8)
 
 

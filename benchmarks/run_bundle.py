@@ -1,6 +1,7 @@
 """Trains with a bundle's step in each precision, and times it beside PyTorch's. make_bundle.py packs this script."""
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -20,20 +21,20 @@ TORCH_DTYPES = {"float32": None, "mixed": "float16", "bfloat16": "bfloat16"}
 TakeSteps = Callable[[int], Any]  # returns once the device has finished them
 
 
-def arrays_of(name: str) -> dict[str, jax.Array]:
-    with np.load(HERE / name) as stored:
-        return {key: jax.device_put(stored[key]) for key in stored.files}
+def arrays_of(path: Path) -> dict[str, jax.Array]:
+    with np.load(path) as stored:
+        return {key: jax.device_put(np.float32(x) if x.dtype == np.float16 else x) for key, x in stored.items()}
 
 
-def program(name: str) -> Any:
-    return backend.get_backend().compile_and_load((HERE / name).read_text(), jax.devices()[:1])
+def program(path: Path) -> Any:
+    return backend.get_backend().compile_and_load(path.read_text(), jax.devices()[:1])
 
 
 class Training:
-    def __init__(self, precision: str, data: dict[str, jax.Array]) -> None:
-        self._step, self._classes = program(f"{precision}-step.mlir"), program(f"{precision}-classes.mlir")
-        self._data, self._fixed = data, [data["train"], *arrays_of("choices.npz").values()]
-        self.state, self._number = list(arrays_of(f"{precision}-state.npz").values()), jax.device_put(np.int64(0))
+    def __init__(self, job: Path, precision: str, data: dict[str, jax.Array]) -> None:
+        self._step, self._classes = (program(job / f"{precision}-{name}.mlir") for name in ("step", "classes"))
+        self._data, self._fixed = data, [data["train"], *arrays_of(job / "choices.npz").values()]
+        self.state, self._number = list(arrays_of(job / f"{precision}-state.npz").values()), jax.device_put(np.int64(0))
 
     def take_steps(self, count: int) -> float:
         """Returns the last one's loss."""
@@ -46,18 +47,22 @@ class Training:
         return float(np.mean(np.asarray(classes) == np.asarray(self._data["validation_labels"])))
 
 
-def torch_steps(precision: str, num_layers: int, batch: int) -> TakeSteps:
+def torch_steps(job: str, precision: str, about: dict[str, Any]) -> TakeSteps:
     """Compiled, autocast and, on a GPU, one CUDA graph. It does no input work and no loss scaling."""
     import torch
-    from peer_torch import make_optimizer, resnet
+    from peer_torch import VitTiny, make_optimizer, resnet, resnet50
 
     on_gpu, dtype = jax.default_backend() == "gpu", TORCH_DTYPES[precision]
     device = "cuda" if on_gpu else "cpu"
     torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # TF32, as XLA uses
-    model = resnet(num_layers).to(device)
-    optimizer, labels = make_optimizer(model), torch.randint(10, [batch], device=device)
-    images = torch.randn(batch, 3, 32, 32, device=device).to(memory_format=torch.channels_last)
+    model = {"resnet20": lambda: resnet(about["num_layers"]), "resnet50": resnet50, "vit": VitTiny}[job]().to(device)
+    adamw = functools.partial(torch.optim.AdamW, fused=True, capturable=on_gpu)
+    optimizer = make_optimizer(model) if job == "resnet20" else adamw(model.parameters())
+    labels = torch.randint(10, [about["batch"]], device=device)
+    images = torch.randn(about["batch"], 3, about["side"], about["side"], device=device).to(
+        memory_format=torch.channels_last
+    )
     loss = torch.compile(lambda x, y: torch.nn.functional.cross_entropy(model(x), y))
 
     def step() -> None:
@@ -102,19 +107,20 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--timed-steps", type=int, default=100, help="in each round")
     parser.add_argument("--notorch", action="store_true", help="leave PyTorch out")
-    flags, about = parser.parse_args(), json.loads((HERE / "about.json").read_text())
+    flags = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
-    data = arrays_of("data.npz")
-    print(f"ResNet-{about['num_layers']} at batch {about['batch']} on {jax.devices()[0].device_kind}:", end=" ")
-    print(f"{about['steps']:,} steps on {len(data['train']):,} images, validated on {len(data['validation']):,}\n")
-    print("| Precision | Last loss | Accuracy | Ours, ms a step | PyTorch, ms a step |\n|---|---|---|---|---|")
-    for precision in flags.precisions:
-        training = Training(precision, data)
-        loss = training.take_steps(about["steps"])
-        print(f"| {precision} | {loss:.4f} | {training.accuracy():.2%} |", end=" ", flush=True)
-        peers = [] if flags.notorch else [torch_steps(precision, about["num_layers"], about["batch"])]
-        times = milliseconds_in_turns([training.take_steps, *peers], flags.rounds, flags.timed_steps)
-        print(" | ".join(f"{each:.2f}" for each in times), "|", flush=True)
+    for job in sorted(path.parent for path in HERE.glob("*/about.json")):
+        about, data = json.loads((job / "about.json").read_text()), arrays_of(job / "data.npz")
+        print(f"\n{job.name} at batch {about['batch']} on {jax.devices()[0].device_kind}:", end=" ")
+        print(f"{about['steps']:,} steps on {about['examples']:,} images, validated on {len(data['validation']):,}\n")
+        print("| Precision | Last loss | Accuracy | Ours, ms a step | PyTorch, ms a step |\n|---|---|---|---|---|")
+        for precision in (each for each in flags.precisions if each in about["precisions"]):
+            training = Training(job, precision, data)
+            loss = training.take_steps(about["steps"])
+            print(f"| {precision} | {loss:.4f} | {training.accuracy():.2%} |", end=" ", flush=True)
+            peers = [] if flags.notorch else [torch_steps(job.name, precision, about)]
+            times = milliseconds_in_turns([training.take_steps, *peers], flags.rounds, flags.timed_steps)
+            print(" | ".join(f"{each:.2f}" for each in times), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,12 +20,14 @@ def main() -> None:
     plan, turns = make_plan(parse_training(sys.argv[1:], __doc__, needs_job_dir=False)[0]), Turns()
     model, (objective,) = plan.model, plan.model.objectives
     vector, batch = Vector(trainable_shapes(model)), plan.batches(0)
-    tower = TowerStep(model, objective, [vector], Sums(objective, model.weights), plan.devices.backend, plan.shard, 0)
+    tower = TowerStep(
+        model, objective, [vector], Sums(objective, model.weights), plan.devices.backend, plan.shard, plan.shard.size
+    )
 
     @tf.function(jit_compile=True, autograph=False)
     def step(weights, images, labels):
         zero = tf.constant(0, tf.int64)
-        own = Slice({"image": images, "label": tf.cast(labels, tf.int32)}, zero)
+        own = Slice({"image": images, "label": tf.cast(labels, tf.int32)}, zero, zero)
         return tower(TowerInput([weights], {}, zero, None, tf.zeros([])), own).gradients[0]
 
     with tf.Graph().as_default(), tf.device(plan.devices.towers[0]):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cifar10_estimator import Gan, Network
+from cifar10_estimator import Gan, GradientTransform, Network
 from cifar10_estimator.compat import tf
 
 
@@ -128,3 +128,8 @@ class Doubled(Network):
 class Squashed(Linear):
     def logits(self, net, x):
         return tf.tanh(super().logits(net, x))
+
+
+class Unchanged(GradientTransform):
+    def update(self, gradients, state, weights, step):
+        return gradients, {}

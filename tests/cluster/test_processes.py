@@ -29,6 +29,7 @@ from tests.helpers import (
     result_of,
     unflatten,
     wait_until,
+    with_slow,
 )
 
 SLOW = pytest.mark.slow
@@ -81,6 +82,29 @@ def test_two_synchronous_workers_equal_two_towers(others, flags, data_dir, tmp_p
         assert {"time/gradient_secs", "time/waiting_secs", "time/staleness_steps"} <= set(
             events(folder).Tags()["scalars"]
         )
+
+
+@pytest.mark.parametrize(
+    ("more", "limit"),
+    with_slow(
+        [([], rounding.SMOOTH)],
+        [(["--worker-transforms=tests.networks:Unchanged"], rounding.SMOOTH), (["--half-messages"], 2**-10)],
+    ),
+    ids=str,
+)
+def test_replicas_of_all_workers_meet_in_calls_of_many_steps_as_gpus_do(more, limit, flags, data_dir, tmp_path):
+    flags += [f"--model={SMOOTH_PLAIN}", "--train-steps=12", "--variable-strategy=replicated", "--mixup=1", *more]
+    own = {
+        "chief-0": ["--train-batch-size=9", "--num-gpus=3", "--save-checkpoints-steps=7", "--xla"],
+        "worker-0": ["--train-batch-size=7", "--num-gpus=2", "--steps-per-call=5", "--cache-mb=0"],
+    }
+    assert_all_succeed(run_cluster(flags, own))
+    alone = Steps(12, data_dir=data_dir, model=SMOOTH_PLAIN, learning_rate=0.01, train_batch_size=16, mixup=1)
+    rounding.assert_same_update(latest(tmp_path), alone.after, alone.before, limit)
+    assert checkpoints.saved_steps(tmp_path) == [7, 12]
+    if "--half-messages" in more:
+        with pytest.raises(AssertionError):
+            rounding.assert_same_update(latest(tmp_path), alone.after, alone.before, rounding.SMOOTH / 10)
 
 
 @pytest.mark.parametrize("others", [pytest.param({"ps-0": []}, marks=SLOW), {}], ids=["ps", "collective"])

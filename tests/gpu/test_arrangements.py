@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from tests.gpu import standin
-from tests.helpers import COLD_MAIN, ROOT, TINY, assert_same, command, latest, result_of
+from tests.gpu import programs, standin
+from tests.helpers import COLD_MAIN, ROOT, TINY, assert_same, command, latest, result_of, with_slow
 from tests.pretrained.published import publish
 
 GIB = 2**30
@@ -28,10 +28,13 @@ def test_two_towers_open_two_gpus_and_keep_to_their_share_of_memory(on_gpus, tin
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["registers", "convnext", "mobilenetv3_small_050"])
-def test_a_hub_model_is_probed_and_fine_tuned_on_all_four(name, on_gpus, tmp_path):
+def test_a_hub_model_is_probed_and_fine_tuned_on_all_four_in_bfloat16(name, on_gpus, tmp_path):
     flags = [f"--model={publish(name, tmp_path)}", "--synthetic", "--image-size=32", "--stochastic-depth=0.1"]
-    ran = on_gpus(*flags, "--fit-head", "--train-steps=3", "--num-gpus=4", f"--job-dir={tmp_path / 'job'}").succeeded()
+    flags += ["--fit-head", "--train-steps=3", "--num-gpus=4", f"--job-dir={tmp_path / 'job'}"]
+    ran = on_gpus(*flags, dump=tmp_path / "dump").succeeded()
     assert ran.count("all-reduce") == dict.fromkeys(range(4), 3) and "Warning" not in ran.err
+    (tower,) = programs.compiled(tmp_path / "dump", "run_tower")
+    assert tower.products.count("bf16") >= max(9, len(tower.products) - 3)  # the head keeps to float32
 
 
 def test_an_older_gpu_gets_float16_and_data_that_does_not_fit_comes_from_pinned_memory(on_gpus, tiny, tmp_path):
@@ -44,16 +47,23 @@ def test_an_older_gpu_gets_float16_and_data_that_does_not_fit_comes_from_pinned_
 @pytest.mark.slow
 def test_synchronised_batch_norm_runs_on_all_four(on_gpus, tiny, tmp_path):
     ran = on_gpus(*tiny, "--num-gpus=4", "--sync-batch-norm").succeeded()
+    assert ran.count("launch TensorFlow kernel").keys() == {0} and "has no effect" not in ran.err  # it adds the moments
     assert ran.count("all-reduce") == dict.fromkeys(range(4), 4) and result_of(tmp_path)["global_step"] == 4
     assert "loss_scale/scale" not in latest(tmp_path)
 
 
-@pytest.mark.parametrize("servers", [pytest.param(0, marks=pytest.mark.slow), 1])
-def test_each_workers_gpus_meet_by_nccl_before_the_workers_do(servers, on_gpus, tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("servers", "more", "sums"), with_slow([(0, [], 1)], [(1, ["--sync"], 1), (0, ["--half-messages"], 3)]), ids=str
+)
+def test_a_clusters_gpus_meet_by_nccl(servers, more, sums, on_gpus, tiny, tmp_path):
     cluster = ["--workers=2", f"--ps={servers}", *["--evaluator"] * servers]
-    ran = on_gpus("launch", *cluster, "--", *tiny, "--num-gpus=2", "--sync", "--require-gpus").succeeded()
+    ran = on_gpus("launch", *cluster, "--", *tiny, "--num-gpus=2", "--require-gpus", *more).succeeded()
     assert ran.count("open context") == {0: 2, 1: 2}  # each process counts its own GPUs from 0
-    assert ran.count("all-reduce") == dict.fromkeys((0, 1), 2 * 4) and result_of(tmp_path)["global_step"] == 4
+    assert ran.count("all-reduce") == dict.fromkeys((0, 1), 2 * 4 * sums) and result_of(tmp_path)["global_step"] == 4
+    *_, whole = sizes = sorted({event.size for event in ran.events if event.name == "all-reduce"})
+    to_host = [event for event in ran.events if event.name == "copy to host" and abs(event.size - whole) < 32]
+    assert len(to_host) == 2 * 4 * servers  # only parameter servers need the gradients there
+    assert sums == 1 or sizes[1] == pytest.approx(whole / 2, rel=0.2)
 
 
 @pytest.mark.slow

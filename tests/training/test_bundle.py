@@ -26,7 +26,7 @@ def test_it_makes_the_updates_that_training_makes(data_dir):
     step = tf.function(make_bundle.whole_step(plan, vectors, list(choices)), jit_compile=True, autograph=False)
     state, number = [vector.join_arrays(first) for vector in vectors.values()], np.int64(0)
     for _ in range(STEPS):
-        *state, number, _ = step(state, number, plan.batches.all_images(), list(choices.values()))
+        *state, number, _ = step(state, number, plan.device_batches.images, list(choices.values()))
     actual = {name: value.numpy() for name, value in make_bundle.by_name(vectors, state).items()}
     actual["global_step"] = number.numpy()
     rounding.assert_same_update(actual, replicas_after(plain, STEPS)[0], first, STEPS**0.5 * rounding.SMOOTH)
@@ -36,7 +36,7 @@ def test_it_makes_the_updates_that_training_makes(data_dir):
 def test_jax_trains_with_it(data_dir, tmp_path):
     pytest.importorskip("jax", reason="the bundle runs on JAX: pip install jax")
     flags = ["--num-layers=8", "--train-batch-size=16", "--train-steps=60", "--learning-rate=0.02"]
-    make_bundle.main([str(tmp_path), f"--data-dir={data_dir}", *flags])
+    make_bundle.main([str(tmp_path), "resnet20", f"--data-dir={data_dir}", *flags])
     run = [sys.executable, tmp_path, "--notorch", "--rounds=1", "--timed-steps=1"]
     rows = subprocess.run(run, capture_output=True, text=True, check=True).stdout.splitlines()[-3:]
     accuracies = [float(row.split("|")[3].strip(" %")) for row in rows]

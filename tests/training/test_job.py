@@ -3,10 +3,12 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
+from cifar10_estimator.data.batching.batches import Batches
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.photos.images import load
 from cifar10_estimator.jobs import checkpoints
@@ -144,3 +146,13 @@ def test_the_benchmark_saves_its_figures(tmp_path):
     command("benchmark", "--synthetic", f"--model={TINY}", "--steps=3", "--warmup=1", f"--json={tmp_path}/b.json")
     figures = json.loads((tmp_path / "b.json").read_text())
     assert min(figures[name] for name in ("images_per_sec", "first_step_s", "peak_memory_mb")) > 0
+
+
+def test_the_benchmark_says_what_limits_the_job(data_dir, monkeypatch, capsys):
+    flags = ["benchmark", f"--data-dir={data_dir}", f"--model={TINY}", "--steps=2", "--warmup=1"]
+    command(*flags)  # all its batches are in the first chunk
+    assert "The devices limit this job" in capsys.readouterr().out
+    make = Batches.__call__
+    monkeypatch.setattr(Batches, "__call__", lambda *given: time.sleep(0.3) or make(*given))
+    command(*flags, "--eager=function")
+    assert "The input limits this job" in capsys.readouterr().out

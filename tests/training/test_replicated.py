@@ -1,8 +1,11 @@
 """The step as GPUs take it, on logical CPU devices, where its numbers can be checked."""
 
 import dataclasses
+import errno
 import functools
+import os
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -53,7 +56,7 @@ def test_the_compiled_step_matches_the_plain_one_and_replicas_stay_equal_for_50_
 @pytest.mark.parametrize(
     "settings",
     with_slow(
-        [{"cache_mb": 0, "mixup": 1, "random_erasing": 0.5, "xla": True}, {"sync_batch_norm": True}],
+        [{"cache_mb": 0, "mixup": 1, "random_erasing": 0.5, "xla": True}, {"sync_batch_norm": True, "xla": True}],
         [
             {"cutmix": 1, "auto_augment": "trivialaugment", "xla": True},
             {"num_gpus": 1},
@@ -120,6 +123,11 @@ class Calls(ce.Callback):
         self.losses += [scalars["loss"] for scalars in report.history]
 
 
+class Ends(Calls):
+    def after_steps(self, run, report):
+        (run.folder / "ends" / str(run.step)).mkdir(parents=True)
+
+
 @pytest.fixture(scope="module")
 def busy_run(config, tmp_path_factory):
     """Each kind of event has a pace of its own."""
@@ -172,6 +180,65 @@ def test_a_resume_in_the_middle_of_a_chunk_ends_with_the_same_bits(config, tmp_p
     for job, steps in (("whole", 20), ("halves", 11), ("halves", 20)):
         ce.train(config(job_dir=tmp_path / job, train_steps=steps, **settings))
     assert_same(latest(tmp_path / "halves"), latest(tmp_path / "whole"), 0)
+
+
+def test_the_live_replicas_validate_as_the_checkpoints_do(busy_run):
+    for own, plain in zip(
+        *(
+            events(busy_run(**more)[0] / "eval_validation").Scalars("loss")
+            for more in (LIKE_GPUS | {"steps_per_call": 5}, {})
+        ),
+        strict=True,
+    ):
+        assert (own.step, own.value) == (plain.step, pytest.approx(plain.value, rel=1e-4))
+
+
+def test_validation_may_take_the_training_precision_and_the_test_never_does(config, tmp_path):
+    def losses(**more):
+        job = tmp_path / str(len(more))
+        result = ce.train(config(job_dir=job, train_steps=2, model=TINY, precision="bfloat16", **REPLICATED, **more))
+        return events(job / "eval_validation").Scalars("loss")[0].value, result["loss"]
+
+    exact, quick = losses(), losses(validate_in_training_precision=True)
+    assert exact[1] == quick[1] and 1e-6 < abs(exact[0] - quick[0]) < 0.05
+
+
+def test_steps_go_on_while_files_are_written_and_the_best_is_a_link(config, tmp_path, monkeypatch):
+    released, write = threading.Event(), checkpoints.write
+
+    class Release(ce.Callback):
+        def after_steps(self, run, report):
+            if run.step == 7:
+                assert not checkpoints.saved_steps(tmp_path)
+                released.set()
+
+    monkeypatch.setattr(checkpoints, "write", lambda *given: released.wait(60) and write(*given))
+    settings = {"job_dir": tmp_path, "train_steps": 8, "eval_every_steps": 2, "model": TINY}
+    best = ce.train(config(**settings, **REPLICATED), [Release()])["best_step"]
+    assert checkpoints.saved_steps(tmp_path) == [2, 4, 6, 8] and os.listdir(tmp_path / "export/best") == [str(best)]
+    (linked,) = tmp_path.glob("best/*.data-*")
+    assert linked.samefile(tmp_path / linked.name) and linked.name.startswith(f"model.ckpt-{best}.")
+
+
+def test_a_write_that_fails_beside_the_steps_ends_the_run(config, tmp_path, monkeypatch):
+    def fail(*given):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(checkpoints, "write_tensors", fail)
+    with pytest.raises(OSError, match="No space left"):
+        ce.train(config(job_dir=tmp_path, train_steps=10**6, eval_every_steps=2, model=TINY, **REPLICATED))
+    assert not list(tmp_path.glob("best/*"))
+
+
+def test_an_estimator_on_our_input_takes_many_steps_a_call_and_stops_where_it_is_told(config, tmp_path):
+    settings = {"model": TINY, "train_steps": 30, "callbacks": "tests.training.test_replicated:Ends"} | REPLICATED
+    own = config(job_dir=tmp_path / "own", **settings)
+    ce.make_estimator(own).train(ce.make_input_fn(own), steps=7).train(ce.make_input_fn(own), max_steps=19)
+    assert checkpoints.saved_steps(tmp_path / "own") == [7, 19] and len(os.listdir(tmp_path / "own/ends")) < 9
+    wrapped = config(job_dir=tmp_path / "wrapped", **settings)
+    ce.make_estimator(wrapped).train(lambda: ce.make_input_fn(wrapped)(), steps=19)
+    assert len(os.listdir(tmp_path / "wrapped/ends")) == 19
+    assert_same(latest(tmp_path / "own"), latest(tmp_path / "wrapped"), 0)
 
 
 def test_a_nan_is_named_by_its_own_step(config, tmp_path):

@@ -135,7 +135,9 @@ class DataSettings(LabelSettings):
     photo_cache_gb: float | None = setting(
         None, "Most that decoded photos take; if unset, a share of what is free.", PER_WORKER | OF_MACHINE, least=0
     )
-    shrink_photos: bool = setting(False, "Decode large photos at a reduced size, which changes their pixels a little.")
+    shrink_photos: bool = setting(
+        False, "Decode large photos at a reduced size, which changes their pixels a little.", FOR_INFERENCE
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,7 +48,7 @@ def _expand(given: str) -> list[Path]:
 def _from_images(paths: list[Path], data: DataSpec) -> Examples:
     """Each is decoded once, if all fit in memory."""
     faults: dict[int, images.UnreadableImage] = {}
-    fits, data = len(paths) * math.prod(data.shape) <= Room.of_machine().memory, replace(data, shrinks=True)
+    fits = len(paths) * math.prod(data.shape) <= Room.of_machine().memory
     pixels = np.empty((len(paths) if fits else 1, *data.shape), np.uint8)
 
     def load(position: int) -> None:
@@ -89,7 +89,7 @@ def from_pictures(pictures: Sequence[Any], data: DataSpec) -> Examples:
     def load(position: int) -> np.ndarray:
         picture = pictures[position]
         try:
-            return images.load(_as_source(picture, data), replace(data, shrinks=True))
+            return images.load(_as_source(picture, data), data)
         except images.UnreadableImage as error:
             name = picture if isinstance(picture, str | os.PathLike) else f"image {position}"
             raise UserError(f"Cannot read {name} ({error}); give image files, or uint8 pixels from 0 to 255.") from None

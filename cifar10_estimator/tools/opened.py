@@ -56,6 +56,7 @@ class OpenedJob:
             self.data = original.data_spec(
                 self.stored, self._as_read.spec.class_names if self._data_was_given else None
             )
+        self.data = dataclasses.replace(self.data, shrinks=settings.get("shrink_photos", self.data.shrinks))
         devices = choose_devices(self.config, warn=self._towers_were_asked_for)
         self.model = create_model(
             self.config, self.data.shape, create_task(self.data, self.config), job_dir / MODEL_FILE

@@ -231,6 +231,8 @@ def session_config(devices: Devices) -> Any:
     rewrites.layout_optimizer = rewrites.OFF
     rewrites.memory_optimization = rewrites.NO_MEM_OPT
     rewrites.meta_optimizer_iterations = rewrites.ONE
+    if devices.xla:  # in a cluster, it would put fused ops that XLA lacks into XLA's functions
+        rewrites.remapping = rewrites.OFF
     return proto
 
 

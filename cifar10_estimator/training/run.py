@@ -41,12 +41,14 @@ logger = logging.getLogger(__name__)
 
 def _failure(error: Any, job_dir: JobDirectory) -> UserError:
     """TensorFlow puts the cause after a traceback, and before the nodes that it passed through."""
-    cause = re.split(r"\n\s*\[\[", error.message)[0].strip().rpartition("\n")[2]
+    cause = re.split(r"\n\s*(?:\[\[|The op is created at)", error.message)[0].strip().rpartition("\n")[2]
     cause = re.sub(r"^\s*\(0\) \w+: +|\{\{.*?\}\} *", "", cause).strip().rstrip(".")
     gpu = re.search(r"GPU[:_](\d+)", f"{getattr(error.node_def, 'device', '')} {cause}")
     where, kept = f" on GPU {gpu[1]}" if gpu else "", checkpoints.what_is_kept(job_dir.path)
     if isinstance(error, tf.errors.ResourceExhaustedError) or "RESOURCE_EXHAUSTED" in cause:  # as cuDNN's tuner has it
-        return UserError(f"Out of memory{where}, and {kept}; raise --accumulate-steps or lower the batch sizes.")
+        return UserError(
+            f"Out of memory{where}, and {kept}; raise --accumulate-steps, or lower the batch sizes or --photo-cache-gb."
+        )
     return UserError(f"TensorFlow failed{where} ({cause[:500]}), and {kept}; mend that, and run the command again.")
 
 

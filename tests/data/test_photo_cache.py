@@ -76,16 +76,18 @@ def test_a_large_jpeg_is_decoded_small_and_upright_however_it_is_turned(orientat
     upright = ImageOps.exif_transpose(Image.open(path))
     whole, middle = images.whole(path.read_bytes(), data), images.load(path, data)
     assert sorted(whole.shape[:2]) == [48, 72] and [sorted(size) for size in decoded] == [[101, 151]] * 2
-    assert np.abs(whole - np.float32(upright.resize(whole.shape[1::-1], Image.Resampling.LANCZOS))).mean() < 1.5
-    assert np.abs(middle - np.float32(ImageOps.fit(upright, (32, 32), Image.Resampling.BILINEAR))).mean() < 1.5
+    # At an eighth, the file's colours have half the detail that is kept. A wrong turn would differ by some 70.
+    assert np.abs(whole - np.float32(upright.resize(whole.shape[1::-1], Image.Resampling.LANCZOS))).mean() < 3
+    assert np.abs(middle - np.float32(ImageOps.fit(upright, (32, 32), Image.Resampling.BILINEAR))).mean() < 3
 
 
-def test_predict_decodes_each_photo_once_and_small(trained, tmp_path, decoded):
+@pytest.mark.parametrize(("flags", "size"), [([], (600, 800)), (["--shrink-photos"], (75, 100))], ids=str)
+def test_predict_decodes_each_photo_once_and_at_the_jobs_own_scale_unless_told(flags, size, trained, tmp_path, decoded):
     paths = [save_smooth(tmp_path / f"in/{number}.jpg", (800, 600), 6, number) for number in range(5)]
     paths[1].write_bytes(paths[1].read_bytes()[:900])
-    command("predict", f"--job-dir={trained}", f"--input={tmp_path / 'in'}", f"--output={tmp_path / 'out.csv'}")
+    command("predict", f"--job-dir={trained}", f"--input={tmp_path}/in", f"--output={tmp_path}/out.csv", *flags)
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
-    assert [row["id"] for row in rows] == list(map(str, [paths[0], *paths[2:]])) and decoded == [(75, 100)] * 4
+    assert [row["id"] for row in rows] == list(map(str, [paths[0], *paths[2:]])) and decoded == [size] * 4
 
 
 def test_a_cache_loses_what_was_used_longest_ago(tmp_path):

@@ -58,7 +58,7 @@ def test_synchronised_batch_norm_runs_on_all_four(on_gpus, tiny, tmp_path):
 def test_a_clusters_gpus_meet_by_nccl(servers, more, sums, on_gpus, tiny, tmp_path):
     cluster = ["--workers=2", f"--ps={servers}", *["--evaluator"] * servers]
     ran = on_gpus("launch", *cluster, "--", *tiny, "--num-gpus=2", "--require-gpus", *more).succeeded()
-    assert ran.count("open context") == {0: 2, 1: 2}  # each process counts its own GPUs from 0
+    assert ran.count("open context") == {0: 2, 1: 2}, ran.err  # each process counts its own GPUs from 0
     assert ran.count("all-reduce") == dict.fromkeys((0, 1), 2 * 4 * sums) and result_of(tmp_path)["global_step"] == 4
     *_, whole = sizes = sorted({event.size for event in ran.events if event.name == "all-reduce"})
     to_host = [event for event in ran.events if event.name == "copy to host" and abs(event.size - whole) < 32]

@@ -72,7 +72,7 @@ def test_the_first_gpu_works_no_more_than_the_others(ran):
 
 def test_evaluations_after_the_first_compile_nothing(ran):
     loading = [number for number, gap in enumerate(between_all_reduces(ran, 0)) if "load program" in gap]
-    assert 100 in loading and not {200, 300} & set(loading)
+    assert 100 in loading and 200 not in loading  # after step 300, the final test loads the kept program
 
 
 def test_no_op_of_a_tower_or_an_update_falls_to_the_cpu(ran):

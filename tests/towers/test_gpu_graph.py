@@ -73,9 +73,13 @@ def test_a_spread_update_moves_no_weight_or_slot_between_gpus():
 
 
 def test_synchronised_towers_keep_their_convolutions_and_gradients_on_their_own_gpu():
-    nodes = [node for own in nodes_of_functions(build(sync_batch_norm=True)[0]).values() for node in own]
+    graph = build(sync_batch_norm=True, steps_per_call=1)[0]
+    calls = [op for op in graph.get_operations() if "PartitionedCall" in op.type and op.name.startswith("tower")]
+    functions = nodes_of_functions(graph)
+    assert all(call.get_attr("_XlaMustCompile") for call in calls)
     for kind in ("Conv2D", "Conv2DBackpropFilter"):
-        assert Counter(node.device for node in nodes if node.op == kind) == dict.fromkeys(GPUS, 7)
+        devices = (call.device for call in calls for node in functions[call.get_attr("f").name] if node.op == kind)
+        assert Counter(devices) == dict.fromkeys(GPUS, 7)
 
 
 def test_balance_gives_each_variable_to_the_emptiest_device():

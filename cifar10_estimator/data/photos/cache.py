@@ -57,7 +57,8 @@ class _Store:
         return tempfile.TemporaryFile(dir=cache_dir(), buffering=0)
 
     def has_room(self) -> bool:
-        return max(self._left) > 0
+        with self._lock:
+            return max(self._left) > 0
 
     def get(self, position: int) -> np.ndarray | None:
         if position not in self._on_disk:

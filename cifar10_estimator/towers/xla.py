@@ -9,6 +9,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+
 from cifar10_estimator import gpus
 from cifar10_estimator.files import cache_dir, trim_cache
 
@@ -37,6 +40,20 @@ def programs_folder() -> Path:
     return cache_dir() / "programs" / hashlib.sha256(ascii((*key, shutil.which("ptxas"))).encode()).hexdigest()[:16]
 
 
+def _drop_damaged(folder: Path) -> None:
+    """A machine that stops may leave its newest entries cut short, and TensorFlow fails the step that reads one."""
+    stamp = folder / "checked"
+    since = stamp.stat().st_mtime if stamp.exists() else 0
+    for path in (path for path in folder.glob("*.pb") if path.stat().st_mtime >= since):
+        try:
+            is_whole = Empty().ParseFromString(path.read_bytes()) > 0
+        except DecodeError:
+            is_whole = False
+        if not is_whole:
+            path.unlink(missing_ok=True)
+    stamp.touch()
+
+
 @contextlib.contextmanager
 def keeping_programs() -> Iterator[None]:
     """Look for devices in here, and what one GPU has compiled is loaded by the others, and by later runs."""
@@ -44,7 +61,7 @@ def keeping_programs() -> Iterator[None]:
     with contextlib.suppress(OSError):  # TensorFlow fails a step if it cannot write there
         if gpus.identity():
             (folder := programs_folder()).mkdir(parents=True, exist_ok=True)
-            folder.touch()
+            _drop_damaged(folder)  # which also shows that the folder can be written
             trim_cache(folder.parent.glob("*/*.pb"), _MOST_CACHED_BYTES)
             flags = f'--tf_xla_persistent_cache_directory="{folder}" --tf_xla_persistent_cache_device_types=GPU'
             _put_first("TF_XLA_FLAGS", flags)

@@ -29,7 +29,9 @@ def test_a_repeated_or_resumed_job_compiles_nothing_and_no_pixel_travels_twice(o
     flags += ["--mixup=0.2", "--random-erasing=0.5", "--lr-schedule=cosine", "--num-gpus=2"]
 
     def compiled(job, *more):
-        ran = on_gpus(*flags, f"--job-dir={tmp_path / job}", *more, dump=tmp_path / "dump")
+        ran = on_gpus(
+            *flags, f"--job-dir={tmp_path / job}", *more, dump=tmp_path / "dump", XDG_CACHE_HOME=tmp_path / "cache"
+        )
         found = programs.compiled(tmp_path / "dump")
         shutil.rmtree(tmp_path / "dump", ignore_errors=True)
         return ran.succeeded(), len(found)
@@ -39,3 +41,7 @@ def test_a_repeated_or_resumed_job_compiles_nothing_and_no_pixel_travels_twice(o
     assert count >= 3 and sent < 300 * 128 * 32 * 32 * 3 / 2 and "Decoding" in ran.err
     assert compiled("second", "--train-steps=5", "--seed=2", "--learning-rate=0.3")[1] == 0
     assert compiled("second", "--train-steps=9", "--learning-rate=0.3")[1] == 0
+
+    for number, path in enumerate(tmp_path.glob("cache/*/programs/*/*.pb")):  # as a power cut might leave them
+        path.write_bytes(path.read_bytes()[: number * 200])
+    assert compiled("second", "--train-steps=12", "--learning-rate=0.3")[1] >= 3

@@ -10,6 +10,7 @@ import time
 import pytest
 
 import cifar10_estimator as ce
+from cifar10_estimator.compat import tf
 from cifar10_estimator.errors import Interrupted
 from cifar10_estimator.jobs import checkpoints
 from tests.data.test_hold_outs import add
@@ -105,3 +106,14 @@ def test_signals_end_a_step_that_hangs(numbers, tmp_path):
             os.kill(process.pid, number)
             time.sleep(0.2)
         assert "a step that did not return" in process.communicate()[1] and process.returncode == 128 + numbers[0]
+
+
+def test_an_op_that_is_out_of_range_does_not_pass_for_the_end_of_the_run(tmp_path):
+    class Exhausted(ce.Network):
+        def logits(self, net, x):
+            with tf.control_dependencies([tf.numpy_function(lambda: next(iter(())), [], tf.float32)]):
+                return net.dense("logits", net.flatten(x), self.num_classes)
+
+    with pytest.raises(ce.UserError, match="TensorFlow failed.*nothing was saved"):
+        ce.train(ce.make_config(synthetic=True, job_dir=tmp_path, model=Exhausted, train_steps=2))
+    assert not (tmp_path / "result.json").exists()

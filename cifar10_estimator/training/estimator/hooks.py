@@ -1,5 +1,6 @@
 """The loop as session hooks."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,9 @@ class LoopHook(v1.train.CheckpointSaverHook):
         loop = self._loop
         self._calls.close()
         try:
+            # Estimator takes this error for the input's end, but our own feed has none.
+            if self._validation and loop.step < loop.next_step and (error := sys.exception()):
+                raise error
             loop.finish(lambda: int(session.run(self._variables.step)))
         finally:
             loop.close()

@@ -1,6 +1,8 @@
 """The memory that this process has taken, and that it may take."""
 
+import ctypes
 import os
+import platform
 import re
 import resource
 import sys
@@ -28,3 +30,9 @@ def free_memory() -> int:
     status = Path("/proc/meminfo").read_text() + Path("/proc/self/status").read_text()
     available, own = (1024 * int(re.findall(rf"{name}:\s*(\d+)", status)[0]) for name in ("MemAvailable", "VmRSS"))
     return max(0, min([available, *(limit - own for limit in _limits())]))
+
+
+def give_back_memory() -> None:
+    """glibc keeps what was freed, though the steps, whose tensors come from another allocator, will never use it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -13,6 +13,7 @@ import numpy as np
 from cifar10_estimator.errors import Interrupted, UserError, explained
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.machine import give_back_memory
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.training.contract import Callback, Run, StepReport
 from cifar10_estimator.training.signals import stop, stopping_if_output_closes
@@ -123,6 +124,7 @@ class Loop(Run):
         for callback in self._callbacks:
             callback.on_start(self)
             self._started.callback(callback.on_end, self)
+        give_back_memory()
         self._clock = time.perf_counter()
 
     def before_steps(self, most: int = 1, agreed: Callable[[int], int] | None = None) -> bool:
@@ -149,6 +151,8 @@ class Loop(Run):
         details: Mapping[str, Any] | None,
         input_seconds: float = 0.0,
     ) -> None:
+        if self._step == self.first_step:  # building and compiling are over
+            give_back_memory()
         now = time.perf_counter()
         report = StepReport(step - self._step, now - self._clock, history, details, input_seconds)
         self._step, self._clock, stop.call_secs = step, now, report.seconds

@@ -1,66 +1,90 @@
-// y = relu(batch_norm(x) + shortcut), on its way to a canvas, and its gradient on the way back.
+// y = function(batch_norm(x) · gate + shortcut), on its way to working memory, and its gradient on the way back.
 #pragma once
-#include <cmath>
+#include <array>
 
-#include "canvas.h"
+#include "functions.h"
+#include "prefetch.h"
 
 namespace cifar10_estimator {
 
+// Pixels that follow each other in the batch, taken as rows of `row` pixels. With a gate, they lie in one image.
+struct Block {
+  Range pixels, channels;
+  int64_t row;
+  bool asks_ahead = false;  // for the next row, as nothing else does, and the processor cannot foresee our order
+};
+
+// Where a block lies in working memory. `panel_step` leads on by a vector's bytes of channels.
+template <class T>
+struct View {
+  T* data;
+  int64_t pixel_step, row_step, panel_step;
+
+  static constexpr uint64_t kWidth = sizeof(Vec) / sizeof(T);
+  INLINE T* Panel(uint64_t c) const { return data + c / kWidth * panel_step + c % kWidth; }
+};
+
 class Activation {
  public:
-  // For each channel, the sums of the gradient before the ReLU, and of that times x less its mean.
+  // For each channel, the sums of the gradient behind the norm, and of that times x less its mean.
   struct Sums {
-    std::vector<double> plain, weighted;
+    ChannelSums plain, weighted;
     explicit Sums(int64_t channels) : plain(channels), weighted(channels) {}
+    void Settle() { plain.Settle(), weighted.Settle(); }
   };
 
   explicit Activation(const Layer& layer)
-      : layer_(layer), mean_(layer.in.channels), gain_(layer.in.channels), offset_(layer.in.channels) {
+      : layer_(layer), mean_(layer.in.channels, layer.mean), gain_(layer.in.channels),
+        offset_(layer.in.channels, layer.offset) {
     std::fill(gain_.begin(), gain_.end(), 1);
-    for (int64_t c = 0; layer.scale && c < layer.in.channels; ++c) {
-      mean_[c] = layer.mean[c], gain_[c] = layer.scale[c] * Inverse(c), offset_[c] = layer.offset[c];
-    }
+    for (int64_t c = 0; layer.scale && c < layer.in.channels; ++c) gain_[c] = layer.scale[c] * Inverse(c);
   }
 
-  void Forward(Range images, const Canvas& canvas, float* y) const {
-    if (!layer_.Activates() && !y && canvas.pixel_step == layer_.in.channels) return Copy(images, canvas);
-    const Vec floor = Vec{} + (layer_.relu ? 0 : -INFINITY);
-    EachRow(images, canvas, [=](const Row row, auto lanes) {
-      float* to = row.on_canvas;
-      for (int64_t i = row.begin; i < row.end; i += row.step, to += row.canvas_step) {
-        Vec value = row.Sum(lanes.Load(row.x + i) - row.mean, i, lanes);
-        value = Max(floor, value);
-        lanes.Store(to, value);
-        if (y) lanes.Store(y + i, value);
-      }
+  template <class T>
+  __attribute__((noinline, flatten)) void Forward(Block block, View<T> view, Number* y) const {
+    WithFunction(layer_.function, [&](auto function) {
+      EachRow(block, view, {y}, [=](const Row row, T* to, auto lanes) {
+        for (int64_t i = row.begin; i < row.end; i += row.step, to += view.pixel_step) {
+          const Vec value = function.At(row.Sum(lanes.Load(row.x + i) - row.mean, i, lanes));
+          lanes.Store(to, value);
+          if (y) lanes.Store(y + i, value);
+        }
+      });
     });
   }
 
-  // y's gradient is that on the canvas, which is cleared, plus `dy`.
-  void Backward(Range images, const Canvas& canvas, const float* dy, float* dx, float* dshortcut, Sums& sums) const {
-    PerChannel plain(layer_.in.channels), weighted(layer_.in.channels);
-    EachRow(images, canvas, [=, &plain, &weighted, relu = layer_.relu](const Row row, auto lanes) {
-      Vec row_plain = {}, row_weighted = {};
-      float* from = row.on_canvas;
-      for (int64_t i = row.begin; i < row.end; i += row.step, from += row.canvas_step) {
-        const Vec centred = lanes.Load(row.x + i) - row.mean;
-        Vec gradient = lanes.Load(from);
-        lanes.Store(from, Vec{});
-        if (dy) gradient += lanes.Load(dy + i);
-        if (relu) gradient = row.Sum(centred, i, lanes) > 0 ? gradient : Vec{};
-        row_plain += gradient, row_weighted += gradient * centred;
-        if (dshortcut) lanes.Store(dshortcut + i, gradient);
-        if (dx) lanes.Store(dx + i, gradient * row.gain);
-      }
-      plain.Add(row.channel, row_plain), weighted.Add(row.channel, row_weighted);
+  // y's gradient is that in `view`, plus `dy`. This adds to `wanted.dgate`, and may leave zeros in the view.
+  template <bool kClears>
+  __attribute__((noinline, flatten)) void Backward(Block block, View<float> view, const Number* dy,
+                                                   const InputGradients& wanted, Sums& sums) const {
+    Number *const dx = wanted.dx, *const dshortcut = wanted.dshortcut;
+    float* const dgate = wanted.dgate ? wanted.dgate + GateOffset(block) : nullptr;
+    float *const all_plain = sums.plain.latest.data(), *const all_weighted = sums.weighted.latest.data();
+    WithFunction(layer_.function, [&](auto function) {
+      EachRow(block, view, {dy, dx}, [=](const Row row, float* from, auto lanes) {
+        Vec plain = {}, weighted = {};
+        for (int64_t i = row.begin; i < row.end; i += row.step, from += view.pixel_step) {
+          const Vec centred = lanes.Load(row.x + i) - row.mean;
+          Vec gradient = lanes.Load(from);
+          if (kClears) lanes.Store(from, Vec{});
+          if (dy) gradient += lanes.Load(dy + i);
+          gradient = function.Back(row.Sum(centred, i, lanes), gradient);
+          plain += gradient, weighted += gradient * centred;
+          if (dshortcut) lanes.Store(dshortcut + i, gradient);
+          if (dx) lanes.Store(dx + i, gradient * row.gain);
+        }
+        const int64_t c = row.channel;
+        if (dgate) lanes.Store(dgate + c, lanes.Load(dgate + c) + weighted * gain_.Panel(c) + plain * offset_.Panel(c));
+        Store(all_plain + c, Load(all_plain + c) + plain * row.gate);
+        Store(all_weighted + c, Load(all_weighted + c) + weighted * row.gate);
+      });
     });
-    for (int64_t c = 0; c < layer_.in.channels; ++c) sums.plain[c] += plain[c], sums.weighted[c] += weighted[c];
   }
 
   void NormGradients(const std::vector<Sums>& parts, const InputGradients& wanted) const {
     for (int64_t c = 0; c < layer_.in.channels; ++c) {
       double plain = 0, weighted = 0;
-      for (const Sums& sums : parts) plain += sums.plain[c], weighted += sums.weighted[c];
+      for (const Sums& sums : parts) plain += sums.plain.settled[c], weighted += sums.weighted.settled[c];
       const double inverse = Inverse(c);
       wanted.doffset[c] = plain, wanted.dscale[c] = weighted * inverse;
       wanted.dmean[c] = -plain * gain_[c], wanted.dvariance[c] = -weighted * gain_[c] * inverse * inverse / 2;
@@ -68,12 +92,11 @@ class Activation {
   }
 
  private:
-  // One panel of one row of pixels.
+  // One panel of one row of pixels. The gain and the offset include the gate.
   struct Row {
-    const float *x, *shortcut;
-    float* on_canvas;
-    int64_t channel, begin, end, step, canvas_step;
-    Vec mean, gain, offset;
+    const Number *x, *shortcut;
+    int64_t channel, begin, end, step;
+    Vec mean, gain, offset, gate;
 
     template <class Lanes>
     INLINE Vec Sum(Vec centred, int64_t i, Lanes lanes) const {
@@ -82,28 +105,32 @@ class Activation {
     }
   };
 
-  void Copy(Range images, const Canvas& canvas) const {
-    const int64_t rows = layer_.in.rows, length = layer_.in.columns * layer_.in.channels;
-    for (int64_t row = 0; row < images.Size() * rows; ++row) {
-      std::copy_n(layer_.x + (images.begin * rows + row) * length, length, canvas.Row(row / rows, row % rows, 0));
-    }
-  }
-
   double Inverse(int64_t c) const { return 1 / std::sqrt(double(layer_.variance[c]) + layer_.epsilon); }
+  int64_t GateOffset(Block block) const { return block.pixels.begin / layer_.in.Pixels() * layer_.in.channels; }
 
-  template <class Visit>
-  INLINE void EachRow(Range images, const Canvas& canvas, const Visit visit) const {
-    const Shape in = layer_.in;
-    const int64_t length = in.columns * in.channels;
-    for (int64_t image = images.begin; image < images.end; ++image) {
-      for (int64_t row = 0; row < in.rows; ++row) {
-        const int64_t begin = (image * in.rows + row) * length;
-        EachPanel(in.channels, [&](int64_t c, auto lanes) {
-          visit(Row{layer_.x, layer_.shortcut, canvas.Row(image - images.begin, row, c), c, begin + c, begin + length,
-                    in.channels, canvas.pixel_step, mean_.Panel(c), gain_.Panel(c), offset_.Panel(c)}, lanes);
-        });
-      }
-    }
+  // Calls visit(a row, its place in the view, its lanes). That also touches the `others`.
+  template <class T, class Visit>
+  INLINE void EachRow(const Block block, const View<T> view, std::array<const Number*, 2> others,
+                      const Visit visit) const {
+    const Number *const x = layer_.x, *const shortcut = layer_.shortcut;
+    const float *const means = mean_.data(), *const gains = gain_.data(), *const offsets = offset_.data();
+    const float* const gates = layer_.gate ? layer_.gate + GateOffset(block) : nullptr;
+    int64_t step = layer_.in.channels, in_view = 0;
+    block.pixels.EachPiece(block.row, [&](Range pixels) {
+      EachPanel(block.channels.Size(), [&](int64_t within, auto lanes) {
+        const int64_t c = block.channels.begin + within;
+        if (block.asks_ahead && within % (kLine * kPack) == 0) {
+          for (const Number* tensor : {x, shortcut, others[0], others[1]}) {
+            AskFor(tensor, pixels.end * step + c, step, block.row);
+          }
+        }
+        const Vec gate = gates ? lanes.Load(gates + c) : Every(1);
+        visit(Row{x, shortcut, c, pixels.begin * step + c, pixels.end * step, step, Load(means + c),
+                  Load(gains + c) * gate, Load(offsets + c) * gate, gate},
+              view.Panel(within) + in_view, lanes);
+      });
+      in_view += view.row_step;
+    });
   }
 
   const Layer& layer_;

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,8 +29,14 @@ class Library(NamedTuple):
 
 
 def _layers(name: str, machine: str, features: str) -> Library:
-    options = "".join(f" -m{feature}" for feature in features.split())
-    return Library(f"layers-{name}", machine, features, "ops.cc layer.cc rows.cc", f"-O2 -ffp-contract=fast{options}")
+    options = "-O2 -ffp-contract=fast -fno-math-errno" + "".join(f" -m{each}" for each in features.split())
+    return Library(f"layers-{name}", machine, features, "layer.cc ops.cc tokens.cc", options)
+
+
+def in_bfloat16(layers: Library, has_instructions: bool) -> Library:
+    """The same source for bfloat16, whose rounding and products are emulated unless the processor has its own."""
+    name, options = ("bfloat16", " -mavx512bf16") if has_instructions else ("emulated-bfloat16", "")
+    return layers._replace(name=f"{layers.name}-{name}", options=f"{layers.options} -DSTORES_BFLOAT16{options}")
 
 
 AVX512 = _layers("avx512", "x86_64", "avx2 fma avx512f avx512dq avx512vl avx512bw")
@@ -42,6 +49,10 @@ def for_this_machine() -> list[Library]:
     """Whatever its processor. The fastest come first."""
     here = platform.machine() if platform.system() == "Linux" else None
     return [library for library in (AVX512, AVX2, NEON, PHOTOS) if library.machine == here]
+
+
+def for_a_wheel() -> list[Library]:
+    return [*for_this_machine(), *[in_bfloat16(AVX512, True)] * (AVX512 in for_this_machine())]
 
 
 def compiler() -> list[str]:
@@ -67,15 +78,21 @@ def find(library: Library, tf: Any, folder: Path) -> Path | None:
     return next(whole, None)
 
 
+def _run(command: list[str]) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        raise OSError(errors[0] if errors else f"{command[0]} failed")
+
+
 def build(library: Library, tf: Any, folder: Path) -> Path:
     command = [*compiler(), *_COMMON.split(), *tf.sysconfig.get_compile_flags(), *library.options.split()]
-    command += [*(str(SOURCES / name) for name in library.sources.split()), *tf.sysconfig.get_link_flags()]
+    links = tf.sysconfig.get_link_flags()
     if library == PHOTOS:
-        command += [f"-I{tf.sysconfig.get_include()}/external/libjpeg_turbo", "-l:libtensorflow_cc.so.2"]
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
-        built = Path(scratch, "library.so")
-        result = subprocess.run([*command, "-o", str(built)], capture_output=True, text=True, check=False)
-        if result.returncode:
-            errors = [line for line in result.stderr.splitlines() if "error" in line]
-            raise OSError(errors[0] if errors else f"{command[0]} failed")
+        command.append(f"-I{tf.sysconfig.get_include()}/external/libjpeg_turbo")
+        links.append("-l:libtensorflow_cc.so.2")
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch, ThreadPoolExecutor() as pool:
+        objects = {str(SOURCES / name): str(Path(scratch, f"{name}.o")) for name in library.sources.split()}
+        list(pool.map(_run, ([*command, "-c", source, "-o", output] for source, output in objects.items())))
+        _run([*command, *objects.values(), *links, "-o", str(built := Path(scratch, "library.so"))])
         return built.replace(folder / f"{_stem(library, tf)}-{_digest(built.read_bytes())}.so")

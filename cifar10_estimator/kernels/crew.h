@@ -22,11 +22,13 @@ class Crew {
     Lock lock(mutex_);
     // A new thread inherits this one's treatment of denormal numbers.
     for (; helpers_ < threads - 1; ++helpers_) std::thread([this] { Help(); }).detach();
-    open_.push_back(&job), has_work_ = true;
+    open_.push_back(&job), has_work_ = awake_ = true;
     for (int i = 1; i < threads; ++i) opened_.notify_one();
     while (job.taken < parts) DoPart(job, lock);
     Await(finished_, lock, [&] { return job.done == parts; });
   }
+
+  bool IsAwake() const { return awake_; }
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -42,11 +44,11 @@ class Crew {
 
   // Until it sleeps, it offers the core to any thread that has work.
   template <class Ready>
-  static void Await(std::condition_variable& signal, Lock& lock, Ready ready) {
+  void Await(std::condition_variable& signal, Lock& lock, Ready ready) {
     lock.unlock();
     const auto end = std::chrono::steady_clock::now() + kPatience;
     while (!(ready() && lock.try_lock())) {
-      if (std::chrono::steady_clock::now() > end) return lock.lock(), signal.wait(lock, ready);
+      if (std::chrono::steady_clock::now() > end) return awake_ = false, lock.lock(), signal.wait(lock, ready);
       std::this_thread::yield();
     }
   }
@@ -69,7 +71,7 @@ class Crew {
   std::mutex mutex_;
   std::condition_variable opened_, finished_;
   std::list<Job*> open_;  // those with parts that no thread has taken
-  std::atomic<bool> has_work_ = false;
+  std::atomic<bool> has_work_ = false, awake_ = false;
   int helpers_ = 0;
 };
 

@@ -1,13 +1,13 @@
-// One layer on float32 images with their channels last:
+// One layer on images with their channels last:
 //
-//   y = relu(batch_norm(x) + shortcut)      any part of which may be absent
-//   z = a convolution or a pooling of y     with the mean and variance of each of its channels
+//   y = function(batch_norm(x) · gate + shortcut)    any part of which may be absent
+//   z = a convolution or a pooling of y, + bias      with the mean and variance of each of its channels
 //
 // Batch norm must see the whole batch before it can scale any of it. So it is cut in two: one layer measures z as it
-// writes it, and the next normalises it as it reads. Images go through a few at a time, and stay in cache meanwhile.
+// writes it, and the next normalises it as it reads. Pixels go through a few at a time, and stay in cache meanwhile.
 #pragma once
-#include <cstdint>
-#include <functional>
+#include "number.h"
+#include "workers.h"
 
 namespace cifar10_estimator {
 
@@ -17,60 +17,60 @@ struct Shape {
   int64_t ImageSize() const { return Pixels() * channels; }
 };
 
-struct Range {
-  int64_t begin, end;
-  int64_t Size() const { return end - begin; }
-};
-
-// run(parts, work) calls work(part) for each part, on whichever thread is free. Each part keeps sums of its own, so
-// that they never depend on the threads' timing.
-struct Workers {
-  int threads;
-  std::function<void(int, const std::function<void(int)>&)> run;
-  Range Share(int part, int64_t total) const { return {total * part / threads, total * (part + 1) / threads}; }
-};
-
 // A pool that has more channels out than in gets zeros, half of them on each side.
-enum class Kind { kConvolution, kMaxPool, kAveragePool };
+enum class Kind { kConvolution, kDepthwise, kMaxPool, kAveragePool, kGlobalPool };
+enum class Function { kIdentity, kRelu, kSilu, kGelu, kHardSwish };
 
 struct Layer {
   Kind kind;
   Shape in, out;
   int64_t size, stride, top, left;  // of the window, and the padding above and to the left
-  bool relu;
+  Function function;
   float epsilon;
-  const float *x, *shortcut;
+  const Number *x, *shortcut;
   const float *scale, *offset, *mean, *variance;  // all null without batch norm
-  const float* kernel;                            // [size, size, in.channels, out.channels]
+  const float* gate;                              // [images, in.channels]
+  const float* kernel;                            // [size, size, KernelInputs(), out.channels]
+  const float* bias;
 
-  int64_t KernelSize() const { return size * size * in.channels * out.channels; }
-  bool Activates() const { return relu || scale || shortcut; }
+  int64_t KernelInputs() const { return kind == Kind::kDepthwise ? 1 : in.channels; }
+  int64_t KernelSize() const { return size * size * KernelInputs() * out.channels; }
+  bool Activates() const { return function != Function::kIdentity || scale || gate || shortcut; }
   bool KeepsPixels() const {
     return size == 1 && stride == 1 && !top && !left && in.rows == out.rows && in.columns == out.columns;
   }
+  // Then z is y.
+  bool OnlyActivates() const { return !kernel && KeepsPixels() && in.channels == out.channels; }
   // Then z is x.
-  bool OnlyMeasures() const { return !kernel && KeepsPixels() && in.channels == out.channels && !Activates(); }
+  bool OnlyMeasures() const { return OnlyActivates() && !Activates(); }
+  // Then no output is written before the input in its place has been read, forward or backward.
+  bool WorksInPlace() const {
+    return stride == 1 && in.rows == out.rows && in.columns == out.columns && in.channels == out.channels && top < size;
+  }
 };
 
-// Here and below, what is null is not wanted, or is zero. z may share x's memory if it has the same shape.
+// Here and below, what is null is not wanted, or is zero. z may share x's memory if the layer works in place.
 struct Outputs {
-  float *z, *mean, *variance, *y;
+  Number *z, *y;
+  float *mean, *variance;
 };
 
 struct OutputGradients {
-  const float *z, *mean;  // the outputs themselves, where the moments have gradients
-  const float *dz, *dmean, *dvariance, *dy;
+  const Number *dz, *dy, *z;  // z and its mean are given where the moments have gradients
+  const float *mean, *dmean, *dvariance;
 };
 
-// dx may share dz's memory, and dshortcut dy's, if they have the same shape.
+// dshortcut may share dy's memory, and dx dz's if the layer works in place.
 struct InputGradients {
-  float *dx, *dshortcut, *dscale, *doffset, *dmean, *dvariance, *dkernel;
-  bool ReachInput() const { return dx || dshortcut || dscale; }
+  Number *dx, *dshortcut;
+  float *dscale, *doffset, *dmean, *dvariance, *dgate, *dkernel, *dbias;
+  bool ReachInput() const { return dx || dshortcut || dscale || dgate; }
 };
 
+// A depthwise window must have a size of 3, 5 or 7, and a stride of 1 or 2.
 void Forward(const Layer& layer, const Outputs& outputs, const Workers& workers);
 void Backward(const Layer& layer, const OutputGradients& given, const InputGradients& wanted, const Workers& workers);
-// Each image's own gradient of the kernel.
-void KernelGradients(const Layer& layer, const float* dz, float* dkernels, const Workers& workers);
+// Each image's own gradient of a convolution's kernel.
+void KernelGradients(const Layer& layer, const Number* dz, float* dkernels, const Workers& workers);
 
 }  // namespace cifar10_estimator

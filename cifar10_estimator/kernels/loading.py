@@ -18,11 +18,15 @@ from cifar10_estimator.kernels import compiler
 logger = logging.getLogger(__name__)
 
 
-def processor_features() -> set[str]:
+@functools.cache
+def _listed_features() -> frozenset[str]:
+    return frozenset(Path("/proc/cpuinfo").read_text().split() if compiler.for_this_machine() else ())
+
+
+def processor_features() -> frozenset[str]:
     """By Linux's names. oneDNN's cap on the instruction set holds for ours too, down to AVX2."""
-    features = set(Path("/proc/cpuinfo").read_text().split()) if compiler.for_this_machine() else set()
     is_capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().partition("_")[0] in ("SSE41", "AVX", "AVX2")
-    return features - {"avx512f", "avx512_bf16"} if is_capped else features
+    return _listed_features() - ({"avx512f", "avx512_bf16", "amx_bf16"} if is_capped else set())
 
 
 def usable() -> list[compiler.Library]:
@@ -47,20 +51,38 @@ def _load(library: compiler.Library, load: Callable[[str], Any], message: str) -
     return load(str(path))
 
 
-@functools.cache
-def library() -> Any:
-    """The loaded ops, or None where TensorFlow's own have to do."""
-    if not (libraries := usable()):
-        return None
-    message = "Compiling the CPU kernels; this happens once and takes about half a minute."
+def _load_layers(layers: compiler.Library, name: str) -> Any:
+    message = f"Compiling the CPU kernels{name}; this happens once and takes about half a minute."
     try:
-        return _load(libraries[0], tf.load_op_library, message)
+        return _load(layers, tf.load_op_library, message)
     except (OSError, tf.errors.OpError) as error:
         logger.warning(
-            f"using TensorFlow's slower CPU kernels, as ours could not be built ({first_line(error)}); "
+            f"using TensorFlow's slower CPU kernels{name}, as ours could not be built ({first_line(error)}); "
             "--nocpu-kernels skips the attempt."
         )
         return None
+
+
+@functools.cache
+def library() -> Any:
+    """The loaded ops, or None where TensorFlow's own have to do."""
+    return _load_layers(libraries[0], "") if (libraries := usable()) else None
+
+
+@functools.cache
+def _takes_bfloat16() -> bool:
+    layers = compiler.in_bfloat16(usable()[0], "avx512_bf16" in processor_features())
+    return _load_layers(layers, " for bfloat16") is not None
+
+
+def takes(dtype: Any) -> bool:
+    """Whether the ops have kernels for it. The first call loads them."""
+    return dtype in (tf.float32, tf.bfloat16) and library() is not None and (dtype == tf.float32 or _takes_bfloat16())
+
+
+def multiplies(dtype: Any) -> bool:
+    """Whether our products are the ones to use. In bfloat16, only oneDNN's can use Intel's matrix units."""
+    return takes(dtype) and (dtype == tf.float32 or "amx_bf16" not in processor_features())
 
 
 def photo_library() -> ctypes.CDLL | None:

@@ -5,57 +5,59 @@
 
 namespace cifar10_estimator {
 
+// Calls visit(some pixels, a panel's first channel, its lanes), so that a cache line is used up while it lasts.
+template <class Visit>
+INLINE void EachRun(Range pixels, int64_t channels, Visit visit) {
+  pixels.EachPiece(channels * sizeof(Number) > 256 ? 8 : 64, [&](Range run) {
+    EachPanel(channels, [&](int64_t c, auto lanes) { visit(run, c, lanes); });
+  });
+}
+
 class Moments {
  public:
-  explicit Moments(Shape shape) : shape_(shape), sums_(shape.channels), squares_(shape.channels) {}
+  explicit Moments(int64_t channels) : channels_(channels), centre_(channels), sums_(channels), squares_(channels) {}
 
-  void Add(const float* z, Range images) {
-    const int64_t channels = shape_.channels, pixels = images.Size() * shape_.Pixels();
-    z += images.begin * shape_.ImageSize();
-    // Float32 sums are taken about a rough mean, so that a large mean cannot cancel the variance away.
-    PerChannel rough(channels), sums(channels), squares(channels);
-    const int64_t samples = std::min<int64_t>(pixels, 13), run = 64;
+  __attribute__((noinline, flatten)) void Add(const Number* z, Range pixels) {
+    const int64_t channels = channels_, samples = count_ ? 0 : std::min<int64_t>(pixels.Size(), 13);
+    // The sums are taken about a rough mean, so that a large mean cannot cancel the variance away.
     for (int64_t s = 0; s < samples; ++s) {
-      const float* pixel = z + pixels * s / samples * channels;
-      EachPanel(channels, [&](int64_t c, auto lanes) { rough.Add(c, lanes.Load(pixel + c) * (1.f / samples)); });
+      const Number* pixel = z + pixels.Share(s, samples).begin * channels;
+      EachPanel(channels, [&](int64_t c, auto lanes) { centre_.Add(c, lanes.Load(pixel + c) * (1.f / samples)); });
     }
-    for (int64_t begin = 0; begin < pixels; begin += run) {
-      EachPanel(channels, [&](int64_t c, auto lanes) {
-        Vec centre = rough.Panel(c), sum = {}, square = {};
-        for (int64_t p = begin; p < std::min(begin + run, pixels); ++p) {
-          const Vec centred = lanes.Load(z + p * channels + c) - centre;
-          sum += centred, square += centred * centred;
-        }
-        sums.Add(c, sum), squares.Add(c, square);
-      });
-    }
-    for (int64_t c = 0; c < channels; ++c) {
-      const double centre = rough[c];
-      sums_[c] += sums[c] + centre * pixels;
-      squares_[c] += squares[c] + centre * (2. * sums[c] + centre * pixels);
-    }
+    EachRun(pixels, channels, [&](Range run, int64_t c, auto lanes) {
+      Vec centre = centre_.Panel(c), sum = {}, square = {};
+      for (int64_t i = run.begin * channels + c; i < run.end * channels; i += channels) {
+        const Vec centred = lanes.Load(z + i) - centre;
+        sum += centred, square += centred * centred;
+      }
+      sums_.latest.Add(c, sum), squares_.latest.Add(c, square);
+    });
+    count_ += pixels.Size(), sums_.Settle(), squares_.Settle();
   }
 
   static void Join(const std::vector<Moments>& parts, float* mean, float* variance) {
-    const Shape shape = parts[0].shape_;
-    const double pixels = shape.images * shape.Pixels();
-    for (int64_t c = 0; c < shape.channels; ++c) {
-      double first = 0, second = 0;
-      for (const Moments& part : parts) first += part.sums_[c] / pixels, second += part.squares_[c] / pixels;
-      mean[c] = first, variance[c] = std::max(second - first * first, 0.);
+    for (int64_t c = 0; c < parts[0].channels_; ++c) {
+      double count = 0, sum = 0, squares = 0;
+      for (const Moments& part : parts) {
+        const double centre = part.centre_[c], about = part.sums_.settled[c];
+        count += part.count_, sum += about + centre * part.count_;
+        squares += part.squares_.settled[c] + centre * (2 * about + centre * part.count_);
+      }
+      mean[c] = sum / count, variance[c] = std::max((squares - sum * sum / count) / count, 0.);
     }
   }
 
  private:
-  Shape shape_;
-  std::vector<double> sums_, squares_;
+  int64_t channels_, count_ = 0;
+  PerChannel centre_;
+  ChannelSums sums_, squares_;
 };
 
 // z's whole gradient, worked out as it is read.
 class OutputGradient {
  public:
   struct Panel {
-    const float *dz, *z;
+    const Number *dz, *z;
     Vec mean, shift, slope;
 
     template <class Lanes>
@@ -65,10 +67,11 @@ class OutputGradient {
   };
 
   OutputGradient(Shape shape, const OutputGradients& given)
-      : dz_(given.dz), z_(given.z), mean_(shape.channels), shift_(shape.channels), slope_(shape.channels) {
+      : dz_(given.dz), z_(given.z), channels_(shape.channels), mean_(channels_, given.mean), shift_(channels_),
+        slope_(channels_) {
     const double pixels = shape.images * shape.Pixels();
-    for (int64_t c = 0; z_ && c < shape.channels; ++c) {
-      mean_[c] = given.mean[c], shift_[c] = given.dmean[c] / pixels, slope_[c] = 2 * given.dvariance[c] / pixels;
+    for (int64_t c = 0; z_ && c < channels_; ++c) {
+      shift_[c] = given.dmean[c] / pixels, slope_[c] = 2 * given.dvariance[c] / pixels;
     }
   }
 
@@ -77,8 +80,19 @@ class OutputGradient {
     return {dz_ + c, (z_ ? z_ : dz_) + c, mean_.Panel(c), shift_.Panel(c), slope_.Panel(c)};
   }
 
+  __attribute__((noinline, flatten)) void AddTo(ChannelSums& sums, Range pixels) const {
+    EachRun(pixels, channels_, [&, channels = channels_](Range run, int64_t c, auto lanes) {
+      const Panel panel = (*this)[c];
+      Vec sum = {};
+      for (int64_t i = run.begin * channels; i < run.end * channels; i += channels) sum += panel.Read(i, lanes);
+      sums.latest.Add(c, sum);
+    });
+    sums.Settle();
+  }
+
  private:
-  const float *dz_, *z_;
+  const Number *dz_, *z_;
+  int64_t channels_;
   PerChannel mean_, shift_, slope_;
 };
 

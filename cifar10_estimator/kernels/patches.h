@@ -1,24 +1,15 @@
 // The tiling for convolution.h that takes any size and stride: each output pixel's window becomes a matrix's row.
 #pragma once
 #include "canvas.h"
-#include "product.h"
+#include "kernel.h"
 
 namespace cifar10_estimator {
 
 class Patches {
  public:
-  struct Copy {
-    static constexpr int kSize = 1;
-    template <class Read>
-    static INLINE void ToPlanes(Read read, float* to, int64_t) { Store(to, read(0, 0)); }
-    template <class Write>
-    static INLINE void FromPlanes(float* from, int64_t, Write write) { write(0, 0, Load(from)); }
-  };
-
-  static constexpr int kPlanes = 1;
   static constexpr bool kDense = true;
-  using KernelMap = Copy;
-  using OutputMap = Copy;
+  using KernelMap = OnePlane;
+  using OutputMap = OnePlane;
 
   static int64_t Depth(const Layer& layer) { return layer.size * layer.size * layer.in.channels; }
 
@@ -33,23 +24,25 @@ class Patches {
     }
   }
 
-  void Gather(const Canvas& canvas, const int64_t* corners, int64_t count, const Planes& planes) const {
-    for (const Piece piece : pieces_) {
+  void Gather(const Canvas& canvas, const int64_t* corners, int64_t count, Range depth, const Planes& planes) const {
+    for (auto next = From(depth.begin); next != pieces_.end() && next->column < depth.end; ++next) {
+      const Piece piece = *next;
       const Mask own = piece.lanes;
       const float* from = canvas.data + piece.offset;
-      float* to = planes[0].At(0, piece.column);
+      Number* to = planes[0].NumberAt(0, piece.column - depth.begin);
       auto each = [&](auto join) {
-        for (int64_t tile = 0; tile < count; ++tile, to += kLanes) Store(to, join(Load(from + corners[tile])));
+        for (int64_t tile = 0; tile < count; ++tile, to += kLanes * kPack) Store(to, join(Load(from + corners[tile])));
       };
       if (!piece.is_first) each([&](Vec value) { return own ? value : Load(to); });
       else each([&](Vec value) { return own ? value : Vec{}; });
     }
   }
 
-  void Scatter(const Canvas& canvas, const int64_t* corners, int64_t count, const Planes& planes) const {
-    for (const Piece piece : pieces_) {
+  void Scatter(const Canvas& canvas, const int64_t* corners, int64_t count, Range depth, const Planes& planes) const {
+    for (auto next = From(depth.begin); next != pieces_.end() && next->column < depth.end; ++next) {
+      const Piece piece = *next;
       const Mask own = piece.lanes;
-      const float* from = planes[0].At(0, piece.column);
+      const float* from = planes[0].At(0, piece.column - depth.begin);
       float* to = canvas.data + piece.offset;
       for (int64_t tile = 0; tile < count; ++tile, from += kLanes) {
         Store(to + corners[tile], Load(to + corners[tile]) + (own ? Load(from) : Vec{}));
@@ -64,6 +57,12 @@ class Patches {
     bool is_first;  // of that panel's pieces
     Mask lanes;
   };
+
+  std::vector<Piece>::const_iterator From(int64_t column) const {
+    return std::partition_point(pieces_.begin(), pieces_.end(),
+                                [=](const Piece& each) { return each.column < column; });
+  }
+
   std::vector<Piece> pieces_;
 };
 

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "canvas.h"
+#include "kernel.h"
 #include "moments.h"
-#include "prefetch.h"
 
 namespace cifar10_estimator {
 
@@ -13,26 +13,25 @@ template <bool kMax, int kSize>
 class Pooling {
  public:
   static constexpr float kBorder = kMax ? -INFINITY : 0;
+  static constexpr bool kGradientNeedsInput = kMax;
   const CanvasLayout layout;
+  NoKernel kernel;
 
   explicit Pooling(const Layer& layer)
-      : layout(layer, std::max<int64_t>(1, 4096 / layer.in.ImageSize()),
-               (layer.out.rows - 1) * layer.stride + layer.size, (layer.out.columns - 1) * layer.stride + layer.size,
-               false),
-        layer_(layer) {}
+      : layout(layer, {1, 1}, Ceil(1024, layer.in.channels), layer.in.images, false), layer_(layer) {}
 
-  bool GradientNeedsInput() const { return kMax; }
-
-  void Forward(const Canvas& input, Range images, float* z, Prefetch&) const {
-    const Shape out = layer_.out;
-    if (out.channels > layer_.in.channels) std::fill_n(z + images.begin * out.ImageSize(), images.Size() * out.ImageSize(), 0);
-    EachWindow(images, [=, data = input.data](Window window, int64_t at, int64_t c, auto lanes) {
+  void Forward(const Canvas& input, Group group, Number* z, Prefetch& prefetch) const {
+    const Range own = group.OutputPixels(layer_.out).Times(layer_.out.channels);
+    if (layer_.out.channels > layer_.in.channels) std::fill(z + own.begin, z + own.end, Number{});
+    EachWindow(group, prefetch, [=, data = input.data](Window window, int64_t at, int64_t c, auto lanes) {
       lanes.Store(z + at + c, kMax ? window.Largest(data) : window.Mean(data));
     });
   }
 
-  void Backward(const Canvas& input, Range images, const OutputGradient& dz, const Canvas* dinput, bool, Prefetch&) const {
-    EachWindow(images, [&dz, data = input.data, to = dinput->data](Window window, int64_t at, int64_t c, auto lanes) {
+  void Backward(const Canvas* input, Group group, const OutputGradient& dz, const Canvas* dinput, bool,
+                Prefetch& prefetch) const {
+    const float* const data = kMax ? input->data : nullptr;
+    EachWindow(group, prefetch, [&dz, data, to = dinput->data](Window window, int64_t at, int64_t c, auto lanes) {
       Vec left = dz[c].Read(at, lanes);
       const Vec largest = kMax ? window.Largest(data) : Vec{};
       window.Each([&](int64_t i) {
@@ -42,8 +41,6 @@ class Pooling {
       });
     });
   }
-
-  void TakeKernelGradient(float*) const {}
 
  private:
   struct Window {
@@ -73,16 +70,19 @@ class Pooling {
 
   // Calls visit(window, its pixel's place in z, z's channel, lanes).
   template <class Visit>
-  INLINE void EachWindow(Range images, const Visit visit) const {
+  INLINE void EachWindow(Group group, Prefetch& prefetch, const Visit visit) const {
     const Shape out = layer_.out;
     const int64_t size = layer_.size, stride = layer_.stride, zeros = (out.channels - layer_.in.channels) / 2;
-    for (int64_t image = images.begin; image < images.end; ++image) {
-      for (int64_t row = 0; row < out.rows; ++row) {
-        const int64_t corner = (image - images.begin) * layout.image_step + row * stride * layout.row_step;
+    prefetch.SpreadOver(group.OutputPixels(out).Size() * Ceil(layer_.in.channels, kLanes));
+    for (int64_t image = group.images.begin; image < group.images.end; ++image) {
+      for (int64_t row = group.rows.begin; row < group.rows.end; ++row) {
+        const int64_t corner =
+            (image - group.images.begin) * layout.image_step + (row - group.rows.begin) * stride * layout.row_step;
         EachPanel(layer_.in.channels, [&](int64_t c, auto lanes) {
           Window window{corner + c / kLanes * layout.panel_step, size, layout.row_step, 1.f / (size * size)};
           int64_t at = (image * out.rows + row) * out.columns * out.channels;
           for (int64_t column = 0; column < out.columns; ++column) {
+            prefetch.Advance(1);
             visit(window, at, zeros + c, lanes);
             window.corner += stride * kLanes, at += out.channels;
           }

@@ -1,5 +1,6 @@
 // Winograd's minimal filtering (Lavin and Gray 2015), as a tiling for convolution.h, at stride 1.
 // A 6×6 input tile gives 4×4 outputs of a 3×3 kernel, or 2×2 of a 5×5, for 36 multiplications.
+// A 4×4 one gives 2×2 outputs of a 3×3 kernel for 16. It magnifies rounding errors less, and so suits bfloat16.
 // The gradients are the adjoints of the same three linear maps.
 #pragma once
 #include "canvas.h"
@@ -10,8 +11,12 @@ namespace cifar10_estimator {
 // Interpolation points 0, ±kA, ±kB, ∞. These round less than the textbook's ±1, ±2.
 constexpr float kA = 0.70710678118654752f, kB = 1.41421356237309505f;
 
-struct InputMap {
-  static constexpr int kSize = 6;
+template <int kPoints>
+struct InputMap;
+
+template <>
+struct InputMap<6> {
+  static constexpr int kSize = 6, kPoints = 6;
   static INLINE void Forward(const Vec* d, Vec* v) {
     const Vec even_a = d[4] - 2.f * d[2], odd_a = d[3] - 2.f * d[1];
     const Vec even_b = d[4] - .5f * d[2], odd_b = d[3] - .5f * d[1];
@@ -32,11 +37,39 @@ struct InputMap {
   }
 };
 
-// Evaluates a polynomial of kTerms coefficients at the six points. Kernels also take the
-// Lagrange denominators.
+// Interpolation points 0, ±1, ∞.
+template <>
+struct InputMap<4> {
+  static constexpr int kSize = 4, kPoints = 4;
+  static INLINE void Forward(const Vec* d, Vec* v) {
+    v[0] = d[0] - d[2], v[1] = d[2] + d[1], v[2] = d[2] - d[1], v[3] = d[3] - d[1];
+  }
+  static INLINE void Adjoint(const Vec* v, Vec* d) {
+    d[0] = v[0], d[1] = v[1] - v[2] - v[3], d[2] = v[1] + v[2] - v[0], d[3] = v[3];
+  }
+};
+
+// Evaluates a polynomial of kTerms coefficients at the points. Kernels also take the Lagrange denominators.
+template <int kPoints, int kTerms, bool kIsKernel>
+struct PolynomialMap;
+
 template <int kTerms, bool kIsKernel>
-struct PolynomialMap {
-  static constexpr int kSize = kTerms;
+struct PolynomialMap<4, kTerms, kIsKernel> {
+  static constexpr int kSize = kTerms, kPoints = 4;
+  static constexpr float kScale = kIsKernel ? .5f : 1;
+  static INLINE void Forward(const Vec* d, Vec* v) {
+    const Vec even = kScale * (kTerms == 3 ? d[0] + d[kTerms - 1] : d[0]), odd = kScale * d[1];
+    v[0] = d[0], v[1] = even + odd, v[2] = even - odd, v[3] = d[kTerms - 1];
+  }
+  static INLINE void Adjoint(const Vec* v, Vec* d) {
+    UNROLLED for (int i = 0; i < kTerms; ++i) d[i] = kScale * (i % 2 ? v[1] - v[2] : v[1] + v[2]);
+    d[0] += v[0], d[kTerms - 1] += v[3];
+  }
+};
+
+template <int kTerms, bool kIsKernel>
+struct PolynomialMap<6, kTerms, kIsKernel> {
+  static constexpr int kSize = kTerms, kPoints = 6;
   static constexpr float kPowersA[5] = {1, kA, .5f, .5f * kA, .25f};
   static constexpr float kPowersB[5] = {1, kB, 2, 2 * kB, 4};
   static constexpr float kScaleA = kIsKernel ? -1 / 1.5f : 1, kScaleB = kIsKernel ? 1 / 6.f : 1;
@@ -78,73 +111,71 @@ INLINE void MapSquare(Read read, Write write) {
 
 // Steps a pointer where the compiler cannot see it. It would otherwise work out all 36 addresses
 // ahead and spill them, which costs a tenth of a narrow layer's time.
-INLINE void Advance(float*& at, int64_t by) {
+template <class T>
+INLINE void Advance(T*& at, int64_t by) {
   at += by;
   asm("" : "+r"(at));
 }
 
-// Moves a square to 36 planes that lie `step` apart, and back by the adjoint.
+// Moves a square to planes that lie `step` apart, and back by the adjoint.
 template <class Map>
 struct SquareMap {
-  static constexpr int kSize = Map::kSize;
+  static constexpr int kSize = Map::kSize, kPoints = Map::kPoints, kPlanes = kPoints * kPoints;
 
-  template <class Read>
-  static INLINE void ToPlanes(Read read, float* to, int64_t step) {
-    MapSquare<kSize, 6, Map::Forward>(read, [&](int, int, Vec value) { Store(to, value), Advance(to, step); });
+  template <class Read, class T>
+  static INLINE void ToPlanes(Read read, T* to, int64_t step) {
+    MapSquare<kSize, kPoints, Map::Forward>(read, [&](int, int, Vec value) { Store(to, value), Advance(to, step); });
   }
 
   template <class Write>
   static INLINE void FromPlanes(float* from, int64_t step, Write write) {
     auto read = [&](int row, int) {  // MapSquare reads column by column
       const Vec value = Load(from);
-      Advance(from, (row < 5 ? 6 : 1 - 30) * step);
+      Advance(from, (row < kPoints - 1 ? kPoints : 1 + kPoints - kPlanes) * step);
       return value;
     };
-    MapSquare<6, kSize, Map::Adjoint>(read, write);
+    MapSquare<kPoints, kSize, Map::Adjoint>(read, write);
   }
 };
 
-template <int kKernel>
+template <int kPoints, int kKernel>
 class Winograd {
  public:
-  static constexpr int kPlanes = 36;
   static constexpr bool kDense = false;
-  using KernelMap = SquareMap<PolynomialMap<kKernel, true>>;
-  using OutputMap = SquareMap<PolynomialMap<7 - kKernel, false>>;
+  using KernelMap = SquareMap<PolynomialMap<kPoints, kKernel, true>>;
+  using OutputMap = SquareMap<PolynomialMap<kPoints, kPoints + 1 - kKernel, false>>;
 
   static int64_t Depth(const Layer& layer) { return layer.in.channels; }
 
-  Winograd(const Layer& layer, const CanvasLayout&) : channels_(layer.in.channels) {}
+  Winograd(const Layer&, const CanvasLayout&) {}
 
-  void Gather(const Canvas& canvas, const int64_t* corners, int64_t count, const Planes& planes) const {
+  void Gather(const Canvas& canvas, const int64_t* corners, int64_t count, Range depth, const Planes& planes) const {
     const int64_t row_step = canvas.row_step, step = planes.step;
-    for (int64_t c = 0; c < channels_; c += kLanes) {
-      float *const panel = canvas.Panel(c), *const to = planes[0].At(0, c);
+    for (int64_t c = 0; c < depth.Size(); c += kLanes) {
+      const float* const panel = canvas.Panel(depth.begin + c);
+      Number* const to = planes[0].NumberAt(0, c);
       for (int64_t tile = 0; tile < count; ++tile) {
         const float* from = panel + corners[tile];
         auto read = [&](int i, int j) { return Load(from + i * row_step + j * kLanes); };
-        SquareMap<InputMap>::ToPlanes(read, to + tile * kLanes, step);
+        SquareMap<InputMap<kPoints>>::ToPlanes(read, to + tile * kLanes * kPack, step * kPack);
       }
     }
   }
 
   // Tiles overlap, so their gradients are added.
-  void Scatter(const Canvas& canvas, const int64_t* corners, int64_t count, const Planes& planes) const {
+  void Scatter(const Canvas& canvas, const int64_t* corners, int64_t count, Range depth, const Planes& planes) const {
     const int64_t row_step = canvas.row_step, step = planes.step;
-    for (int64_t c = 0; c < channels_; c += kLanes) {
-      float *const panel = canvas.Panel(c), *const from = planes[0].At(0, c);
+    for (int64_t c = 0; c < depth.Size(); c += kLanes) {
+      float *const panel = canvas.Panel(depth.begin + c), *const from = planes[0].At(0, c);
       for (int64_t tile = 0; tile < count; ++tile) {
         float* to = panel + corners[tile];
-        SquareMap<InputMap>::FromPlanes(from + tile * kLanes, step, [&](int i, int j, Vec value) {
+        SquareMap<InputMap<kPoints>>::FromPlanes(from + tile * kLanes, step, [&](int i, int j, Vec value) {
           float* at = to + i * row_step + j * kLanes;
           Store(at, Load(at) + value);
         });
       }
     }
   }
-
- private:
-  int64_t channels_;
 };
 
 }  // namespace cifar10_estimator

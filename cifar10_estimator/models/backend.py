@@ -1,16 +1,23 @@
 """The spatial ops on one kind of device: layout, precision and choice of kernels."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.kernels import loading, tokens
 from cifar10_estimator.kernels import ops as kernels
-from cifar10_estimator.kernels import rows
 from cifar10_estimator.models import pooling
 
 _LEAST_PATCH = 8  # from this size on, oneDNN takes a hundred times too long over the kernel's gradient
+_FUNCTIONS = {
+    "relu": tf.nn.relu,
+    "gelu": tf.nn.gelu,
+    "silu": lambda x: x * tf.sigmoid(x),
+    "hard_swish": lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
+}
 
 
 def cut_into_patches(x: Tensor, size: int) -> Tensor:
@@ -51,6 +58,14 @@ class Backend:
     def _first(self, x: Tensor) -> bool:
         return self.channels_first and x.shape.rank == 4
 
+    def takes(self, x: Tensor, shortcut: Tensor | None = None) -> bool:
+        """Whether our kernels do."""
+        return self.own_kernels and kernels.fits(x, shortcut)
+
+    def multiplies(self, x: Tensor) -> bool:
+        """Whether they also do its matrix products."""
+        return self.takes(x) and loading.multiplies(x.dtype)
+
     def channel_axis(self, x: Tensor) -> int:
         return 1 if self._first(x) else x.shape.rank - 1
 
@@ -80,7 +95,7 @@ class Backend:
 
     def pad_channels(self, x: Tensor, channels: int) -> Tensor:
         extra = channels - self.channels(x)
-        if self.own_kernels and kernels.fits(x) and extra >= 0:
+        if self.takes(x) and x.shape.rank == 4 and extra >= 0:
             return kernels.pad_channels(x, channels)
         return self.pad(x, channels=(extra // 2, extra - extra // 2))
 
@@ -90,11 +105,19 @@ class Backend:
             return op(x, "NHWC")
         return op(x, "NCHW") if self.has_channels_first_ops else to_first(op(to_last(x), "NHWC"))
 
-    def _has_kernel_for(self, x: Tensor, size: int, padding: int) -> bool:
-        return self.own_kernels and kernels.fits(x) and min(x.shape[1:3]) + 2 * padding >= size
+    def _has_kernel_for(self, x: Tensor, size: int, padding: int | None) -> bool:
+        return self.takes(x) and x.shape.rank == 4 and (padding is None or min(x.shape[1:3]) + 2 * padding >= size)
+
+    def has_convolution_for(self, x: Tensor, size: int, padding: int | None) -> bool:
+        return self._has_kernel_for(x, size, padding) and self.multiplies(x)
+
+    def has_depthwise_for(self, x: Tensor, kernel_shape: Sequence[int], stride: int, padding: int | None) -> bool:
+        size, _, _, multiplier = kernel_shape
+        is_usual = size in kernels.DEPTHWISE_SIZES and stride in kernels.DEPTHWISE_STRIDES and multiplier == 1
+        return is_usual and self._has_kernel_for(x, size, padding)
 
     def convolve(self, x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
-        if self._has_kernel_for(x, kernel.shape[0], padding):
+        if self.has_convolution_for(x, kernel.shape[0], padding):
             return kernels.conv(x, kernel, stride, padding)
         if stride == kernel.shape[0] >= _LEAST_PATCH and not padding:
             patches = cut_into_patches(self.as_last(x), stride)
@@ -110,6 +133,8 @@ class Backend:
         return self.in_layout(lambda x, layout: tf.nn.conv2d(x, kernel, stride, mode, layout), x)
 
     def convolve_depthwise(self, x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
+        if self.has_depthwise_for(x, kernel.shape, stride, padding):
+            return kernels.depthwise_conv(x, kernel, stride, padding)
         keeps_size, kernel = stride == 1 and 2 * padding + 1 == kernel.shape[0], tf.cast(kernel, x.dtype)
 
         def convolve(x: Tensor, layout: str) -> Tensor:
@@ -119,10 +144,10 @@ class Backend:
         return self.in_layout(convolve, x if keeps_size or not padding else self.pad(x, padding))
 
     def convolve_transposed(self, x: Tensor, kernel: Tensor, stride: int) -> Tensor:
-        channels, kernel = kernel.shape[3], tf.cast(tf.transpose(kernel, [0, 1, 3, 2]), x.dtype)
-        if self.own_kernels and kernels.fits(x):
+        channels, kernel = kernel.shape[3], tf.transpose(kernel, [0, 1, 3, 2])
+        if self.multiplies(x):
             return kernels.conv_transpose(x, kernel, stride)
-        sides = [x.shape[axis] * stride for axis in self.spatial_axes(x)]
+        sides, kernel = [x.shape[axis] * stride for axis in self.spatial_axes(x)], tf.cast(kernel, x.dtype)
 
         def convolve(x: Tensor, layout: str) -> Tensor:
             shape = [*sides, channels] if layout == "NHWC" else [channels, *sides]
@@ -141,7 +166,7 @@ class Backend:
         return x
 
     def max_pool(self, x: Tensor, size: int, stride: int, padding: int | None) -> Tensor:
-        if self._has_kernel_for(x, size, size if padding is None else padding) and (padding or 0) < size:
+        if self._has_kernel_for(x, size, padding) and (padding or 0) < size:
             return kernels.pool("max_pool", x, size, stride, padding)
         if self.is_compiled and size <= pooling.LARGEST_SIZE and (padding or 0) < size:
             pool = functools.partial(pooling.max_pool, size=size, stride=stride, padding=padding)
@@ -160,22 +185,46 @@ class Backend:
         x, mode = self.pad(x, padding) if padding else x, "SAME" if padding is None else "VALID"
         return self.in_layout(lambda x, layout: tf.nn.avg_pool2d(x, size, stride, mode, layout), x)
 
+    def global_average(self, x: Tensor) -> Tensor:
+        if self.takes(x) and math.prod(x.shape[1:-1]) > 1:
+            return kernels.global_pool(x)
+        return tf.reduce_mean(x, self.spatial_axes(x))
+
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         if bias.shape.rank == 2 or self._first(x):
             return x + self.per_channel(bias, x)
-        if self.own_kernels and kernels.fits(x):
+        if self.takes(x):
             return kernels.add_bias(x, bias)
         return tf.nn.bias_add(x, tf.cast(bias, x.dtype))
 
-    def relu(self, x: Tensor) -> Tensor:
-        return kernels.relu(x) if self.own_kernels and kernels.fits(x) else tf.nn.relu(x)
+    def activate(self, x: Tensor, function: str) -> Tensor:
+        return kernels.activate(x, function) if self.takes(x) else _FUNCTIONS[function](x)
 
-    def gelu(self, x: Tensor) -> Tensor:
-        return rows.gelu(x) if self.own_kernels and rows.fits(x) else tf.nn.gelu(x)
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        factors = tf.convert_to_tensor(factors, dtype_hint=x.dtype)
+        shape = [*[1] * x.shape.rank, *factors.shape][-x.shape.rank :]
+        is_gate = set(shape[1:-1]) == {1} and shape[0] in (1, x.shape[0]) and shape[-1] in (1, x.shape[-1])
+        if is_gate and factors.shape.rank <= x.shape.rank and self.takes(x):
+            return kernels.multiply(x, tf.reshape(factors, [-1, shape[-1]]))
+        return x * factors
+
+    def add(self, x: Tensor, branch: Tensor) -> Tensor:
+        return kernels.add(branch, x) if self.takes(branch, x) else x + branch
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+        if self.multiplies(query):
+            return tokens.attention(query, key, value, heads)
+        _, count, width = query.shape
+        query, key, value = (
+            tf.transpose(tf.reshape(each, [-1, each.shape[1], heads, width // heads]), [0, 2, 1, 3])
+            for each in (query, key, value)
+        )
+        shares = tf.nn.softmax(tf.matmul(query * (width // heads) ** -0.5, key, transpose_b=True))
+        return tf.reshape(tf.transpose(tf.matmul(shares, value), [0, 2, 1, 3]), [-1, count, width])
 
     def layer_norm(self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
-        if self.own_kernels and rows.fits(x) and gamma.shape.rank == 1:
-            return rows.layer_norm(x, gamma, beta, epsilon)
+        if self.own_kernels and loading.takes(x.dtype) and gamma.shape.rank == 1:
+            return tokens.layer_norm(x, gamma, beta, epsilon)
         wide, axis = tf.cast(x, tf.float32), self.channel_axis(x)
         centred = wide - tf.reduce_mean(wide, axis, keepdims=True)
         y = tf.cast(centred * tf.math.rsqrt(tf.reduce_mean(tf.square(centred), axis, keepdims=True) + epsilon), x.dtype)

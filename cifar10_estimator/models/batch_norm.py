@@ -32,7 +32,7 @@ def batch_norm(
 ) -> tuple[Tensor, Moments]:
     """Then `shortcut` is added and ReLU applied. Also returns the stored moments, or those of this tower's slice."""
     backend, (gamma, beta, epsilon, stored) = context.backend, norm
-    if backend.own_kernels and not context.unfused and kernels.fits(x, shortcut):
+    if backend.takes(x, shortcut) and not context.unfused:
         x, mean, variance = (x, *stored) if stored else kernels.moments(x)
         used = stored or pooled(context, (mean, variance))
         return kernels.normalise(x, [gamma, beta, *used], epsilon, shortcut, relu), (mean, variance)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Concatenate, ParamSpec
 
 from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.kernels import ops as kernels
 from cifar10_estimator.models import initializers
 from cifar10_estimator.models.batch_norm import Norm, batch_moments, batch_norm, pooled
 from cifar10_estimator.models.contract import Context, Role, Tap, TapKind, WeightSpec
@@ -213,6 +214,8 @@ class Layers:
         kernel = self._get(f"{name}/kernel", WeightSpec((inputs, units), init, Role.KERNEL))
         if x.shape.rank == 2:
             y = self._tap(Tap(TapKind.DENSE, kernel, x, tf.matmul(x, tf.cast(kernel, x.dtype))))
+        elif self._backend.multiplies(x) and self._context.taps is None:
+            y = kernels.conv(x, tf.reshape(kernel, [1, 1, *kernel.shape]), 1, 0)
         elif self.lists_tokens and self._context.taps is None and self.channel_axis(x) == x.shape.rank - 1:
             y = tf.matmul(tf.reshape(x, [-1, inputs]), tf.cast(kernel, x.dtype))
             y = tf.reshape(self.bias(name, y) if bias else y, [-1, *x.shape[1:-1], kernel.shape[1]])
@@ -279,19 +282,19 @@ class Layers:
 
     @_layer(ChannelUse.KEEP)
     def relu(self, x: Tensor, leak: float = 0.0) -> Tensor:
-        return tf.nn.leaky_relu(x, leak) if leak else self._backend.relu(x)
+        return tf.nn.leaky_relu(x, leak) if leak else self._backend.activate(x, "relu")
 
     @_layer(ChannelUse.KEEP)
     def gelu(self, x: Tensor, approximate: bool = False) -> Tensor:
-        return tf.nn.gelu(x, True) if approximate else self._backend.gelu(x)
+        return tf.nn.gelu(x, True) if approximate else self._backend.activate(x, "gelu")
 
     @_layer(ChannelUse.KEEP)
     def silu(self, x: Tensor) -> Tensor:
-        return x * tf.sigmoid(x)
+        return self._backend.activate(x, "silu")
 
     @_layer(ChannelUse.KEEP)
     def hard_swish(self, x: Tensor) -> Tensor:
-        return x * tf.nn.relu6(x + 3) * (1 / 6)
+        return self._backend.activate(x, "hard_swish")
 
     @_layer(ChannelUse.KEEP)
     def max_pool(self, x: Tensor, size: int = 2, stride: int = 2, padding: int | None = None) -> Tensor:
@@ -305,7 +308,7 @@ class Layers:
 
     @_layer(ChannelUse.KEEP)
     def global_pool(self, x: Tensor, maximum: bool = False) -> Tensor:
-        return (tf.reduce_max if maximum else tf.reduce_mean)(x, self._backend.spatial_axes(x))
+        return tf.reduce_max(x, self.spatial_axes(x)) if maximum else self._backend.global_average(x)
 
     @_layer(ChannelUse.FLATTEN)
     def flatten(self, x: Tensor) -> Tensor:
@@ -330,7 +333,19 @@ class Layers:
         if self._context.random is None or not rate:
             return x
         shape = [x.shape[0], *[1] * (x.shape.rank - 1)]
-        return x * self._context.random.dropout_factors(self._prefix + name, shape, rate, x.dtype)
+        return self.multiply(x, self._context.random.dropout_factors(self._prefix + name, shape, rate, x.dtype))
+
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        """x * factors. On a CPU it joins the layers beside it, if the factors are the same at every pixel."""
+        return self._backend.multiply(x, factors)
+
+    def add(self, x: Tensor, branch: Tensor) -> Tensor:
+        """x + branch. On a CPU it joins the branch's last layers."""
+        return self._backend.add(x, branch)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+        """Scaled dot-product attention among [examples, tokens, channels]. The heads share out the channels."""
+        return self._backend.attend(query, key, value, heads)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Joins the parts' channels, in order."""

@@ -63,5 +63,5 @@ def test_a_damaged_library_in_the_cache_is_built_again(built, wheel, monkeypatch
 @pytest.mark.parametrize(("cap", "allows"), [("AVX2", False), ("avx2_vnni", False), ("AVX512_CORE", True), ("", True)])
 def test_onednns_cap_holds_for_our_kernels(cap, allows, monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
-    monkeypatch.setattr(loading.Path, "read_text", lambda path: compiler.AVX512.features)
+    monkeypatch.setattr(loading, "_listed_features", lambda: frozenset(compiler.AVX512.features.split()))
     assert loading.usable()[0] == (compiler.AVX512 if allows else compiler.AVX2)

@@ -10,72 +10,70 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from cifar10_estimator.compat import tf
-from cifar10_estimator.kernels import compiler, loading, ops, rows
+from cifar10_estimator.kernels import compiler, loading, ops
 from cifar10_estimator.models.backend import Backend
 from tests.helpers import ROOT
+from tests.models.kernel_checks import TOLERANCES, assert_close, in_graph, with_gradients
 
 pytestmark = pytest.mark.skipif(not loading.usable(), reason="the kernels need Linux, on Arm or with AVX2")
 
 
-@pytest.fixture
-def normal():
-    rng = np.random.default_rng(0)
-    return lambda *shape: rng.standard_normal(shape).astype(np.float32)
-
-
-def with_gradients(function, inputs, dy):
-    with tf.GradientTape() as tape:
-        tape.watch(inputs := [tf.convert_to_tensor(value) for value in inputs])
-        y = function(*inputs)
-    return [y, *tape.gradient(y, inputs, tf.cast(dy, y.dtype))]
-
-
-def assert_close(actual, expected, tolerance=1e-5):
-    for mine, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(mine, theirs, rtol=0, atol=tolerance * np.abs(theirs).max(), strict=False)
-
-
-def _layer_norm(x, gamma, beta):
-    mean, variance = tf.nn.moments(x, -1, keepdims=True)
-    return (x - mean) / tf.sqrt(variance + 1e-3) * gamma + beta
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(tf.float32, 2e-6), (tf.bfloat16, 2**-8)])
-@pytest.mark.parametrize("shape", [(1, 3), (7, 3, 37), (2, 5, 9, 16), (700, 200)])
-def test_layer_norm_and_gelu_and_their_gradients_match_float64(normal, shape, dtype, tolerance):
-    (x, dy), weights = (tf.cast(3 * normal(*shape) + 1, dtype) for _ in range(2)), normal(2, shape[-1])
-    for ours, exact, inputs in (
-        (functools.partial(rows.layer_norm, epsilon=1e-3), _layer_norm, [x, *weights]),
-        (rows.gelu, tf.nn.gelu, [x]),
-    ):
-        expected = with_gradients(exact, [tf.cast(each, tf.float64) for each in inputs], dy)
-        assert_close([tf.cast(each, tf.float64) for each in with_gradients(ours, inputs, dy)], expected, tolerance)
-
-
-def test_gelu_takes_extreme_numbers_and_no_rows():
-    np.testing.assert_allclose(
-        rows.gelu(tf.constant([-1e30, -40, 0, 40, 1e30, np.nan])), [0, 0, 0, 40, 1e30, np.nan], 1e-6, 1e-9
-    )
-    assert with_gradients(
-        functools.partial(rows.layer_norm, epsilon=1), [tf.zeros([0, 2]), *tf.ones([2, 2])], np.zeros((0, 2))
-    )[2].numpy().tolist() == [0, 0]
-
-
-def check_convolution(normal, shape, filters, size, stride, padding):
-    x, kernel = normal(*shape), normal(size, size, shape[3], filters)
+def convolution_in_numpy(normal, x, kernel, stride, padding, equation):
+    """y, a gradient for it, that of x, and each example's of the kernel."""
+    size, (_, rows, columns, _) = len(kernel), x.shape
     padded = np.pad(x.astype(np.float64), [(0, 0), (padding,) * 2, (padding,) * 2, (0, 0)])
     windows = sliding_window_view(padded, (size, size), (1, 2))[:, ::stride, ::stride]
-    y = np.einsum("nhwcij,ijck->nhwk", windows, kernel, optimize=True)
+    taps, outputs = equation.split("->")
+    y = np.einsum(f"nhwcij,ij{taps}->nhw{outputs}", windows, kernel, optimize=True)
     dy, dx = normal(*y.shape), np.zeros_like(padded)
     for i, j in np.ndindex(size, size):
-        dx[:, i::stride, j::stride][:, : y.shape[1], : y.shape[2]] += dy @ kernel[i, j].T.astype(np.float64)
-    dx = dx[:, padding : padding + shape[1], padding : padding + shape[2]]
-    each = np.einsum("nhwcij,nhwk->nijck", windows, dy, optimize=True)
+        back = np.einsum(f"nhw{outputs},{taps}->nhwc", dy, np.float64(kernel[i, j]), optimize=True)
+        dx[:, i::stride, j::stride][:, : y.shape[1], : y.shape[2]] += back
+    each = np.einsum(f"nhwcij,nhw{outputs}->nij{taps}", windows, dy, optimize=True)
+    return y, dy, dx[:, padding : padding + rows, padding : padding + columns], each
 
-    conv = functools.partial(ops.conv, stride=stride, padding=padding)
-    assert_close(with_gradients(conv, [x, kernel], dy), [y, dx, each.sum(0)])
-    per_example = tf.function(lambda x, kernel, dy: ops.kernel_gradients(conv(x, kernel), dy), autograph=False)
-    assert_close([per_example(x, kernel, dy)], [each])
+
+def check_convolution(normal, dtype, shape, filters, size, stride, padding):
+    x, kernel, bias = normal(*shape), normal(size, size, shape[3], filters), normal(filters)
+    y, dy, dx, each = convolution_in_numpy(normal, x, kernel, stride, padding, "ck->k")
+    x, conv = tf.cast(x, dtype), functools.partial(ops.conv, stride=stride, padding=padding)
+
+    @tf.function(autograph=False)
+    def found(x, kernel, bias, dy):
+        biased = with_gradients(lambda x, kernel, bias: ops.add_bias(conv(x, kernel), bias), [x, kernel, bias], dy)
+        return *biased, ops.kernel_gradients(conv(x, kernel), dy)
+
+    expected = y + bias, dx, each.sum(0), dy.sum((0, 1, 2), np.float64), each
+    assert_close(found(x, kernel, bias, dy), expected, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "size", "stride", "padding"),
+    [
+        ((3, 61, 90, 33), 17, 3, 1, 1),
+        ((1, 75, 60, 40), 24, 5, 1, 4),
+        ((2, 130, 201, 3), 9, 7, 2, 3),
+        ((3, 67, 50, 64), 8, 1, 2, 0),
+        ((2, 90, 71, 48), 16, 2, 3, 1),
+        ((3, 13, 11, 421), 397, 1, 1, 0),
+    ],
+)
+def test_a_layer_too_large_for_the_cache_matches_numpy(normal, dtype, shape, filters, size, stride, padding):
+    check_convolution(normal, dtype, shape, filters, size, stride, padding)
+
+
+@pytest.mark.parametrize("stride", ops.DEPTHWISE_STRIDES)
+@pytest.mark.parametrize("size", ops.DEPTHWISE_SIZES)
+def test_depthwise_convolution_and_its_gradients_match_numpy(normal, dtype, size, stride):
+    for shape, padding in {(1, 1, 1, 3): size // 2, (5, 9, 15, 37): 0, (3, 59, 44, 48): size // 2}.items():
+        x, kernel, bias = normal(*shape), normal(size, size, shape[3]), normal(shape[3])
+        y, dy, dx, each = convolution_in_numpy(normal, x, kernel, stride, padding, "c->c")
+
+        def biased(x, kernel, bias, padding=padding):
+            return ops.add_bias(ops.depthwise_conv(x, kernel[..., None], stride, padding), bias)
+
+        found = in_graph(biased, [tf.cast(x, dtype), kernel, bias], dy)
+        assert_close(found, [y + bias, dx, each.sum(0), dy.sum((0, 1, 2), np.float64)], TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (5, 1), (3, 2), (1, 1), (7, 2)])
@@ -83,23 +81,23 @@ def check_convolution(normal, shape, filters, size, stride, padding):
     ("shape", "filters"),
     [((1, 1, 1, 8), 8), ((3, 7, 10, 24), 40), ((5, 32, 32, 16), 16), ((9, 13, 4, 150), 136), ((2, 20, 19, 3), 5)],
 )
-def test_convolution_and_its_gradients_match_numpy(normal, shape, filters, size, stride):
-    check_convolution(normal, shape, filters, size, stride, size // 2)
+def test_convolution_and_its_gradients_match_numpy(normal, dtype, shape, filters, size, stride):
+    check_convolution(normal, dtype, shape, filters, size, stride, size // 2)
 
 
-def test_convolutions_of_drawn_shapes_match_numpy(normal):
+def test_convolutions_of_drawn_shapes_match_numpy(normal, dtype):
     rng = np.random.default_rng(1)
     for _ in range(40):
         size, stride = int(rng.choice([1, 2, 3, 3, 3, 4, 5, 5])), int(rng.choice([1, 1, 1, 2, 3]))
         shape = (rng.integers(1, 9), *rng.integers(size, 24, 2), rng.integers(1, 50))
         check_convolution(
-            normal, tuple(map(int, shape)), int(rng.integers(1, 70)), size, stride, int(rng.integers(size))
+            normal, dtype, tuple(map(int, shape)), int(rng.integers(1, 70)), size, stride, int(rng.integers(size))
         )
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2)])
-def test_a_batch_large_enough_for_uneven_parts_matches_numpy(normal, size, stride):
-    check_convolution(normal, (259, 16, 16, 8), 8, size, stride, 1)
+def test_a_batch_large_enough_for_uneven_parts_matches_numpy(normal, dtype, size, stride):
+    check_convolution(normal, dtype, (259, 16, 16, 8), 8, size, stride, 1)
 
 
 @pytest.mark.parametrize(("size", "stride"), [(4, 2), (3, 2), (5, 2), (3, 1), (5, 1), (4, 4), (2, 3), (1, 1)])
@@ -120,8 +118,8 @@ def test_transposed_convolution_and_its_gradients_match_numpy(normal, shape, fil
     transposed = functools.partial(Backend(own_kernels=True).convolve_transposed, stride=stride)
     assert_close(with_gradients(transposed, [x, kernel], dy), expected)
     any_batch = [tf.TensorSpec([None, *shape[1:]]), tf.TensorSpec(kernel.shape), tf.TensorSpec([None, *dy.shape[1:]])]
-    in_graph = tf.function(lambda x, kernel, dy: with_gradients(transposed, [x, kernel], dy), any_batch, False)
-    assert_close(in_graph(x, kernel, dy), expected)
+    traced = tf.function(lambda x, kernel, dy: with_gradients(transposed, [x, kernel], dy), any_batch, False)
+    assert_close(traced(x, kernel, dy), expected)
 
 
 def own_norm(x, scale, offset, shortcut=None, relu=True):
@@ -149,7 +147,7 @@ def test_batch_norm_matches_its_formula_in_float64(normal, relu, mean, channels)
 @pytest.mark.parametrize(
     ("size", "stride", "padding"), [(2, 2, None), (3, 2, None), (3, 2, 1), (3, 1, 0), (4, 3, None), (5, 1, 2)]
 )
-@pytest.mark.parametrize("shape", [(3, 6, 10, 16), (2, 7, 8, 19)])
+@pytest.mark.parametrize("shape", [(3, 6, 10, 16), (2, 7, 8, 19), (2, 70, 62, 40)])
 def test_pools_match_tensorflows_with_ties(normal, method, size, stride, padding, shape):
     x = np.round(normal(*shape))
     x[0, 0, 0, 0] = -9  # TensorFlow's path pads with the least value, which must tie with no maximum
@@ -201,11 +199,11 @@ def test_layers_that_take_over_each_others_work_match_tensorflow_in_float64(norm
     inputs, dy = [normal(6, 12, 10, 3), *kernels, normal(channels), normal(channels)], normal(6, 6, 5, channels)
     reference = functools.partial(residual_network, conv, formula_norm, pool)
     expected = with_gradients(reference, [value.astype(np.float64) for value in inputs], dy)
-    in_graph = tf.function(lambda inputs: with_gradients(OWN_NETWORK, inputs, dy), autograph=False)
-    first = in_graph(inputs)
+    traced = tf.function(lambda inputs: with_gradients(OWN_NETWORK, inputs, dy), autograph=False)
+    first = traced(inputs)
     assert_close(first, expected, 3e-5)
     assert_close(with_gradients(OWN_NETWORK, inputs, dy), expected, 3e-5)
-    assert_close(in_graph(inputs), first, 0)
+    assert_close(traced(inputs), first, 0)
 
 
 def test_a_large_batch_gives_the_same_bits_whichever_thread_takes_a_part(normal):
@@ -215,21 +213,23 @@ def test_a_large_batch_gives_the_same_bits_whichever_thread_takes_a_part(normal)
     inputs, dy = [normal(259, 16, 16, 8), normal(3, 3, 8, 8), normal(8), normal(8)], normal(259, 16, 16, 8)
     own = functools.partial(network, functools.partial(ops.conv, stride=1, padding=1), own_norm)
     plain = functools.partial(network, functools.partial(tf.nn.conv2d, strides=1, padding="SAME"), formula_norm)
-    in_graph = tf.function(lambda inputs: with_gradients(own, inputs, dy), autograph=False)
-    first = in_graph(inputs)
+    traced = tf.function(lambda inputs: with_gradients(own, inputs, dy), autograph=False)
+    first = traced(inputs)
     assert_close(first, with_gradients(plain, [value.astype(np.float64) for value in inputs], dy), 3e-5)
     for _ in range(20):
-        assert_close(in_graph(inputs), first, 0)
+        assert_close(traced(inputs), first, 0)
 
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_biases_and_relus_that_layers_take_over_match_tensorflows(normal, size):
     def network(backend, x, kernel, bias):
+        relu = functools.partial(backend.activate, function="relu")
+
         def layer(x):
             return backend.add_bias(backend.convolve(x, kernel, 1, size // 2), bias)
 
-        before = layer(backend.max_pool(backend.relu(layer(backend.relu(x))), 2, 2, None))
-        return layer(backend.relu(before)) + before  # `before` is read only after the ReLU has taken it over
+        before = layer(backend.max_pool(relu(layer(relu(x))), 2, 2, None))
+        return layer(relu(before)) + before  # `before` is read only after the ReLU has taken it over
 
     inputs, dy = [normal(3, 8, 6, 19), normal(size, size, 19, 19) / 8, normal(19)], normal(3, 4, 3, 19)
     own, plain = (functools.partial(network, Backend(own_kernels=own)) for own in (True, False))
@@ -270,8 +270,9 @@ def test_wrong_shapes_are_refused_and_not_read():
 
 @pytest.mark.slow
 @pytest.mark.skipif(compiler.AVX512 not in loading.usable(), reason="the tests above have run the narrowest vectors")
-def test_the_avx2_kernels_pass_the_same_tests():
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "", "-p", "no:cacheprovider", __file__]
+def test_the_avx2_kernels_pass_the_same_tests_in_float32():
+    files = [__file__, __file__.replace("test_kernels", "test_fused_kernels")]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "", "-k", "not bfloat16", "-p", "no:cacheprovider", *files]
     environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and " passed, 1 skipped" in done.stdout, done.stdout

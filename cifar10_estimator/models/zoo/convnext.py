@@ -17,7 +17,8 @@ def _block(net: Layers, x: Tensor, drop_rate: float) -> Tensor:
     width = net.channels(x)
     y = net.layer_norm("norm", net.depthwise_conv("depthwise", x, 7, bias=True, init=_INIT))
     y = net.dense("mlp/fc2", net.gelu(net.dense("mlp/fc1", y, 4 * width, init=_INIT)), width, init=_INIT)
-    return x + net.drop_path("drop", y * net.per_channel("scale", y, _FIRST_SCALE), drop_rate)
+    y = net.multiply(y, net.per_channel("scale", y, _FIRST_SCALE))
+    return net.add(x, net.drop_path("drop", y, drop_rate))
 
 
 class ConvNeXt(PretrainedNetwork):

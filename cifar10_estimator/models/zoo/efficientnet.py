@@ -146,7 +146,7 @@ class EfficientNet(PretrainedNetwork):
         width, is_mobilenet = net.channels(x), self._design.is_mobilenet
         y = net.dense("se/conv_reduce", net.global_pool(x), _in_eights(width / 4) if is_mobilenet else inputs // 4)
         y = net.dense("se/conv_expand", net.relu(y) if is_mobilenet else net.silu(y), width)
-        return x * net.unflatten(_hard_sigmoid(y) if is_mobilenet else tf.sigmoid(y), 1, 1)
+        return net.multiply(x, net.unflatten(_hard_sigmoid(y) if is_mobilenet else tf.sigmoid(y), 1, 1))
 
     def _block(self, net: Layers, x: Tensor, own: Blocks, drop_rate: float) -> Tensor:
         inputs, width = net.channels(x), _in_eights(own.width * self.pretrained.layout["width_factor"])
@@ -165,7 +165,7 @@ class EfficientNet(PretrainedNetwork):
                 y = unit("conv_dw", x if own.expansion == 1 else unit("conv_pw", x, wide), None, own.size, own.stride)
             y = self._excited(net, y, inputs) if own.excites else y
             y = net.norm(next(norms), net.conv("conv_pw" if own.expansion == 1 else "conv_pwl", y, width, 1))
-        return x + net.drop_path("drop", y, drop_rate) if own.stride == 1 and width == inputs else y
+        return net.add(x, net.drop_path("drop", y, drop_rate)) if own.stride == 1 and width == inputs else y
 
     def features(self, net: Layers, x: Tensor) -> Tensor:
         layout, design, activation = self.pretrained.layout, self._design, self._activation(net)

@@ -22,7 +22,7 @@ def _block(net: Layers, x: Tensor, width: int, stride: int, narrowing: int, drop
     if stride != 1 or net.channels(x) != width:
         x = net.norm("projection/norm", net.conv("projection/conv", x, width, 1, stride))
     if drop_rate and net.training:
-        return net.relu(x + net.drop_path("drop", net.norm(last_norm, branch), drop_rate))
+        return net.relu(net.add(x, net.drop_path("drop", net.norm(last_norm, branch), drop_rate)))
     return net.norm(last_norm, branch, shortcut=x, relu=True)
 
 

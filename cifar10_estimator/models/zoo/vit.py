@@ -57,14 +57,8 @@ class Vit(PretrainedNetwork):
 
     def _attention(self, net: Layers, asking: Tensor, x: Tensor) -> Tensor:
         heads, width = self.pretrained.layout["heads"], self.pretrained.layout["width"]
-
-        def by_head(name: str, tokens: Tensor) -> Tensor:
-            y = net.dense(name, tokens, width, init=_INIT)
-            return tf.transpose(tf.reshape(y, [-1, tokens.shape[1], heads, width // heads]), [0, 2, 1, 3])
-
-        query, key, value = map(by_head, _PARTS, (asking, x, x))
-        shares = tf.nn.softmax(tf.matmul(query * (width // heads) ** -0.5, key, transpose_b=True))
-        mixed = tf.reshape(tf.transpose(tf.matmul(shares, value), [0, 2, 1, 3]), [-1, asking.shape[1], width])
+        query, key, value = (net.dense(name, each, width, init=_INIT) for name, each in zip(_PARTS, (asking, x, x)))
+        mixed = net.attend(query, key, value, heads)
         return net.dense("output", mixed, width, init=_INIT)
 
     def _block(self, net: Layers, x: Tensor, drop_rate: float, kept: int | None) -> Tensor:
@@ -72,15 +66,15 @@ class Vit(PretrainedNetwork):
         layout = self.pretrained.layout
 
         def branch(number: int, y: Tensor) -> Tensor:
-            y = y * net.per_channel(f"scale{number}", y, ONES) if layout["layer_scale"] else y
+            y = net.multiply(y, net.per_channel(f"scale{number}", y, ONES)) if layout["layer_scale"] else y
             return net.drop_path(f"drop{number}", y, drop_rate)
 
         y = net.layer_norm("norm1", x, layout["epsilon"])
         with net.scope("attention"):
             y = self._attention(net, y[:, :kept] if kept else y, y)
-        x = (x[:, :kept] if kept else x) + branch(1, y)
+        x = net.add(x[:, :kept] if kept else x, branch(1, y))
         y = net.gelu(net.dense("mlp/fc1", net.layer_norm("norm2", x, layout["epsilon"]), layout["hidden"], init=_INIT))
-        return x + branch(2, net.dense("mlp/fc2", y, layout["width"], init=_INIT))
+        return net.add(x, branch(2, net.dense("mlp/fc2", y, layout["width"], init=_INIT)))
 
     def features(self, net: Layers, x: Tensor) -> Tensor:
         layout = self.pretrained.layout

@@ -53,6 +53,10 @@ def seed_states(layers: list[Any]) -> list[Any]:
     return [generator.state for layer in layers for generator in layer._seed_generators] + [shared.state]
 
 
+def has_mask(x: Tensor) -> bool:
+    return getattr(x, "_keras_mask", None) is not None
+
+
 def before_activation(output: Tensor) -> Tensor | None:
     """What Keras's softmax or sigmoid was given."""
     return getattr(output, "_keras_logits", None)

@@ -21,6 +21,20 @@ def smooth(shape, classes, dropout=0.25, activation=None):
     return keras.Model(pixels, layers.Dense(classes, activation, name="out")(x))
 
 
+def of_plain_layers(shape, classes):
+    """The CPU kernels take all but its last four convolutions."""
+    x = layers.Rescaling(1 / 128, -1)(pixels := keras.Input(shape))
+    x = layers.MaxPooling2D(3, 2, "same")(layers.Conv2D(9, 4, 1, "same", activation="gelu")(x))
+    y = layers.Activation("swish")(layers.BatchNormalization()(layers.DepthwiseConv2D(5, padding="same")(x)))
+    gates = layers.Conv2D(9, 1, activation="sigmoid")(layers.GlobalAveragePooling2D(keepdims=True)(y))
+    y = layers.BatchNormalization()(layers.Conv2D(9, 3, padding="same")(layers.Multiply()([y, gates])))
+    x = layers.ReLU()(layers.Add()([layers.Dropout(0.3, (None, 1, 1, 1))(y), x]))
+    x = layers.ReLU(1.0)(layers.DepthwiseConv2D(3, 2, "same", activation="hard_swish")(x))
+    x = layers.Conv2D(6, 3, padding="same", dilation_rate=2)(layers.Conv2D(6, (1, 3))(x))
+    x = layers.DepthwiseConv2D(2, depth_multiplier=2)(layers.Conv2D(6, 3, (1, 2))(x))
+    return keras.Model(pixels, layers.Dense(classes)(layers.Flatten()(x)))
+
+
 def steady(shape, classes):
     return smooth(shape, classes, dropout=0)
 

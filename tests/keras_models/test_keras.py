@@ -7,6 +7,7 @@ import pytest
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf
 from cifar10_estimator.compat.keras import building, keras
+from cifar10_estimator.kernels import loading
 from cifar10_estimator.models.contract import Context, RandomContext, initial_weights
 from cifar10_estimator.tools.tower_check import replicas_after
 from cifar10_estimator.towers.devices import choose_devices, fitted_to
@@ -51,6 +52,16 @@ def test_towers_and_the_gpu_step_equal_one_tower():
     assert compiled.plan.devices.xla and compiled.plan.devices.is_replicated
     for replica in replicas_after(compiled.plan, 2):
         rounding.assert_same_update(replica, plain.after, plain.before, rounding.SMOOTH, ["conv/kernel", "out/kernel"])
+
+
+@pytest.mark.skipif(not loading.usable(), reason="the kernels need Linux, on Arm or with AVX2")
+def test_plain_layers_run_on_the_cpu_kernels_and_make_kerass_own_update():
+    own, plain = (Steps(model=builders.of_plain_layers, cpu_kernels=each) for each in (True, False))
+    plain.assert_reached_by(own.after)
+    counts = [
+        [each.op_types.count(op) for op in ("Conv2D", "DepthwiseConv2dNative", "MaxPool")] for each in (own, plain)
+    ]
+    assert counts == [[3, 1, 0], [6, 3, 1]]
 
 
 @pytest.mark.parametrize("precision", ["mixed", "bfloat16"])

@@ -15,6 +15,7 @@ from cifar10_estimator.compat.keras import augments_images, inner_layers, keras,
 from cifar10_estimator.models.backend import is_faulty_in_onednn
 from cifar10_estimator.models.batch_norm import Moments, Norm, batch_norm
 from cifar10_estimator.models.contract import Context
+from cifar10_estimator.models.keras import on_kernels
 
 _POLICIES = {tf.float32: "float32", tf.float16: "mixed_float16", tf.bfloat16: "mixed_bfloat16"}
 
@@ -56,9 +57,8 @@ def _drop(current: Pass, layer: Any, inputs: Tensor, training: bool | None = Fal
     if len(given) != inputs.shape.rank or None in shape or shape[0] != current.examples:
         return keras.layers.Dropout.call(layer, inputs, training)  # its rows are not the examples
     current.dropouts += 1
-    return inputs * current.context.random.dropout_factors(
-        f"dropout{current.dropouts}", shape, layer.rate, inputs.dtype
-    )
+    factors = current.context.random.dropout_factors(f"dropout{current.dropouts}", shape, layer.rate, inputs.dtype)
+    return current.context.backend.multiply(inputs, factors)
 
 
 def _dense(current: Pass, layer: Any, inputs: Tensor, **keywords: Any) -> Tensor:
@@ -139,7 +139,9 @@ class Template:
             return functools.partial(_normalise, current, layer, is_frozen)
         if _is(layer, keras.layers.Dropout):
             return functools.partial(_drop, current, layer)
-        return functools.partial(_dense, current, layer) if _is(layer, keras.layers.Dense) else None
+        if _is(layer, keras.layers.Dense):
+            return functools.partial(_dense, current, layer)
+        return on_kernels.call_of(current.context.backend, layer)
 
     @contextmanager
     def _taken_over(self, current: Pass) -> Iterator[None]:

@@ -14,7 +14,7 @@ from cifar10_estimator.config.choices import AUTO, DataFormat, Execution, Precis
 from cifar10_estimator.config.schema import DeviceSettings
 from cifar10_estimator.data.threads import count_cores
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.kernels.loading import library, processor_features
+from cifar10_estimator.kernels.loading import library, multiplies, processor_features
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.contract import Model
 from cifar10_estimator.towers import xla
@@ -143,6 +143,10 @@ def choose_devices(
     """`task` is this process's place in a cluster, such as /job:worker/task:1."""
     if settings.cuda_graphs:
         xla.use_cuda_graphs()
+    if settings.num_intra_threads:
+        # All sessions share the pool that the process makes first, and Estimator has eager execution make it.
+        with contextlib.suppress(RuntimeError):
+            tf.config.threading.set_intra_op_parallelism_threads(settings.num_intra_threads)
     on_gpus = _use_gpus(settings, count_gpus() if gpus_found is None else gpus_found, warn)
     claim = settings.gpu_memory_growth, settings.gpu_memory_fraction, settings.num_gpus
     gpu_bytes = _claim_gpu_memory(*claim) if on_gpus and gpus_found is None else 0
@@ -178,11 +182,17 @@ def _with_channels_last(model: Model, devices: Devices) -> Devices:
     return replace(devices, backend=replace(devices.backend, channels_first=False))
 
 
+def _gains_by_bfloat16(model: Model, backend: Backend) -> bool:
+    """On a CPU. With oneDNN's products, only a network that is little else does. Built-in ones keep their results."""
+    if not (model.pretrained and "avx512_bf16" in processor_features()):
+        return False
+    return FAMILIES[model.pretrained.family].is_mostly_products or (backend.own_kernels and multiplies(tf.bfloat16))
+
+
 def fitted_to(model: Model, devices: Devices) -> Devices:
     """In the layout and the precision that suit the model, and without XLA if it must, unless a flag says otherwise."""
     settings = devices.settings
-    gains = model.pretrained and FAMILIES[model.pretrained.family].is_mostly_products and not devices.on_gpus
-    if gains and settings.precision == AUTO and "avx512_bf16" in processor_features():
+    if settings.precision == AUTO and not devices.on_gpus and _gains_by_bfloat16(model, devices.backend):
         devices = replace(devices, backend=replace(devices.backend, dtype=tf.bfloat16))
     if devices.backend.channels_first and model.channels_first_fault:
         devices = _with_channels_last(model, devices)

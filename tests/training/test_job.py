@@ -12,7 +12,7 @@ from cifar10_estimator.data.batching.batches import Batches
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.photos.images import load
 from cifar10_estimator.jobs import checkpoints
-from tests.helpers import TINY, cifar_batches, command, encoded, events, result_of, serve, write_records
+from tests.helpers import PYTHON, ROOT, TINY, cifar_batches, command, encoded, events, result_of, serve, write_records
 
 LABELS, PLANES = cifar_batches()["test_batch"]
 IMAGES = PLANES.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
@@ -156,3 +156,23 @@ def test_the_benchmark_says_what_limits_the_job(data_dir, monkeypatch, capsys):
     monkeypatch.setattr(Batches, "__call__", lambda *given: time.sleep(0.3) or make(*given))
     command(*flags, "--eager=function")
     assert "The input limits this job" in capsys.readouterr().out
+
+
+def test_predict_and_evaluate_compute_in_bfloat16_only_if_told(trained, data_dir, capsys):
+    found = []
+    for flags in ([], ["--precision=float32"], ["--precision=bfloat16"]):
+        command("predict", f"--job-dir={trained}", f"--input={data_dir}/eval.tfrecords", *flags)
+        rows = csv.DictReader(capsys.readouterr().out.splitlines())
+        command("evaluate", f"--job-dir={trained}", *flags)
+        found.append([json.loads(capsys.readouterr().out)["loss"], *(float(row["probability"]) for row in rows)])
+    usual, exact, low = found
+    assert usual == exact and low == pytest.approx(exact, rel=0.05) and low[0] != exact[0] and low[1:] != exact[1:]
+
+
+def test_num_intra_threads_reaches_the_pool_that_estimator_makes_before_its_session(tmp_path):
+    program = """import sys, cifar10_estimator.cli
+cifar10_estimator.cli.main(sys.argv[1:])
+print(sys.modules["tensorflow"].config.threading.get_intra_op_parallelism_threads())
+"""
+    flags = ["--synthetic", f"--model={TINY}", "--train-steps=1", f"--job-dir={tmp_path}", "--num-intra-threads=1"]
+    assert subprocess.check_output([PYTHON, "-c", program, *flags], cwd=ROOT, text=True).split()[-1] == "1"

@@ -295,8 +295,9 @@ class DeviceSettings:
     )
     precision: str = setting(
         AUTO,
-        "auto is bfloat16 on GPUs that have it, and mixed (float16) on older ones; on CPUs it depends on the model.",
-        PER_WORKER | OF_MACHINE,
+        "In training, auto is bfloat16 on GPUs that have it and mixed (float16) on older ones; on CPUs it depends on "
+        "the model. In evaluate and predict, it is float32.",
+        PER_WORKER | OF_MACHINE | FOR_INFERENCE,
         choices=Precision,
         or_auto=True,
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cifar10_estimator.config.choices import ExportFormat, Subset, Views
+from cifar10_estimator.config.choices import AUTO, ExportFormat, Subset, Views
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.photos.images import files_under
 from cifar10_estimator.data.subsets.unseen import Seen, unseen_subsets
@@ -20,7 +20,7 @@ from cifar10_estimator.jobs.calibration import Fitted, calibrated, read_fitted, 
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.jobs.sample import read_sample, sample_of
 from cifar10_estimator.models.classifying import EMBEDDINGS
-from cifar10_estimator.models.contract import Values, mask_name
+from cifar10_estimator.models.contract import Model, Values, mask_name
 from cifar10_estimator.probing.features import Features, check_scaling
 from cifar10_estimator.probing.neighbours import familiar_of, has_embeddings, unfamiliarity
 from cifar10_estimator.tasks.contract import UNFAMILIARITY, Calibration, Evaluator, scored
@@ -36,6 +36,12 @@ class TrainedModel(OpenedJob):
         """For many images, where the last digits do not matter."""
         predictor = quick_predictor(self.model, self.devices, self.config.eval_batch_size)
         return predictor.rough or self.predictor
+
+    def _as_asked(self, model: Model) -> Predictor:
+        """Under --precision. What is fitted and kept with the job is always float32."""
+        dtype = self.predictor.dtype if self.config.precision == AUTO else self.devices.backend.dtype
+        is_own = model is self.model and dtype == self.predictor.dtype
+        return self.predictor if is_own else Predictor(model, self.devices, self.config.eval_batch_size, dtype)
 
     @functools.cached_property
     def features(self) -> Features:
@@ -88,17 +94,14 @@ class TrainedModel(OpenedJob):
         self.model.task.evaluator()  # which a model without labels refuses
         calibration, familiar = self.fitted(with_familiar=True)
         model, stored = calibrated(self.model, self.stored, calibration)
-        predictor = (
-            self.predictor if model is self.model else Predictor(model, self.devices, self.config.eval_batch_size)
-        )
-        batches = predictor.predictions(inference_weights(model, stored), examples)
+        batches = self._as_asked(model).predictions(inference_weights(model, stored), examples)
         return (
             own | ({UNFAMILIARITY: unfamiliarity(familiar, own[EMBEDDINGS])} if familiar else {}) for own in batches
         )
 
     def evaluate(self, examples: Examples) -> Evaluator:
-        calibration = self.calibration
-        logits = (batch / (calibration.temperature or 1) for batch in self.predictor.logits(self.weights, examples))
+        calibration, predictor = self.calibration, self._as_asked(self.model)
+        logits = (batch / (calibration.temperature or 1) for batch in predictor.logits(self.weights, examples))
         return scored(self.model.task.calibrated(calibration), logits, examples.labels)
 
     def weights_with_masks(self) -> Values:

@@ -13,12 +13,15 @@ import cifar10_estimator as ce
 from cifar10_estimator.auto.backbones import int8_megabytes
 from cifar10_estimator.compat import tf
 from cifar10_estimator.export import litert
+from cifar10_estimator.kernels import loading
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.contract import Context, RandomContext
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.recorder import Recorder
 from cifar10_estimator.tools.tower_check import replicas_after
+from cifar10_estimator.towers import devices
+from cifar10_estimator.training.plan import make_plan
 from tests import rounding
 from tests.helpers import MAIN, PYTHON, ROOT, Steps, assert_same, command, latest, result_of, serve, with_slow
 
@@ -35,6 +38,33 @@ def test_towers_and_the_gpu_step_make_one_towers_update_under_stochastic_depth(n
     for replica in replicas_after(Steps(0, **settings, **like_gpus).plan, 1):
         rounding.assert_same_update(replica, one.after, one.before, rounding.SMOOTH, one.plan.model.weights)
     assert one.outputs[0].scalars["loss"] != Steps(**settings | {"stochastic_depth": 0}).outputs[0].scalars["loss"]
+
+
+@pytest.mark.parametrize(
+    ("features", "faster"),
+    [([], []), (["avx512_bf16"], ["vit", MOBILE]), (["avx512_bf16", "amx_bf16"], ["vit"])],
+    ids=str,
+)
+def test_a_hub_model_takes_bfloat16_where_that_is_faster_and_a_built_in_one_never(
+    features, faster, published, monkeypatch
+):
+    if not loading.takes(tf.bfloat16):
+        pytest.skip("the kernels need Linux, on Arm or with AVX2")
+    for module in (loading, devices):
+        monkeypatch.setattr(module, "processor_features", lambda: set(features))
+    models = {"vit": published("vit"), MOBILE: published(MOBILE), "resnet18": "resnet18"}
+    plans = {name: make_plan(ce.make_config(synthetic=True, model=model)) for name, model in models.items()}
+    assert [name for name, plan in plans.items() if plan.devices.backend.dtype == tf.bfloat16] == faster
+
+
+@pytest.mark.parametrize("name", with_slow(["registers"], ["convnext"]))
+def test_a_step_in_bfloat16_follows_one_in_float32_without_the_kernels(name, published):
+    settings = {"model": published(name), "stochastic_depth": 0.5, **PLAIN_STEPS}
+    exact, low = Steps(**settings, cpu_kernels=False), Steps(**settings | {"precision": "bfloat16"})
+    names = [each for each in exact.after if "key/bias" not in each]  # the softmax cancels that one's gradient
+    rounding.assert_same_update(low.after, exact.after, exact.before, 2**-5, names)
+    with pytest.raises(AssertionError):
+        rounding.assert_same_update(low.after, exact.after, exact.before, rounding.SMOOTH, names)
 
 
 def test_stochastic_depth_drops_whole_examples_and_keeps_the_mean():

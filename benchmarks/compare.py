@@ -18,11 +18,11 @@ def training_flops(num_layers: int) -> float:
     return 6 * multiplies
 
 
-def matmul_peak() -> float:
+def matmul_peak(precision: str = "float32") -> float:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     import tensorflow as tf
 
-    matrix, seconds = tf.random.normal([2048, 2048]), []
+    matrix, seconds = tf.random.normal([2048, 2048], dtype=precision), []
     for _ in range(20):
         began = time.perf_counter()
         (matrix @ matrix).numpy()

@@ -16,7 +16,6 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--one-batch", action="store_true", help="repeat one batch, and so do no input work")
     parser.add_argument("--steps-per-execution", type=int, default=1)
     parser.add_argument("--predict", action="store_true", help="Keras: infer, and do not train")
-    parser.add_argument("--resnet18", action="store_true", help="PyTorch: that network, at 224 pixels")
     return parser.parse_args()
 
 

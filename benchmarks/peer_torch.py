@@ -34,22 +34,6 @@ def resnet(num_layers: int) -> nn.Module:
     return model.to(memory_format=torch.channels_last)
 
 
-class ProjectingBlock(Block):
-    def __init__(self, channels: int, stride: int) -> None:
-        super().__init__(channels, stride)
-        self.projection = unit(channels // stride, channels, stride, 1) if stride > 1 else nn.Identity()
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return functional.relu(self.branch(x) + self.projection(x), inplace=True)
-
-
-def resnet18() -> nn.Module:
-    stem = unit(3, 64, 2, 7), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)
-    blocks = [ProjectingBlock(width, 2 if width > 64 and not i else 1) for width in (64, 128, 256, 512) for i in (0, 1)]
-    model = nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000))
-    return model.to(memory_format=torch.channels_last)
-
-
 class Bottleneck(nn.Module):
     def __init__(self, inputs: int, channels: int, stride: int) -> None:
         super().__init__()
@@ -88,11 +72,10 @@ def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
 
 def main() -> None:
     flags, turns = setup.arguments(), Turns()
-    model = resnet18() if flags.resnet18 else resnet(flags.num_layers)
-    batch, side = (setup.IMAGENET_BATCH, 224) if flags.resnet18 else (setup.BATCH, 32)
+    model, batch = resnet(flags.num_layers), setup.BATCH
     optimizer = make_optimizer(model)
     forward = torch.compile(model) if flags.compile else model
-    images = torch.randn(batch, 3, side, side).to(memory_format=torch.channels_last)
+    images = torch.randn(batch, 3, 32, 32).to(memory_format=torch.channels_last)
     while True:
         optimizer.zero_grad()
         functional.cross_entropy(forward(images), torch.randint(10, [batch])).backward()

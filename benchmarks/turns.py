@@ -46,7 +46,9 @@ def next_report(process: subprocess.Popen[str]) -> dict[str, Any]:
     raise SystemExit(f"A contender failed; to see why, run: {' '.join(process.args)}")
 
 
-def race(commands: dict[str, list[str]], rounds: int, steps: int) -> dict[str, dict[str, Any]]:
+def race(
+    commands: dict[str, list[str]], rounds: int, steps: int, peer_python: str | None = None
+) -> dict[str, dict[str, Any]]:
     """By contender: `rounds` (the mean seconds a step in each), `first_step_s` and `peak_memory_mb`."""
     processes, results = {}, {}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -54,7 +56,11 @@ def race(commands: dict[str, list[str]], rounds: int, steps: int) -> dict[str, d
         for name, (script, *flags) in commands.items():
             began = time.time()
             script = HERE / script  # an absolute path names another checkout's, which then runs its own package
-            command = [sys.executable, str(script), *flags]
+            command = [
+                peer_python if peer_python and script.name.startswith("peer") else sys.executable,
+                str(script),
+                *flags,
+            ]
             environment = {"TF_ENABLE_ONEDNN_OPTS": "1", **os.environ, "PYTHONPATH": str(script.parents[1])}
             processes[name] = subprocess.Popen(command, env=environment, text=True, **pipes)
             results[name] = {"first_step_s": next_report(processes[name])["first_ended"] - began, "rounds": []}

@@ -31,7 +31,7 @@ class WheelWithKernels(bdist_wheel):
                 folder.mkdir(parents=True)
                 self.has_kernels = True
                 with ThreadPoolExecutor() as pool:
-                    list(pool.map(lambda library: KERNELS["build"](library, tf, folder), KERNELS["for_this_machine"]()))
+                    list(pool.map(lambda library: KERNELS["build"](library, tf, folder), KERNELS["for_a_wheel"]()))
         except (ImportError, OSError) as error:
             self.warn(f"the CPU kernels are left to compile on first use: {error}")
         super().run()
@@ -87,6 +87,7 @@ setup(
             "openpyxl",
             "scikit-learn",
             "setuptools>=70.1",  # .ci/run builds the wheel in this environment
+            *(f"{each}; sys_platform == 'linux'" for each in BACKEND["AUDITWHEEL"]),
             "ai-edge-litert",
             "moto[server]>=5",
             "gcp-storage-emulator",

@@ -1,3 +1,4 @@
+import operator
 import re
 
 import numpy as np
@@ -30,7 +31,10 @@ def test_a_rehearsal_checks_the_towers_and_times_them(in_this_process, monkeypat
 
 
 @pytest.mark.slow
-def test_every_check_with_a_process_for_each(capsys):
+def test_every_check_with_the_first_calls_in_processes_of_their_own(monkeypatch, capsys):
+    ways = iter([gpu_check._in_new_process] * 2)  # counting the GPUs, and the first reference
+    monkeypatch.setattr(gpu_check, "_in_new_process", lambda *given: next(ways, operator.call)(*given))
+    monkeypatch.setenv("XLA_FLAGS", "")
     errors = rehearse(capsys)
     assert len(errors) == 4 and max(errors[:2]) < 0.01 < min(errors[2:])  # the last two compute in bfloat16
 

@@ -35,7 +35,7 @@ class Attention : AttentionInputs {
         for (int64_t row = 0; row < keys; row += kPack) {
           Vec shares[kPack];
           UNROLLED for (int r = 0; r < kPack; ++r) {
-            total += shares[r] = row + r < keys ? Exp(Load(rows + (row + r) * kLanes) * scale_ - shift) : Vec{};
+            total += shares[r] = row + r < keys ? Exp2(Load(rows + (row + r) * kLanes) * power_ - shift) : Vec{};
           }
           Store(rows + row / kPack * kLanes, Packed(shares));
         }
@@ -59,7 +59,7 @@ class Attention : AttentionInputs {
         const Vec shift = Shift(own);
         Vec total = {}, weighted = {};
         for (int64_t i = 0; i < keys * kLanes; i += kLanes) {
-          const Vec share = Exp(Load(own + i) * scale_ - shift);
+          const Vec share = Exp2(Load(own + i) * power_ - shift);
           Store(own + i, share), total += share, weighted += share * Load(down + i);
         }
         const Vec factor = 1 / total, level = weighted * factor;
@@ -129,10 +129,10 @@ class Attention : AttentionInputs {
     for (int64_t row = 1; row + 1 < keys; row += 2) {
       odd = Max(odd, Load(rows + row * kLanes)), even = Max(even, Load(rows + (row + 1) * kLanes));
     }
-    return Max(even, odd) * scale_;
+    return Max(even, odd) * power_;
   }
 
-  const float scale_;
+  const float scale_, power_ = scale_ * kLog2E;
   const Planes by_key_{Use::kKernel, 5, keys, RoundUp(depth, 2 * kLanes)};
   const Planes by_query_{Use::kInput, 3, kQueries, RoundUp(depth, 2 * kLanes)};
   const Planes by_both_{Use::kTiles, 2, keys, kQueries};

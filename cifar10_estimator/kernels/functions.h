@@ -1,22 +1,36 @@
 // The activation functions and their slopes, about as exact as a Number is.
 #pragma once
 #include <cmath>
+#include <type_traits>
 
 #include "layer.h"
 #include "simd.h"
 
 namespace cifar10_estimator {
 
-// It levels off below -87 and above 87.
-INLINE Vec Exp(Vec x) {
-  x = Min(Every(87), Max(Every(-87), x));
-  const Vec shifted = x * float(M_LOG2E) + 0x1.8p23f;  // which rounds it, and leaves the integer in the low bits
-  const Vec rest = x - (shifted - 0x1.8p23f) * float(M_LN2);
-  constexpr float kTaylor[] = {1, 1, 1 / 2., 1 / 6., 1 / 24., 1 / 120., 1 / 720.};
-  constexpr int kDegree = kPack == 1 ? 6 : 4;
-  Vec series = Every(kTaylor[kDegree]);
-  UNROLLED for (int term = kDegree - 1; term >= 0; --term) series = series * rest + kTaylor[term];
-  return series * Vec((Bits(shifted) + 127) << 23);
+constexpr float kLog2E = M_LOG2E;
+
+// The polynomial with these coefficients, the constant first.
+template <int kTerms>
+INLINE Vec Series(const float (&coefficients)[kTerms], Vec x) {
+  Vec sum = Every(coefficients[kTerms - 1]);
+  UNROLLED for (int term = kTerms - 2; term >= 0; --term) sum = sum * x + coefficients[term];
+  return sum;
+}
+
+// It may level off below -126 and above 126.
+INLINE Vec Exp2(Vec x) {
+  // Fitted to 2^x from 0 to 1, for the least relative error: 7.5e-8 and 7.5e-5.
+  constexpr float kFine[] = {0.999999925, 0.693153071, 0.240153624, 0.0558263084, 0.00898934225, 0.00187757885};
+  constexpr float kRough[] = {0.999925311, 0.69583305, 0.226067454, 0.0780248059};
+  auto of_fraction = [&](Vec fraction) { return kPack == 1 ? Series(kFine, fraction) : Series(kRough, fraction); };
+#if defined(__AVX512F__)
+  return _mm512_scalef_ps(of_fraction(_mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF)), x);
+#else
+  x = Min(Every(126), Max(Every(-126), x));
+  const Vec shifted = x - .5f + 0x1.8p23f;  // which rounds it down, and leaves the integer in the low bits
+  return of_fraction(x - (shifted - 0x1.8p23f)) * Vec((Bits(shifted) + 127) << 23);
+#endif
 }
 
 INLINE Vec Reciprocal(Vec x) {
@@ -38,23 +52,23 @@ struct Relu {
 };
 
 struct Silu {
-  static INLINE Vec At(Vec x) { return x * Reciprocal(1 + Exp(-x)); }
+  static INLINE Vec Sigmoid(Vec x) { return Reciprocal(1 + Exp2(x * -kLog2E)); }
+  static INLINE Vec At(Vec x) { return x * Sigmoid(x); }
   static INLINE Vec Back(Vec x, Vec dy) {
-    const Vec odds = Exp(-x), sigmoid = Reciprocal(1 + odds);
-    return dy * sigmoid * (1 + x * (odds * sigmoid));
+    const Vec sigmoid = Sigmoid(x);
+    return dy * sigmoid * (1 + x * (1 - sigmoid));
   }
 };
 
-struct Gelu {
+struct FineGelu {
   struct Normal {
     Vec density, below;
 
     // The tail is formula 26.2.17 of Abramowitz and Stegun, which is right to 7.5e-8.
-    INLINE explicit Normal(Vec x) : density(Exp(x * x * -0.5f) * 0.39894228f) {
-      const Vec t = Reciprocal(1 + 0.2316419f * Vec(Bits(x) & 0x7fffffff));
-      const Vec tail =
-          t * (0.31938153f + t * (-0.35656378f + t * (1.78147794f + t * (-1.82125598f + t * 1.33027443f))));
-      below = x < 0 ? density * tail : 1 - density * tail;
+    INLINE explicit Normal(Vec x) : density(Exp2(x * x * (-kLog2E / 2)) * 0.39894228f) {
+      constexpr float kTail[] = {0.31938153, -0.35656378, 1.78147794, -1.82125598, 1.33027443};
+      const Vec t = Reciprocal(1 + 0.2316419f * Vec(Bits(x) & 0x7fffffff)), tail = density * t * Series(kTail, t);
+      below = x < 0 ? tail : 1 - tail;
     }
   };
 
@@ -64,6 +78,22 @@ struct Gelu {
     return dy * (normal.below + x * normal.density);
   }
 };
+
+// x · sigmoid(an odd polynomial), which takes half the work and is right to 2.6e-5.
+struct RoughGelu {
+  static constexpr float kA = 1.59501577, kB = 0.074011293, kC = -0.00070303369;
+  static INLINE Vec Square(Vec x) { return Min(Every(36), x * x); }
+  static INLINE Vec Below(Vec x) {
+    return Reciprocal(1 + Exp2(x * Series({-kLog2E * kA, -kLog2E * kB, -kLog2E * kC}, Square(x))));
+  }
+  static INLINE Vec At(Vec x) { return x * Below(x); }
+  static INLINE Vec Back(Vec x, Vec dy) {
+    const Vec below = Below(x);
+    return dy * below * (1 + x * (1 - below) * Series({kA, 3 * kB, 5 * kC}, Square(x)));
+  }
+};
+
+using Gelu = std::conditional_t<kPack == 1, FineGelu, RoughGelu>;
 
 struct HardSwish {
   static INLINE Vec At(Vec x) { return x * Min(Every(1), Max(Vec{}, x * (1 / 6.f) + 0.5f)); }

@@ -71,7 +71,7 @@ def _unchanged(x: Tensor) -> _Window:
 
 def _arguments(op: Any) -> tuple[_Input, _Window]:
     x, *rest = op.inputs
-    given = {"x": x} | {name: [rest.pop(0) for _ in range(op.get_attr(f"n_{name}"))] for name in _LISTS}
+    given: dict[str, Any] = {name: [rest.pop(0) for _ in range(op.get_attr(f"n_{name}"))] for name in _LISTS} | {"x": x}
     source, window = (
         [given[name] if name in given else op.get_attr(name) for name in kind._fields] for kind in (_Input, _Window)
     )

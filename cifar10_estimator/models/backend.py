@@ -88,6 +88,16 @@ class Backend:
             return values[..., None, None]
         return values[:, *[None] * (x.shape.rank - 2), :] if x.shape.rank > values.shape.rank == 2 else values
 
+    def standardise(self, images: Tensor, mean: Sequence[float], deviation: Sequence[float]) -> Tensor:
+        if not (self.takes(images) and images.shape[3] == len(mean)):
+            return (images / 255 - tf.constant(mean, tf.float32)) / tf.constant(deviation, tf.float32)
+        # Three colours would not fill a vector, so each row of pixels passes as one token.
+        rows, columns, colours = images.shape[1:]
+        means, deviations = (255 * tf.constant([*each] * columns, tf.float32) for each in (mean, deviation))
+        norm = [1 / deviations, tf.zeros_like(means), means, tf.ones_like(means)]
+        lines = kernels.normalise(tf.reshape(images, [-1, rows, columns * colours]), norm, 0, None, relu=False)
+        return tf.ensure_shape(tf.reshape(lines, [-1, rows, columns, colours]), images.shape)
+
     def pad(self, x: Tensor, pixels: int = 0, channels: tuple[int, int] = (0, 0)) -> Tensor:
         spatial = [(pixels, pixels)] * 2
         sides = [(0, 0), channels, *spatial] if self._first(x) else [(0, 0), *spatial, channels]

@@ -111,6 +111,10 @@ class Layers:
         """Back to the layout and the precision that the layers work in."""
         return self._backend.from_last(tf.cast(x, self._backend.dtype))
 
+    def standardise(self, images: Tensor, mean: Sequence[float], deviation: Sequence[float]) -> Tensor:
+        """(images / 255 - mean) / deviation, for `preprocess`. A grey image becomes as many colours as `mean` has."""
+        return self._backend.standardise(images, mean, deviation)
+
     def record(self, name: str, x: Tensor) -> Tensor:
         """Offers x to --activation-summaries."""
         self._recorder.activations[self._prefix + name] = x

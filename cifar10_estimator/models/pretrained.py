@@ -35,11 +35,6 @@ def in_pytorch(name: str, renaming: Renaming) -> str:
     return name
 
 
-def normalised(images: Tensor, mean: list[float], deviation: list[float]) -> Tensor:
-    """A grey image becomes three equal colours."""
-    return (images / 255 - tf.constant(mean, tf.float32)) / tf.constant(deviation, tf.float32)
-
-
 def drop_rates(network: Network, blocks: int) -> list[float]:
     """Stochastic depth rises from the first block to the last (Huang et al. 2016, arXiv 1603.09382)."""
     return np.linspace(0, network.config.stochastic_depth, blocks).tolist()
@@ -66,7 +61,7 @@ class PretrainedNetwork(Network):
         return value
 
     def preprocess(self, net: Layers, images: Tensor) -> Tensor:
-        return normalised(images, self.pretrained.mean, self.pretrained.deviation)
+        return net.standardise(images, self.pretrained.mean, self.pretrained.deviation)
 
     def logits(self, net: Layers, x: Tensor) -> Tensor:
         with net.scope(BACKBONE):

@@ -82,9 +82,9 @@ class Predictor:
             # Under XLA every slice is filled up to the largest so far, as each size is another program.
             count, towers, compiled_size = len(images), len(self._fed), self._size
             self._size = max(compiled_size if self.devices.xla else LEAST_EXAMPLES, math.ceil(count / towers))
-            filled = np.zeros((towers, self._size, *self.model.shape), images.dtype)
-            filled.reshape(-1, *self.model.shape)[:count] = images
-            feeds = dict(zip(self._fed, filled))
+            if missing := towers * self._size - count:
+                images = np.concatenate([images, np.zeros((missing, *self.model.shape), images.dtype)])
+            feeds = dict(zip(self._fed, np.split(images, towers)))
             if self.devices.xla and self._size != compiled_size:  # one tower compiles, and the others load its program
                 self._session.run(self._outputs[0], feeds)
             outputs = self._session.run(self._outputs, feeds)

@@ -49,6 +49,22 @@ def test_a_function_and_its_slope(normal, dtype, function):
     np.testing.assert_allclose(slope[[0, 1, 3, 4]], [0, 0, 1, 1], 1e-6, 1e-7)
 
 
+@pytest.mark.parametrize("function", ["silu", "gelu"])
+def test_small_values_of_a_function_are_as_exact_as_large_ones(dtype, function):
+    x = tf.cast(np.linspace(-12, 12, 24001)[None, None], dtype)
+    own, plain = (functools.partial(backend.activate, function=function) for backend in (OWN, PLAIN))
+    for found, exact in zip(with_gradients(own, [x], np.ones(x.shape)), in_float64(plain, [x], np.ones(x.shape))):
+        np.testing.assert_allclose(np.float64(found), exact, 1.1 * ONE_ROUNDING[dtype], ONE_ROUNDING[dtype] / 1.5)
+
+
+@pytest.mark.parametrize("colours", [1, 3])
+def test_pixels_are_standardised_by_colour(colours):
+    images = np.random.default_rng(0).integers(256, size=(2, 5, 7, colours))
+    mean, deviation = [0.4, 0.5, 0.6], [0.1, 0.2, 0.3]
+    found = OWN.standardise(tf.cast(images, tf.float32), mean, deviation)
+    np.testing.assert_allclose(found, (images / 255 - mean) / deviation, atol=2e-6)
+
+
 @pytest.mark.parametrize(
     ("images", "queries", "keys", "heads", "depth"),
     [(1, 1, 1, 1, 1), (3, 1, 50, 2, 64), (9, 17, 17, 3, 5), (2, 197, 197, 2, 64), (1, 101, 290, 3, 37)],

@@ -7,7 +7,7 @@ from cifar10_estimator.config.pretrained import TIMM, TRANSFORMERS
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.network import Network
-from cifar10_estimator.models.pretrained import PretrainedNetwork, drop_rates, in_pytorch, normalised
+from cifar10_estimator.models.pretrained import PretrainedNetwork, drop_rates, in_pytorch
 
 
 def _block(net: Layers, x: Tensor, width: int, stride: int, narrowing: int, drop_rate: float) -> Tensor:
@@ -70,7 +70,7 @@ class ResNet18(Network):
     architecture = "resnet18"
 
     def preprocess(self, net: Layers, images: Tensor) -> Tensor:
-        return normalised(images, IMAGENET_MEAN, IMAGENET_DEVIATION)
+        return net.standardise(images, IMAGENET_MEAN, IMAGENET_DEVIATION)
 
     def logits(self, net: Layers, x: Tensor) -> Tensor:
         _, layout = architectures.of_timm(self.architecture, {})

@@ -5,6 +5,7 @@ The peers need `pip install torch timm onnx onnxruntime`. Most of a first run's 
 
 import argparse
 import itertools
+import os
 import statistics
 from typing import Any, NamedTuple
 
@@ -27,7 +28,9 @@ NETWORKS = {
     "ViT-Tiny": Network("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "vit_tiny_patch16_224", 2.51),
     "DINOv2-Small": Network("facebook/dinov2-small", "vit_small_patch14_dinov2", 12.25),
 }
-OURS, ONNX, ALONE = "ours", "ONNX Runtime", "ours, one thread"
+OURS, ONNX, ALONE, SHARE = "ours", "ONNX Runtime", "one thread", "a share"
+MANY_CORES = 16
+SHARES = MANY_CORES // len(os.sched_getaffinity(0)) or 1  # of a batch, one gives each core what it would get among many
 
 
 def contenders(network: Network, infers: bool, flags: argparse.Namespace) -> dict[str, list[str]]:
@@ -38,20 +41,28 @@ def contenders(network: Network, infers: bool, flags: argparse.Namespace) -> dic
     for precision, mode in itertools.product(flags.precisions, ("eager", "compiled")):
         options = ["--bfloat16"] * (precision == "bfloat16") + ["--compile"] * (mode == "compiled")
         commands[f"{mode}, {precision}"] = [*peer, *options]
+    if infers:
+        return commands | {ONNX: [*peer, "--onnx"]}
     alone = [*commands[OURS], "--num-intra-threads=1", "--num-inter-threads=1"]
-    return commands | ({ONNX: [*peer, "--onnx"]} if infers else {ALONE: alone})
+    return commands | {ALONE: alone, SHARE: [*commands[OURS], f"--train-batch-size={IMAGENET_BATCH // SHARES}"]}
 
 
-def row(results: dict[str, dict[str, Any]], flop: float, peak: float) -> list[str]:
-    speeds = {name: IMAGENET_BATCH / statistics.median(result["rounds"]) for name, result in results.items()}
-    best = max(speeds.keys() - {OURS, ONNX, ALONE}, key=speeds.__getitem__)
-    return [
-        *(f"{speed:.1f}" for speed in speeds.values()),
-        f"**{speedup(results[OURS], results[best]):.2f}**",
-        f"{results[OURS]['peak_memory_mb'] / results[best]['peak_memory_mb']:.2f}",
-        f"{speeds[OURS] * flop / peak:.0%}",
-        *([f"{speedup(results[OURS], results[ALONE]):.2f}"] if ALONE in results else []),
-    ]
+def row(results: dict[str, dict[str, Any]], flop: float, peak: float) -> dict[str, str]:
+    ours, timed = results[OURS], (name for name in results if name not in (ALONE, SHARE))
+    speeds = {name: IMAGENET_BATCH / statistics.median(results[name]["rounds"]) for name in timed}
+    best = results[max(speeds.keys() - {OURS, ONNX}, key=speeds.__getitem__)]
+    cells = {name: f"{speed:.1f}" for name, speed in speeds.items()} | {
+        "times PyTorch's best": f"**{speedup(ours, best):.2f}**",
+        "its memory": f"{ours['peak_memory_mb'] / best['peak_memory_mb']:.2f}",
+        "of that speed": f"{speeds[OURS] * flop / peak:.0%}",
+    }
+    if ALONE in results:
+        cells["times one thread"] = f"{speedup(ours, results[ALONE]):.2f}"
+    if SHARE in results and SHARES > 1:
+        gain = speedup(results[SHARE], ours)
+        cells["serial share"] = f"{(SHARES / gain - 1) / (SHARES - 1):.1%}"  # by Amdahl's law
+        cells[f"{MANY_CORES} cores, times these"] = f"{gain:.1f}"
+    return cells
 
 
 def main() -> None:
@@ -67,13 +78,11 @@ def main() -> None:
     for work in [flags.only] if flags.only else ["training", "inference"]:
         for name in flags.networks:
             commands = contenders(NETWORKS[name], infers := work == "inference", flags)
-            if name == flags.networks[0]:
-                columns = [f"{work}, images/s", *commands, "times PyTorch's best", "its memory", "of that speed"]
-                columns += ["times one thread"] * (not infers)
-                print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
             results = race(commands, flags.rounds, 2 if infers else 1, flags.peer_python)
-            cells = row(results, NETWORKS[name].gflop * (1e9 if infers else 3e9), peak)
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+            cells = {f"{work}, images/s": name} | row(results, NETWORKS[name].gflop * (1e9 if infers else 3e9), peak)
+            if name == flags.networks[0]:
+                print(f"\n| {' | '.join(cells)} |\n{'|---' * len(cells)}|")
+            print(f"| {' | '.join(cells.values())} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,28 @@
+"""The costs that --recipe=auto plans with, on this machine: python benchmarks/auto_costs.py"""
+
+from turns import race, speedup
+
+from cifar10_estimator.auto.backbones import BACKBONES, USUAL_SIZE, all_but_last_third
+from cifar10_estimator.cli.training_flags import parse_training
+from cifar10_estimator.training.plan import make_plan
+
+ROUNDS, STEPS = 5, 2
+FLAGS = ["--synthetic", "--num-gpus=0", f"--image-size={USUAL_SIZE}", "--train-batch-size=16", "--eval-batch-size=16"]
+
+
+def main() -> None:
+    (unit,) = (each.model for each in BACKBONES if each.cost == 1)
+    own = [*FLAGS, f"--model={unit}"]
+    freeze, _ = all_but_last_third(make_plan(parse_training(own, __doc__, needs_job_dir=False)[0]).model)
+    commands = {each.model: ["ours_inference.py", *FLAGS, f"--model={each.model}"] for each in BACKBONES} | {
+        "IN_FLOAT32": ["ours_inference.py", *own, "--precision=float32"],
+        "LAST_BLOCKS": ["ours.py", *own, f"--freeze={freeze}"],
+        "ALL_BLOCKS": ["ours.py", *own],
+    }
+    results = race(commands, ROUNDS, STEPS)
+    for name, result in results.items():
+        print(f"{name}: {speedup(results[unit], result):.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -73,7 +73,9 @@ def plain(folder: Path, window: Callable[[tf.Tensor], tf.Tensor]) -> tf.data.Dat
 
 
 def compare(folder: Path) -> None:
-    config = make_config(data_dir=folder, num_gpus=0, preprocessing="inception", train_batch_size=BATCH, num_layers=8)
+    config = make_config(
+        data_dir=folder, num_gpus=0, preprocessing="inception", train_batch_size=BATCH, num_layers=8, photo_cache_gb=0
+    )
     pipelines = {
         "ours": iter(make_input_fn(config)()),
         "plain tf.data, crops of the same sizes": iter(plain(folder, our_window)),

@@ -28,7 +28,8 @@ def test_twenty_flags_come_first_and_each_of_the_rest_is_under_one_topic(shown):
 
 
 def test_a_command_shows_only_the_flags_that_it_takes(shown):
-    assert "--num-gpus" in shown("predict", "--help=devices") and "--precision" not in shown("predict", "--helpfull")
+    assert {"--num-gpus", "--precision"} <= set(flags_in(shown("predict", "--help=devices")))
+    assert "--sync-batch-norm" in shown("--helpfull") and "--sync-batch-norm" not in shown("predict", "--helpfull")
     assert flags_in(shown("convert", "--help")) == flags_in(shown("convert", "--helpfull"))
 
 

@@ -24,7 +24,7 @@ _SELF_SUPERVISED, _SUPERVISED, _SMALL = Training(0.1, 0.8), Training(0.25, 1.2),
 class Backbone(NamedTuple):
     model: str
     parameters: float = 0  # in millions
-    cost: float = 1  # of an image at the usual size on a CPU, against the others'
+    cost: float = 1  # of an image at the usual size on a CPU, against the others'; see benchmarks/auto_costs.py
     loss: float = 1  # of its probe on a typical set of photos, against the others'
     training: Training = _SUPERVISED
     patch: int = 16  # its sizes are multiples of this
@@ -33,12 +33,12 @@ class Backbone(NamedTuple):
 # All are under the Apache 2.0 licence. The first two that are small enough are tried first, as nothing but a trial
 # tells which way of training suits a set of photos.
 BACKBONES = (
-    Backbone("hf://facebook/dinov2-with-registers-small", 21.6, 1.4, 1.0, _SELF_SUPERVISED, 14),
+    Backbone("hf://facebook/dinov2-with-registers-small", 21.6, 1.3, 1.0, _SELF_SUPERVISED, 14),
     Backbone("hf://timm/vit_small_patch16_224.augreg_in21k_ft_in1k", 21.7, 1.0, 1.1),
-    Backbone("hf://facebook/dinov2-with-registers-base", 85.7, 4.8, 0.65, _SELF_SUPERVISED, 14),
-    Backbone("hf://google/vit-base-patch16-224", 85.8, 3.1, 0.9),
-    Backbone("hf://timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", 5.5, 0.45, 1.9, _SMALL),
-    Backbone("hf://timm/convnext_atto.d2_in1k", 3.4, 0.37, 2.5, _SMALL),
+    Backbone("hf://facebook/dinov2-with-registers-base", 85.7, 4.7, 0.65, _SELF_SUPERVISED, 14),
+    Backbone("hf://google/vit-base-patch16-224", 85.8, 3.4, 0.9),
+    Backbone("hf://timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", 5.5, 0.33, 1.9, _SMALL),
+    Backbone("hf://timm/convnext_atto.d2_in1k", 3.4, 0.2, 2.5, _SMALL),
 )
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from cifar10_estimator import hub
 from cifar10_estimator.training.contract import Callback, Run, StepReport
 
-# What a training image costs, in images that are only classified.
-LAST_BLOCKS, ALL_BLOCKS = 1.4, 3.1
+# What a training image costs, in images that are only classified. benchmarks/auto_costs.py measures it.
+LAST_BLOCKS, ALL_BLOCKS = 1.7, 3.2
 LEAST_EPOCHS = 1
 # The same of an image that is scored, where that needs float32: for close calls, or for every image.
-CLOSE_CALLS, IN_FLOAT32 = 1.2, 3.5
+CLOSE_CALLS, IN_FLOAT32 = 1.2, 3.5  # the second is with AMX, and about twice what it is without
 _USED = 0.97  # of the budget; the rest is for a test that takes longer than expected
 _SLACK = 0.92  # of the time that is left, so much is planned: machines change their speed
 _WORTH_A_RESTART = 1.2  # times as many steps

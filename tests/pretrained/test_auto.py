@@ -81,7 +81,7 @@ def test_a_budget_that_nothing_fits_is_said_to_be_too_small(auto, machine):
 
 
 def test_a_run_that_finds_more_time_is_lengthened_and_can_be_repeated_and_resumed(auto, machine, tmp_path):
-    machine.secs, job = 2, tmp_path / "job"
+    machine.secs, job = 1.85, tmp_path / "job"  # so slow that it plans just over one epoch
     config, said = auto("--time-budget-minutes=10", "--save-checkpoints-steps=5", "--weight-decay=0.01")
     assert "fine-tuning of the last block" in said and "At this speed the run gets 12 steps" in said
     assert (config["train_steps"], config["warmup_steps"], config["weight_decay"]) == (12, 3, 0.01)

@@ -26,6 +26,6 @@ def in_float64(function, inputs, dy):
 
 def assert_close(actual, expected, tolerance=1e-5):
     for mine, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(
-            np.float64(mine), theirs, rtol=0, atol=tolerance * np.abs(theirs).max(), strict=False
-        )
+        # Where terms cancel to exactly 0, float32's rounding of them is left.
+        allowed = tolerance * np.abs(theirs).max() or np.finfo(np.float32).eps
+        np.testing.assert_allclose(np.float64(mine), theirs, rtol=0, atol=allowed, strict=False)

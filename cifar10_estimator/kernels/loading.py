@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cifar10_estimator.compat import tf
-from cifar10_estimator.errors import first_line
+from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.files import cache_dir, locked
 from cifar10_estimator.kernels import compiler
 
@@ -23,10 +23,26 @@ def _listed_features() -> frozenset[str]:
     return frozenset(Path("/proc/cpuinfo").read_text().split() if compiler.for_this_machine() else ())
 
 
+def _cap() -> str:
+    """The newest instruction set that oneDNN may use, if the user has set one."""
+    return os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "")).upper()
+
+
 def processor_features() -> frozenset[str]:
     """By Linux's names. oneDNN's cap on the instruction set holds for ours too, down to AVX2."""
-    is_capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().partition("_")[0] in ("SSE41", "AVX", "AVX2")
-    return _listed_features() - ({"avx512f", "avx512_bf16", "amx_bf16"} if is_capped else set())
+    cap = _cap()
+    if cap.partition("_")[0] in ("SSE41", "AVX", "AVX2"):
+        return _listed_features() - {"avx512f", "avx512_bf16", "amx_bf16"}
+    return _listed_features() - ({"amx_bf16"} if cap.startswith("AVX") and "AMX" not in cap else set())
+
+
+def check_cap_allows_bfloat16() -> None:
+    """TensorFlow hands bfloat16 to oneDNN wherever the processor has AVX-512, and a capped oneDNN then aborts."""
+    if "avx512f" in _listed_features() - processor_features() and os.environ["TF_ENABLE_ONEDNN_OPTS"] != "0":
+        raise UserError(
+            f"oneDNN cannot compute in bfloat16 while it is capped at {_cap()}; "
+            "unset ONEDNN_MAX_CPU_ISA and DNNL_MAX_CPU_ISA, or use --precision=float32."
+        )
 
 
 def usable() -> list[compiler.Library]:

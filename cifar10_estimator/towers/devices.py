@@ -14,7 +14,7 @@ from cifar10_estimator.config.choices import AUTO, DataFormat, Execution, Precis
 from cifar10_estimator.config.schema import DeviceSettings
 from cifar10_estimator.data.threads import count_cores
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.kernels.loading import library, multiplies, processor_features
+from cifar10_estimator.kernels.loading import check_cap_allows_bfloat16, library, multiplies, processor_features
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.contract import Model
 from cifar10_estimator.towers import xla
@@ -158,6 +158,8 @@ def choose_devices(
     compiles = (on_gpus if settings.xla is None else settings.xla) and execution is not Execution.EAGER
     usual_precision = _usual_gpu_precision(len(towers)) if on_gpus else Precision.FLOAT32
     dtype = _DTYPES[usual_precision if settings.precision == AUTO else Precision(settings.precision)]
+    if dtype == tf.bfloat16 and not on_gpus:
+        check_cap_allows_bfloat16()
     backend = choose_backend(settings, on_gpus, dtype, own_kernels=not compiles, compiled=compiles)
     host = f"{task}/device:CPU:0"
     return Devices(

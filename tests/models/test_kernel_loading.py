@@ -65,3 +65,26 @@ def test_onednns_cap_holds_for_our_kernels(cap, allows, monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
     monkeypatch.setattr(loading, "_listed_features", lambda: frozenset(compiler.AVX512.features.split()))
     assert loading.usable()[0] == (compiler.AVX512 if allows else compiler.AVX2)
+
+
+@pytest.mark.parametrize(
+    ("cap", "allows"), [("AVX512_CORE_BF16", False), ("AVX10_1_512", False), ("avx512_core_amx", True), ("ALL", True)]
+)
+def test_a_cap_below_amx_leaves_bfloat16s_products_to_our_kernels(cap, allows, monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
+    monkeypatch.setattr(loading, "_listed_features", lambda: frozenset(["avx512_bf16", "amx_bf16"]))
+    assert loading.processor_features() == {"avx512_bf16", *["amx_bf16"] * allows}
+
+
+@pytest.mark.parametrize("name", ["ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"])
+def test_bfloat16_is_refused_where_a_capped_onednn_would_abort(name, refused, monkeypatch, tmp_path):
+    monkeypatch.setenv(name, "AVX2")
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
+    monkeypatch.setattr(loading, "_listed_features", lambda: frozenset(compiler.AVX512.features.split()))
+    assert name in refused("--synthetic", "--precision=bfloat16", f"--job-dir={tmp_path}")
+    # TensorFlow's own kernels take it if oneDNN is off, or if the processor itself stops at AVX2.
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    loading.check_cap_allows_bfloat16()
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
+    monkeypatch.setattr(loading, "_listed_features", lambda: frozenset(compiler.AVX2.features.split()))
+    loading.check_cap_allows_bfloat16()

@@ -186,7 +186,22 @@ def _count_our_traces_by_name() -> None:
     )
 
 
+def _sum_bias_gradients_in_float32() -> None:
+    """On a CPU, BiasAddGrad keeps its sums in bfloat16, and so loses half of one over a few thousand pixels."""
+    entry = importlib.import_module("tensorflow.python.framework.ops").gradient_registry._registry["BiasAdd"]
+    usual = entry["type"]
+
+    def gradient(op: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        if dy.dtype != tf.bfloat16 or dy.shape.rank is None:
+            return usual(op, dy)
+        channels = 1 if op.get_attr("data_format") in ("NCHW", b"NCHW") else dy.shape.rank - 1
+        return dy, tf.reduce_sum(dy, [axis for axis in range(dy.shape.rank) if axis != channels])
+
+    entry["type"] = gradient
+
+
 _count_our_traces_by_name()
+_sum_bias_gradients_in_float32()
 
 
 def traced(function: Callable[..., Any], xla: bool) -> Any:

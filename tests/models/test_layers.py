@@ -1,5 +1,6 @@
 """The layers against NumPy, in both data formats, and the faults of a network that are caught at the start."""
 
+import functools
 import math
 import os
 import subprocess
@@ -18,6 +19,7 @@ from cifar10_estimator.models.recorder import Recorder
 from cifar10_estimator.towers.devices import choose_devices
 from cifar10_estimator.training.plan import make_plan
 from tests.helpers import MAIN, ROOT, SMOOTH, Steps, assert_same, command, infer, latest, with_slow
+from tests.models.kernel_checks import in_graph, with_gradients
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((2, 7, 6, 4), np.float32) - 1
@@ -203,3 +205,14 @@ def test_strided_pointwise_convolutions_get_the_right_gradient_from_onednn_with_
             [*MAIN, *flags, f"--job-dir={tmp_path / value}"], cwd=ROOT, env=os.environ | {name: value}, check=True
         )
     assert_same(latest(tmp_path / "AVX2"), latest(tmp_path / "0"))
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+@pytest.mark.parametrize("run", [with_gradients, in_graph])
+def test_a_bias_in_bfloat16_gets_its_whole_gradient_from_many_pixels(run, layout, normal):
+    """Our layers and Keras's both add their biases by this op."""
+    dy = tf.cast(normal(32, 14, 14, 14) + 0.3, tf.bfloat16)
+    add = functools.partial(tf.nn.bias_add, data_format=layout)
+    dbias = run(add, [tf.zeros_like(dy), tf.zeros(14, tf.bfloat16)], dy)[2]
+    exact = np.float64(dy).sum((0, 1, 2) if layout == "NHWC" else (0, 2, 3))
+    np.testing.assert_allclose(np.float64(dbias), exact, rtol=2**-7)

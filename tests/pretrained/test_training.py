@@ -67,6 +67,20 @@ def test_a_step_in_bfloat16_follows_one_in_float32_without_the_kernels(name, pub
         rounding.assert_same_update(low.after, exact.after, exact.before, rounding.SMOOTH, names)
 
 
+@pytest.mark.parametrize("name", with_slow(["convnext"], ["registers"]))
+def test_with_amx_onednns_products_between_our_other_kernels_make_the_same_step(name, published, monkeypatch):
+    """On another processor oneDNN uses other instructions, but the graph is the same."""
+    if not loading.takes(tf.bfloat16):
+        pytest.skip("the kernels need Linux, on Arm or with AVX2")
+    features = loading.processor_features() | {"amx_bf16"}
+    monkeypatch.setattr(loading, "processor_features", lambda: features)
+    settings = {"model": published(name), "stochastic_depth": 0.5, **PLAIN_STEPS}
+    exact, mixed = Steps(**settings, cpu_kernels=False), Steps(**settings | {"precision": "bfloat16"})
+    assert {"TokenNorm", "BiasAdd"} <= set(mixed.op_types) and "TokenAttention" not in mixed.op_types
+    names = [each for each in exact.after if "key/bias" not in each]
+    rounding.assert_same_update(mixed.after, exact.after, exact.before, 2**-5, names)
+
+
 def test_stochastic_depth_drops_whole_examples_and_keeps_the_mean():
     random = RandomContext(1, tf.constant(0, tf.int64), 0, 4000)
     dropped = Layers(Recorder({}), Context(Backend(), random=random)).drop_path("d", tf.ones([4000, 3, 2]), 0.2).numpy()

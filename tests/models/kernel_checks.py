@@ -24,8 +24,7 @@ def in_float64(function, inputs, dy):
     return with_gradients(function, [tf.cast(each, tf.float64) for each in inputs], dy)
 
 
-def assert_close(actual, expected, tolerance=1e-5):
+def assert_close(actual, expected, tolerance=1e-5, around_zero=0):
     for mine, theirs in zip(actual, expected, strict=True):
-        # Where terms cancel to exactly 0, float32's rounding of them is left.
-        allowed = tolerance * np.abs(theirs).max() or np.finfo(np.float32).eps
+        allowed = tolerance * np.abs(theirs).max() or around_zero
         np.testing.assert_allclose(np.float64(mine), theirs, rtol=0, atol=allowed, strict=False)

@@ -73,7 +73,9 @@ def test_attention_and_its_gradients(normal, dtype, images, queries, keys, heads
     inputs = [tf.cast(2 * normal(images, count, heads * depth), dtype) for count in (queries, keys, keys)]
     dy = normal(*inputs[0].shape)
     expected = in_float64(functools.partial(PLAIN.attend, heads=heads), inputs, dy)
-    assert_close(in_graph(functools.partial(tokens.attention, heads=heads), inputs, dy), expected, TOLERANCES[dtype])
+    found = in_graph(functools.partial(tokens.attention, heads=heads), inputs, dy)
+    # With one key, the scores' gradient is a difference of equal terms, and only their rounding is left.
+    assert_close(found, expected, TOLERANCES[dtype], around_zero=np.finfo(np.float32).eps)
 
 
 def test_attention_takes_large_scores_and_passes_nan_on(normal, dtype):

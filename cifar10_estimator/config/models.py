@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cifar10_estimator.config.architectures import FAMILIES
-from cifar10_estimator.config.pretrained import Pretrained
+from cifar10_estimator.config.pretrained import Pretrained, is_published
 from cifar10_estimator.config.recipes import RECIPES
 from cifar10_estimator.hub import HUB
 
@@ -194,4 +194,6 @@ def model_record(name: str, gan: bool = False) -> ModelRecord:
         return ModelRecord(name, _APPLICATION_DEFAULTS, image_shape=(224, 224, 3), examples=64)
     if name.endswith(KERAS_FILE):
         return ModelRecord(name, {"learning_rate": 1e-3})
+    if name not in MODELS and is_published(name):  # its settings are in its `pretrained_record`
+        return ModelRecord(name, examples=64)
     return MODELS.get(name) or ModelRecord(name, GAN_DEFAULTS if gan else {}, is_gan=gan)

@@ -81,6 +81,11 @@ def test_with_amx_onednns_products_between_our_other_kernels_make_the_same_step(
     rounding.assert_same_update(mixed.after, exact.after, exact.before, 2**-5, names)
 
 
+def test_a_hub_model_gets_as_few_synthetic_images_as_a_built_in_one_of_its_size(published):
+    plans = [make_plan(ce.make_config(synthetic=True, model=model)) for model in (published("vit"), "resnet18")]
+    assert [len(plan.dataset.subsets["train"]) for plan in plans] == [64, 64]
+
+
 def test_stochastic_depth_drops_whole_examples_and_keeps_the_mean():
     random = RandomContext(1, tf.constant(0, tf.int64), 0, 4000)
     dropped = Layers(Recorder({}), Context(Backend(), random=random)).drop_path("d", tf.ones([4000, 3, 2]), 0.2).numpy()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from cifar10_estimator.cluster.membership import Membership
 from cifar10_estimator.cluster.tf_config import Cluster
 from cifar10_estimator.compat import Tensor, tf, v1
-from cifar10_estimator.towers.averaging import collective_sum
+from cifar10_estimator.towers.averaging import collective_sum, sum_in_order
 from cifar10_estimator.towers.variables import Variables
 from cifar10_estimator.towers.vectors import Vector, concatenated
 from cifar10_estimator.training.strategy import Strategy
@@ -70,7 +70,7 @@ class SynchronousStrategy(ClusterStrategy):
                 senders = range(1, len(self.batch_sizes)) if self.is_chief else [self.index]
                 queues = [self._queue(f"gradients_{sender}_{number}", part.dtype, part.shape) for sender in senders]
                 if self.is_chief:
-                    sums.append(tf.add_n([part, *(queue.dequeue() for queue in queues)]))
+                    sums.append(sum_in_order([part, *(queue.dequeue() for queue in queues)]))
                 else:
                     with tf.control_dependencies([queues[0].enqueue(part)]):
                         sums.append(tf.identity(part))

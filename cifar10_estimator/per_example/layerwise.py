@@ -134,4 +134,4 @@ def squared_norms(
     for name, each in _summed(formed, own, backend).items():
         each = tf.reshape(each * masks[name] if name in masks else each, [-1, own[name].shape.num_elements()])
         terms.append(tf.reduce_sum(tf.square(each), 1))
-    return tf.add_n(terms)
+    return tf.reduce_sum(terms, 0)

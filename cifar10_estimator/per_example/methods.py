@@ -83,7 +83,7 @@ class _Differentiator:
         gradients = {name: g * masks[name] if name in masks else g for name, g in zip(self._wanted, each)}
         if not self._request.norms_only:
             return gradients
-        return tf.add_n([tf.reduce_sum(tf.square(g), list(range(1, g.shape.rank))) for g in gradients.values()])
+        return tf.reduce_sum([tf.reduce_sum(tf.square(g), list(range(1, g.shape.rank))) for g in gradients.values()], 0)
 
 
 class _Traced:

@@ -180,7 +180,7 @@ class Pruner(PeriodicExtension, Variant):
         scalars = {f"{prefix}/target": masks.scheduled_sparsity(self.settings, step, self.settings.target_sparsity)}
         layers = {name: state[f"{name}/sparsity"] for name in self.masked}
         total = sum(sizes.values())
-        scalars[f"{prefix}/sparsity"] = tf.add_n([layers[name] * float(sizes[name] / total) for name in layers])
+        scalars[f"{prefix}/sparsity"] = tf.reduce_sum([layers[name] * float(sizes[name] / total) for name in layers])
         scalars |= {f"{prefix}_sparsity/{name}": value for name, value in layers.items()}
         curves = {t: masks.scheduled_sparsity(self.settings, step, t) for t in set(self.targets.values())}
         for name, target in self.targets.items():

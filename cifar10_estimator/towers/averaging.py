@@ -44,6 +44,14 @@ def run_towers(tower: Callable[..., _T], devices: Sequence[str], *batch: Tensor)
     return results, sizes
 
 
+def sum_in_order(terms: Sequence[Tensor]) -> Tensor:
+    """From left to right. AddN starts at whichever term's buffer is free, so its rounding depends on the threads."""
+    total = terms[0]
+    for term in terms[1:]:
+        total = tf.ensure_shape(total + term, total.shape)  # or Grappler would merge the additions into an AddN
+    return total
+
+
 def average_gradients(tower_gradients: Sequence[Sequence[Tensor]], sizes: Sequence[Any]) -> list[Tensor]:
     """From each tower's gradients of its mean loss (towers × variables), those of the whole batch's mean."""
     if len(tower_gradients) != len(sizes) or len({len(gradients) for gradients in tower_gradients}) != 1:
@@ -57,7 +65,7 @@ def average_gradients(tower_gradients: Sequence[Sequence[Tensor]], sizes: Sequen
             for gradient, share in zip(gradients, shares)
             if gradient is not None
         ]
-        averaged.append(tf.add_n(terms) if terms else None)
+        averaged.append(sum_in_order(terms) if terms else None)
     return averaged
 
 
@@ -91,7 +99,7 @@ def sum_onto(parts: Sequence[Tensor], destinations: Sequence[str], nccl: bool) -
             total = tf.identity(nearest)
     else:
         with tf.device(destinations[0]):
-            total = tf.add_n(list(parts)) if len(parts) > 1 else parts[0]
+            total = sum_in_order(parts)
     copies = []
     for destination in destinations:
         with tf.device(destination):

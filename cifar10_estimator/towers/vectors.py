@@ -97,5 +97,5 @@ def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
     halves = []
     for own in by_device.values():
         with on_device_of(own[0]):  # only one number leaves each device
-            halves.append(tf.add_n([tf.nn.l2_loss(tensor) for tensor in own]))
-    return 2 * tf.add_n(halves) if halves else tf.constant(0.0)
+            halves.append(tf.reduce_sum([tf.nn.l2_loss(tensor) for tensor in own]))
+    return 2 * tf.reduce_sum(halves) if halves else tf.constant(0.0)

@@ -164,7 +164,7 @@ class KerasModel(Model):
         for layer, moments in found.moments.items():
             statistics |= dict(zip(map(self._template.name_of, (layer.moving_mean, layer.moving_variance)), moments))
         penalties = [tf.reduce_sum(tf.cast(each, tf.float32)) for each in found.losses]
-        return Applied({LOGITS: logits} | ({PENALTY: tf.add_n(penalties)} if penalties else {}), statistics, {})
+        return Applied({LOGITS: logits} | ({PENALTY: tf.reduce_sum(penalties)} if penalties else {}), statistics, {})
 
     def save(self, path: Path, weights: Values) -> None:
         """As a .keras file. Any weight that is not given has its first value."""

@@ -238,7 +238,7 @@ class TrainingStep:
     def last_loss(self, outputs: Outputs) -> Tensor:
         columns = [each.tags.index(each.objective.prefix + "loss") for each in self.functions]
         last = outputs.step - 1
-        return tf.add_n([rows[last % rows.shape[0], column] for rows, column in zip(outputs.rows, columns)])
+        return tf.reduce_sum([rows[last % rows.shape[0], column] for rows, column in zip(outputs.rows, columns)])
 
     # On the host.
 

@@ -1,0 +1,18 @@
+import numpy as np
+import pytest
+
+from cifar10_estimator.compat import tf, v1
+from cifar10_estimator.towers.averaging import sum_onto
+
+
+@pytest.mark.parametrize("towers", [3, 4, 9])
+def test_a_sum_rounds_the_same_whichever_towers_still_hold_their_parts(towers):
+    """In training that is up to the threads. Here a part is held by fetching it."""
+    values = np.random.default_rng(0).normal(size=(towers, 1000)).astype(np.float32)
+    with tf.Graph().as_default(), v1.Session() as session:
+        inputs = [v1.placeholder(tf.float32, value.shape) for value in values]
+        parts = [tf.abs(each) for each in inputs]
+        (total,) = sum_onto(parts, ["/device:CPU:0"], nccl=False)
+        for held in range(towers + 1):
+            actual, _ = session.run([total, parts[:held]], dict(zip(inputs, values)))
+            np.testing.assert_array_equal(actual, sum(np.abs(values)), err_msg=f"{held} held")

@@ -85,6 +85,11 @@ def test_one_helper_takes_locks_and_one_handler_writes_messages():
     assert [name for name, source in SOURCES.items() if "stderr.write" in source] == ["console.py"]
 
 
+def test_add_n_is_left_to_sums_of_whole_numbers():
+    users = {name for name, source in SOURCES.items() if "add_n(" in source}
+    assert users <= {"pruning/masks.py", "data/on_device/policies.py", "data/on_device/changes.py"}
+
+
 @pytest.mark.parametrize("name", ce.__all__)
 def test_a_public_name_has_a_docstring(name):
     value = getattr(ce, name)

@@ -21,7 +21,14 @@ import tempfile
 
 FOLDER = "WARM_PYTHON_DIR"
 # A process reads these as it starts, or as it imports TensorFlow, so each setting of them needs a process of its own.
-FIXED = ("LD_LIBRARY_PATH", "PYTHONHASHSEED", "ONEDNN_MAX_CPU_ISA", "TF_ENABLE_ONEDNN_OPTS", "TF_USE_LEGACY_KERAS")
+FIXED = (
+    "LD_LIBRARY_PATH",
+    "PYTHONHASHSEED",
+    "DNNL_MAX_CPU_ISA",
+    "ONEDNN_MAX_CPU_ISA",
+    "TF_ENABLE_ONEDNN_OPTS",
+    "TF_USE_LEGACY_KERAS",
+)
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 

@@ -48,7 +48,8 @@ def sum_in_order(terms: Sequence[Tensor]) -> Tensor:
     """From left to right. AddN starts at whichever term's buffer is free, so its rounding depends on the threads."""
     total = terms[0]
     for term in terms[1:]:
-        total = tf.ensure_shape(total + term, total.shape)  # or Grappler would merge the additions into an AddN
+        shape = total.shape.merge_with(term.shape)  # refuses what + would broadcast
+        total = tf.ensure_shape(total + term, shape)  # or Grappler would merge the additions into an AddN
     return total
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from cifar10_estimator.compat import tf, v1
-from cifar10_estimator.towers.averaging import sum_onto
+from cifar10_estimator.towers.averaging import average_gradients, sum_onto
 
 
 @pytest.mark.parametrize("towers", [3, 4, 9])
@@ -16,3 +16,8 @@ def test_a_sum_rounds_the_same_whichever_towers_still_hold_their_parts(towers):
         for held in range(towers + 1):
             actual, _ = session.run([total, parts[:held]], dict(zip(inputs, values)))
             np.testing.assert_array_equal(actual, sum(np.abs(values)), err_msg=f"{held} held")
+
+
+def test_towers_gradients_of_different_shapes_are_not_broadcast():
+    with tf.Graph().as_default(), pytest.raises(ValueError):
+        average_gradients([[tf.ones([3])], [tf.ones([1])]], [1, 1])

@@ -2,7 +2,13 @@
 
 import numpy as np
 
-from cifar10_estimator import GradientTransform
+from cifar10_estimator import GradientTransform, Network
+
+
+class AnyLabels(Network):
+    def logits(self, net, x):
+        x = net.conv("conv", x, 4, stride=2, bias=True)
+        return net.dense("logits", net.flatten(net.average_pool(x, 8, 8)), self.num_classes)
 
 
 class Smoothed(GradientTransform):

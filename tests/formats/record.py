@@ -1,11 +1,10 @@
 """Records what a release does, for tests/formats/test_released.py to hold later releases to.
 
-    python -m tests.formats.record CHECKOUT_OF_THE_RELEASE tests/formats/ITS_COMMIT
+    python -m tests.formats.record CHECKOUT_OF_THE_RELEASE tests/formats/ITS_COMMIT [JOB ...]
 
-It uses only the release's command line and public names. Record each release once, into a new folder.
+It uses only the release's command line and public names. It adds what the folder lacks, and never rewrites a record.
 """
 
-import hashlib
 import inspect
 import io
 import json
@@ -26,6 +25,7 @@ COMMON += [f"--train-steps={LAST_STEP}", f"--save-checkpoints-steps={SAVED_STEP}
 COMMON += ["--learning-rate=0.02", "--lr-schedule=cosine", "--weight-decay=0.05", "--weight-decay-pattern=kernel"]
 PRUNING = "--pruning_hparams=sparsity_function_end_step=6,pruning_frequency=2"
 SUMMARIES = ["--gradient-histograms", "--param-histograms=gain", "--activation-summaries=mean,rms,histogram"]
+TABLE = ["--data-dir={data}/table", "--image-size=32", "--model=tests/formats/additions.py:AnyLabels"]
 JOBS = {
     **{name: ["train", f"--optimizer={name}"] for name in ("sgd", "nesterov", "adam", "adamw", "muon")},
     "momentum": ["train", "--gradient-scale=2", "--clip-gradient-norm=1", "--label-smoothing=0.1", *SUMMARIES],
@@ -36,15 +36,24 @@ JOBS = {
     "mixed": ["train", "--precision=mixed", "--optimizer=sgd", "--learning-rate=0.005"],
     "gan": ["gan", "--model=tests/formats/networks.py:PinnedGan", "--learning-rate=0.005"],
     "ray": ["ray", "--ps=2", "--sync", "--clip-gradient-norm=1", "--moving-average-decay=0.3", PRUNING],
+    "held_out": ["train", "--data-dir={data}/shards"],
     # The first release had none of these.
     "folder": ["train", "--data-dir={data}/folder", "--preprocessing=photo", "--image-size=32", "--mixup=0.2"],
     "unsplit": ["train", "--data-dir={data}/unsplit", "--worker-transforms=tests/formats/additions.py:Smoothed"],
     "keras": ["train", "--model=saved.keras"],
+    "dates": ["train", "--data-dir={data}/dates", "--image-size=32"],
+    # Nor had the second any of these.
+    "hub": ["train", "--data-dir={data}/folder", "--model=hub", "--learning-rate=0.001"],
+    "probe": ["train", "--data-dir={data}/folder", "--model=hub", "--recipe=probe", "--train-steps=0"],
+    "tags": ["train", *TABLE, "--task=multi_label", "--label-column=tags"],
+    "number": ["train", *TABLE, "--task=regression", "--label-column=weight"],
+    "groups": ["train", *TABLE, "--group-column=patient"],
 }
+# What these predict and score is recorded too.
+USED = "averaging", "held_out", "folder", "dates", "keras", "hub", "probe", "tags", "number", "groups"
 COMMANDS = ["train", "evaluate", "predict", "export", "convert", "benchmark", "gan", "launch", "ray", "gpu-check"]
 COMMANDS += ["gradients score", "gradients benchmark"]
-RAW_PREPROCESSING = ("none", "crop", "crop_flip", "alternating_flip", "cifarnet")
-PHOTO_PREPROCESSING = ("vgg", "inception")
+KEPT = "model.ckpt-*", "*.keras", "*.csv", "export-check.png", "index.npz", "calibration/*", "best/best.json"
 
 
 def words_of(job, data_dir, job_dir):
@@ -73,23 +82,51 @@ def write_data(folder):
                     writer.write(tf.train.Example(features={"feature": feature}).SerializeToString())
     (folder / "unsplit").mkdir()
     shutil.copy(folder / "raw/train.tfrecords", folder / "unsplit")
+    (folder / "shards").mkdir()
+    for subset in ("train", "test"):
+        shutil.copy(folder / "raw/train.tfrecords", folder / f"shards/{subset}-00000-of-00001.tfrecord")
     for number in range(100):  # as BMP files, whose bytes no version of a compressor can change
         (parent := folder / "folder" / "abcdefghij"[number % 10]).mkdir(parents=True, exist_ok=True)
         pixels = rng.randint(0, 256, (5, 6, 3)).repeat(8, 0).repeat(8, 1)
         Image.fromarray(pixels.astype(np.uint8)).save(parent / f"{number:02}.bmp")
+    _write_other_layouts(folder)
 
 
-def batch_digests(data_dir):
-    """Of the first eight batches, which span three epochs."""
-    import cifar10_estimator as ce
+def _write_other_layouts(folder):
+    """The folder's images again: with a table, and in folders that only the second release took for classes."""
+    rows = ["image,label,tags,weight,patient"]
+    (folder / "table").mkdir()
+    for path in sorted((folder / "folder").glob("*/*")):
+        number = int(path.stem)
+        shutil.copy(path, folder / "table")
+        tags = "|".join(tag for tag, every in (("two", 2), ("three", 3), ("five", 5)) if number % every == 0)
+        rows.append(f"{path.name},{'xyz'[number % 3]},{tags},{number / 7:.7f},p{number // 4}")
+        (day := folder / "dates" / f"2024-03-{number % 10 + 1:02}").mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, day)
+    (folder / "table/labels.csv").write_text("\n".join(rows))
+    (folder / "dates/2024-03-01/0-broken.bmp").write_bytes(b"BM")
 
-    digests = {}
-    for name in (*RAW_PREPROCESSING, *PHOTO_PREPROCESSING):
-        data = {"data_dir": data_dir / ("raw" if name in RAW_PREPROCESSING else "photos"), "image_size": 32}
-        batches = ce.make_input_fn(ce.make_config(preprocessing=name, seed=7, train_batch_size=9, **data))().take(8)
-        content = b"".join(features["image"].tobytes() + y.tobytes() for features, y in batches.as_numpy_iterator())
-        digests[name] = hashlib.sha256(content).hexdigest()[:16]
-    return digests
+
+def write_hub_model(folder):
+    """A ViT of one block, as transformers saves it."""
+    from safetensors.numpy import save_file
+
+    block, rng = "encoder.layer.0", np.random.RandomState(0)
+    layers = {f"{block}.attention.attention.{name}": (8, 8) for name in ("query", "key", "value")}
+    layers |= {f"{block}.{name}.dense": (8, 8) for name in ("attention.output", "intermediate", "output")}
+    layers |= {name: (8,) for name in (f"{block}.layernorm_before", f"{block}.layernorm_after", "layernorm")}
+    layers["embeddings.patch_embeddings.projection"] = 8, 3, 8, 8
+    shapes = {"embeddings.cls_token": (1, 1, 8), "embeddings.position_embeddings": (1, 17, 8)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    folder.mkdir()
+    weights = {f"vit.{name}": rng.normal(0, 0.5, shape).astype(np.float32) for name, shape in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    others = {"model_type": "vit", "patch_size": 8, "image_size": 32, "layer_norm_eps": 1e-6}
+    (folder / "config.json").write_text(json.dumps(sizes | others))
+    processor = {"size": 32, "resample": 3, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
 
 
 def public_signatures():
@@ -135,34 +172,59 @@ def _run(release, words, home):
     return subprocess.run(command, cwd=home, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def record(release, target):
+def _record_surface(release, target, home):
+    flags = {name: flags_in(_run(release, [*name.split(), "--helpfull"], home)) for name in COMMANDS}
+    (target / "surface.json").write_text(json.dumps({"signatures": public_signatures(), "flags": flags}) + "\n")
+
+
+def _record_conversion(release, target, home):
+    _run(release, ["convert", "--dataset=folder", "--source=data/folder", "--image-size=8", "--data-dir=out"], home)
+    shutil.copytree(home / "out", target, ignore=shutil.ignore_patterns(".*"))
+    (target / "manifest.json").write_text((home / "out/manifest.json").read_text().replace(f"{home}/", ""))
+
+
+def _record_job(release, target, home):
+    job = home / f"{target.name}-job"
+    _run(release, words_of(target.name, "data", job.name), home)
+    for path in (path for pattern in KEPT for path in job.glob(pattern)):
+        (copy := target / path.relative_to(job)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+    (target / "config.json").write_text((job / "config.json").read_text().replace(f"{home}/", ""))
+    result = json.loads((job / "result.json").read_text())
+    expected = {"result": sorted(result), "loss": result.get("loss"), "tags": summary_tags(job)}
+    (target / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def _record_use(release, target, home):
+    job = f"--job-dir={shutil.copytree(target, home / f'{target.name}-used')}"
+    _run(release, ["predict", job, "--input=data/folder/a", "--output=predicted.csv"], home)
+    used = {"predictions": (home / "predicted.csv").read_text().splitlines()}
+    for subset in ("validation", "eval"):
+        used[subset] = json.loads(_run(release, ["evaluate", job, f"--subset={subset}"], home))["loss"]
+    (target / "used.json").write_text(json.dumps(used) + "\n")
+
+
+def record(release, target, jobs):
     sys.path.insert(0, str(release))
-    target.mkdir()
+    target.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # or the first release's Ray calls metadata addresses
         shutil.copytree(Path(__file__).parents[1], home / "tests")
-        surface = {"signatures": public_signatures()}
         write_data(home / "data")
-        surface["batches"] = batch_digests(home / "data")
-        surface["flags"] = {name: flags_in(_run(release, [*name.split(), "--helpfull"], home)) for name in COMMANDS}
-        runpy.run_path(str(home / "tests/formats/additions.py"))["keras_model"]().save(home / "saved.keras")
-        _run(release, ["convert", "--dataset=folder", "--source=data/folder", "--image-size=8", "--data-dir=out"], home)
-        shutil.copytree(home / "out", target / "converted", ignore=shutil.ignore_patterns(".*"))
-        (target / "converted/manifest.json").write_text(
-            (home / "out/manifest.json").read_text().replace(f"{home}/", "")
-        )
-        for job in JOBS:
-            _run(release, words_of(job, "data", job), home)
-            (target / job).mkdir()
-            for path in [*(home / job).glob("model.ckpt-*"), *(home / job).glob("*.keras")]:
-                shutil.copy(path, target / job)
-            (target / job / "config.json").write_text((home / job / "config.json").read_text().replace(f"{home}/", ""))
-            result = json.loads((home / job / "result.json").read_text())
-            expected = {"result": sorted(result), "loss": result.get("loss"), "tags": summary_tags(home / job)}
-            (target / job / "expected.json").write_text(json.dumps(expected) + "\n")
-    (target / "surface.json").write_text(json.dumps(surface) + "\n")
+        write_hub_model(home / "hub")
+        if "keras" in jobs:
+            runpy.run_path(str(home / "tests/formats/additions.py"))["keras_model"]().save(home / "saved.keras")
+        if not (target / "surface.json").exists():
+            _record_surface(release, target, home)
+        if not (target / "converted").exists():
+            _record_conversion(release, target / "converted", home)
+        for job in jobs:
+            if not (target / job).exists():
+                _record_job(release, target / job, home)
+            if job in USED and not (target / job / "used.json").exists():
+                _record_use(release, target / job, home)
 
 
 if __name__ == "__main__":
-    record(*(Path(argument).resolve() for argument in sys.argv[1:]))
+    record(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve(), sys.argv[3:] or JOBS)

@@ -61,9 +61,11 @@ setup(
         "jinja2>=3.1",
         "keras>=3.16,<4",
         "lazy-loader>=0.4",
+        "matplotlib>=3.7",
         "numpy>=1.26",
         "pillow>=13",
         "python-calamine>=0.4",
+        "tqdm>=4.66",
     ],
     extras_require={
         "gpu": [f"tensorflow[and-cuda]{TENSORFLOW}"],

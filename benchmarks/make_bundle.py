@@ -30,6 +30,7 @@ from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.state import starting_values, state_layout
 from cifar10_estimator.training.step.feed import Source
 from cifar10_estimator.training.step.functions import StepFunctions
+from cifar10_estimator.training.step.inputs import Inputs
 
 HERE = Path(__file__).parent
 LIKE_A_GPU = "--hparams=seed=1,num_gpus=0,xla=true,data_format=channels_first,variable_strategy=replicated"
@@ -51,9 +52,8 @@ SCRIPTS = {"run_bundle.py": "__main__.py"} | {name: name for name in ("peer_torc
 
 
 def first_examples(dataset: DataSet, counts: Sequence[int]) -> DataSet:
-    whole = {name: dataset.subsets[name] for name in ("train", "validation")}
-    subsets = {name: own.select(np.arange(min(count, len(own)))) for (name, own), count in zip(whole.items(), counts)}
-    return dataclasses.replace(dataset, subsets=subsets)
+    rows = [dataset.index.rows_of(name)[:count] for name, count in zip(("train", "validation"), counts)]
+    return dataclasses.replace(dataset, index=dataset.index.select(np.concatenate(rows)))
 
 
 def stablehlo(function: Callable[..., Any], *arguments: Any) -> str:
@@ -66,14 +66,15 @@ def by_name(layout: Layout, state: list[Tensor]) -> Tensors:
     return {name: part for vector, own in zip(layout.values(), state) for name, part in vector.split(own).items()}
 
 
-def all_choices(plan: Plan) -> dict[str, np.ndarray]:
+def all_choices(inputs: Inputs) -> dict[str, np.ndarray]:
     """Each entry is [steps, examples, ...]."""
-    return plan.device_batches.chunk(range(plan.total_steps))
+    return inputs.on_device.chunk(range(inputs.plan.length.total_steps))
 
 
-def whole_step(plan: Plan, layout: Layout, choice_names: list[str]) -> Callable[..., Any]:
+def whole_step(inputs: Inputs, layout: Layout, choice_names: list[str]) -> Callable[..., Any]:
     """(state, step number, images, every step's choices) → (state, step number, loss), as one GPU trains."""
-    functions = StepFunctions(plan, plan.model.objectives[0], layout)
+    plan = inputs.plan
+    functions = StepFunctions(inputs, plan.model.objectives[0], layout)
 
     def step(state: list[Tensor], number: Tensor, images: Tensor, choices: list[Tensor]) -> list[Tensor]:
         merged, zero = {}, tf.constant(0, tf.int64)
@@ -81,7 +82,7 @@ def whole_step(plan: Plan, layout: Layout, choice_names: list[str]) -> Callable[
             merged |= {first: own} if vector.is_merged else vector.split(own)
         source = Source(dict(zip(choice_names, choices)), images, zero, zero, zero + plan.seed)
         message, _ = functions.gradients(functions.tower_input(merged, by_name(layout, state), number), source)
-        told = plan.step(number)
+        told = plan.rates.step(number)
         updated = functions.applied(merged, functions.prepared(merged, message, told), told)
         new = merged | updated.changes
         after = [new[first] if vector.is_merged else vector.join(new) for first, vector in layout.items()]
@@ -98,7 +99,7 @@ def write_programs(folder: Path, plan: Plan, choices: dict[str, np.ndarray], dat
         weights = inference_weights(plan.model, by_name(layout, state))
         return tf.argmax(plan.model.apply(weights, {IMAGE: images}, Context()).outputs["logits"], 1)
 
-    step = whole_step(plan, layout, list(choices))
+    step = whole_step(Inputs(plan), layout, list(choices))
     # Half the size, and as good a start.
     halved = [each.astype(np.float16) if plan.model.pretrained else each for each in state]
     np.savez_compressed(folder / f"{precision}-state.npz", *halved)
@@ -112,10 +113,11 @@ def pack(folder: Path, job: Job, flags: list[str]) -> None:
     config, _ = parse_training([LIKE_A_GPU, job.flags, *flags], __doc__, needs_job_dir=False)
     dataset = first_examples(open_dataset(config, config.model), job.examples)
     plans = [make_plan(dataclasses.replace(config, precision=str(each)), dataset=dataset) for each in job.precisions]
-    on_device, validation = plans[0].device_batches, dataset.subsets["validation"]
+    inputs = Inputs(plans[0])
+    on_device, validation = inputs.on_device, dataset.subsets["validation"]
     if not (on_device and on_device.stays) or plans[0].update.periodic:
         raise SystemExit("A bundle takes an unpruned job of two epochs or more, whose images stay on the GPU.")
-    choices = all_choices(plans[0])
+    choices = all_choices(inputs)
     data = {"train": on_device.images, "validation": validation.read(np.arange(len(validation)))}
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -123,7 +125,7 @@ def pack(folder: Path, job: Job, flags: list[str]) -> None:
     np.savez_compressed(folder / "choices.npz", *choices.values())
     for plan in plans:
         write_programs(folder, plan, choices, data)
-    about = {"num_layers": config.num_layers, "batch": config.train_batch_size, "steps": plans[0].total_steps}
+    about = {"num_layers": config.num_layers, "batch": config.train_batch_size, "steps": plans[0].length.total_steps}
     about |= {"side": dataset.spec.shape[0], "precisions": job.precisions, "examples": len(dataset.subsets["train"])}
     (folder / "about.json").write_text(json.dumps(about))
 

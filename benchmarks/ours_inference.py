@@ -12,6 +12,7 @@ from cifar10_estimator.cli.training_flags import parse_training
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.state import starting_values
+from cifar10_estimator.training.trainer import Trainer
 
 
 def main() -> None:
@@ -20,7 +21,7 @@ def main() -> None:
     )
     weights, turns = inference_weights(plan.model, starting_values(plan)), Turns()
     examples = plan.dataset.subsets["train"]
-    for _ in plan.validator.predictions(weights, examples.select(np.resize(np.arange(len(examples)), 10**6))):
+    for _ in Trainer(plan).validator.predictions(weights, examples.select(np.resize(np.arange(len(examples)), 10**6))):
         turns()
 
 

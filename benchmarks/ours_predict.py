@@ -13,16 +13,16 @@ import cifar10_estimator as ce
 from cifar10_estimator.cli import predict
 from cifar10_estimator.cli.training_flags import parse_training
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.tools.trained import TrainedModel
+from cifar10_estimator.trained.model import TrainedModel
 
 
 def main() -> None:
     config = parse_training(sys.argv[1:], __doc__, needs_job_dir=False)[0]
     predictions = TrainedModel.predictions
 
-    def in_turns(trained: TrainedModel, examples: Examples) -> Iterator[dict[str, np.ndarray]]:
+    def in_turns(trained: TrainedModel, examples: Examples, dtype: object) -> Iterator[dict[str, np.ndarray]]:
         turns = Turns()
-        for batch in predictions(trained, examples):
+        for batch in predictions(trained, examples, dtype):
             yield batch
             turns()
 

@@ -12,6 +12,7 @@ from cifar10_estimator.towers.step import Slice, TowerInput, TowerStep
 from cifar10_estimator.towers.sums import Sums
 from cifar10_estimator.towers.vectors import Vector
 from cifar10_estimator.training.plan import make_plan
+from cifar10_estimator.training.step.inputs import Inputs
 
 STEPS_PER_CALL = 50
 
@@ -19,9 +20,15 @@ STEPS_PER_CALL = 50
 def main() -> None:
     plan, turns = make_plan(parse_training(sys.argv[1:], __doc__, needs_job_dir=False)[0]), Turns()
     model, (objective,) = plan.model, plan.model.objectives
-    vector, batch = Vector(trainable_shapes(model)), plan.batches(0)
+    vector, batch = Vector(trainable_shapes(model)), Inputs(plan).batches(0)
     tower = TowerStep(
-        model, objective, [vector], Sums(objective, model.weights), plan.devices.backend, plan.shard, plan.shard.size
+        model,
+        objective,
+        [vector],
+        Sums(objective, model.weights),
+        plan.devices.backend,
+        plan.split.shard,
+        plan.split.shard.size,
     )
 
     @tf.function(jit_compile=True, autograph=False)

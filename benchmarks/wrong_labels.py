@@ -1,7 +1,6 @@
 """Flips 5 % of MNIST's training labels and scores them: python -m benchmarks.wrong_labels MNIST_FOLDER"""
 
 import csv
-import dataclasses
 import sys
 import tempfile
 from pathlib import Path
@@ -15,10 +14,9 @@ from cifar10_estimator.data.sources import idx
 
 def main(source: str) -> None:
     mnist, rng = idx.read_idx(Path(source)), np.random.default_rng(0)
-    train = mnist.subsets["train"]
-    flipped = rng.permutation(len(train.labels)) < len(train.labels) // 20
-    labels = np.where(flipped, (train.labels + rng.integers(1, 10, len(flipped))) % 10, train.labels)
-    mnist.subsets["train"] = dataclasses.replace(train, labels=labels)
+    labels, rows = mnist.index.labels, mnist.index.rows_of("train")
+    flipped = rng.permutation(len(rows)) < len(rows) // 20
+    labels[rows] = np.where(flipped, (labels[rows] + rng.integers(1, 10, len(rows))) % 10, labels[rows])
     with tempfile.TemporaryDirectory() as scratch:
         data, job = f"--data-dir={scratch}/data", f"--job-dir={scratch}/job"
         with mock.patch.object(idx, "read_idx", return_value=mnist):

@@ -4,6 +4,7 @@ from .api import make_estimator as make_estimator
 from .api import make_input_fn as make_input_fn
 from .api import make_model_fn as make_model_fn
 from .api import make_session_config as make_session_config
+from .api import open_job as open_job
 from .api import predict as predict
 from .api import tower_devices as tower_devices
 from .api import train as train
@@ -29,6 +30,7 @@ from .optim.contract import Step as Step
 from .optim.optimizers import Optimizer as Optimizer
 from .per_example.methods import per_example_gradient_norms as per_example_gradient_norms
 from .per_example.methods import per_example_gradients as per_example_gradients
+from .tools.job import TrainedJob as TrainedJob
 from .towers.averaging import average_gradients as average_gradients
 from .towers.averaging import run_towers as run_towers
 from .training.contract import Callback as Callback

@@ -1,21 +1,21 @@
 """The pipeline's parts for your own programs. Import them from `cifar10_estimator`."""
 
-import os
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from cifar10_estimator.auto import run as auto
 from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.compat import Estimator, EstimatorSpec
 from cifar10_estimator.config.choices import Subset
+from cifar10_estimator.config.job_options import check_job
+from cifar10_estimator.config.parsing import checked_path
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.contract import SUBSETS
-from cifar10_estimator.data.inputs import from_pictures
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import resuming
 from cifar10_estimator.jobs.directory import JobDirectory
@@ -23,41 +23,57 @@ from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.adapters import ClassifierModel
 from cifar10_estimator.models.contract import Model, Values
 from cifar10_estimator.models.network import Network
-from cifar10_estimator.tasks.multi_label import TAGS
-from cifar10_estimator.tasks.single_label import CLASSES
-from cifar10_estimator.tools.trained import TrainedModel
+from cifar10_estimator.tools import own_arrays
+from cifar10_estimator.tools.job import TrainedJob
 from cifar10_estimator.towers.devices import choose_devices, session_config
 from cifar10_estimator.training import run
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.estimator import building
-from cifar10_estimator.training.plan import checked_callbacks, make_plan
-from cifar10_estimator.training.state import starting_values
+from cifar10_estimator.training.plan import job_of, make_plan
+from cifar10_estimator.training.trainer import Trainer, checked_callbacks
 
 
-def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
-    """Does what `main.py` does, on this machine, and returns what result.json holds."""
-    if config.pinned:
-        return auto.train(config, time.monotonic(), checked_callbacks(callbacks))
-    return run.train(config, callbacks=checked_callbacks(callbacks))
+def _train(config: Config, callbacks: Sequence[Callback], started: float) -> dict[str, Any]:
+    return auto.train(config, started, callbacks) if config.pinned else run.train(config, callbacks=callbacks)
+
+
+def train(
+    config: Config,
+    callbacks: Sequence[Callback] = (),
+    images: Any = None,
+    labels: Any = None,
+    validation: tuple[Any, Any] | None = None,
+    test: tuple[Any, Any] | None = None,
+) -> dict[str, Any]:
+    """Does what `main.py` does, on this machine, and returns what result.json holds.
+
+    `images` and their `labels` take the place of the config's data. `validation` and `test` are such pairs too, and
+    each is held out of the images if it is not given.
+    """
+    started = time.monotonic()
+    if hasattr(callbacks, "shape"):
+        raise UserError("Give the arrays by name, as in train(config, images=images, labels=labels).")
+    callbacks = checked_callbacks(callbacks)
+    if images is None and labels is None and validation is None and test is None:
+        return _train(config, callbacks, started)
+    given = {"train": (images, labels), "validation": validation, "eval": test}
+    with own_arrays.packed(config, {name: pair for name, pair in given.items() if pair is not None}) as on_arrays:
+        return _train(on_arrays, callbacks, started)
+
+
+def open_job(job_dir: str | Path, checkpoint: str | int = "latest", **settings: Any) -> TrainedJob:
+    """Loads a job's model once, to evaluate, predict and export with. `checkpoint` may be "best" or a step.
+
+    The settings are those that the commands take, such as `num_gpus`, `precision` and `calibrate`.
+    """
+    check_job(checked_path("--job-dir", str(job_dir)), str(checkpoint))
+    return TrainedJob(JobDirectory(job_dir), str(checkpoint), **settings)
 
 
 def predict(job_dir: str | Path, images: Any, checkpoint: str | int = "latest") -> dict[str, np.ndarray]:
-    """Classifies paths, Pillow images or uint8 arrays of any size: one, a list of them, or an array of many.
-
-    It gives what an export does, with a row for each image in their order, and `labels`: the classes or tags by name.
-    """
-    trained = TrainedModel(JobDirectory(job_dir), str(checkpoint))
-    shape: Any = getattr(images, "shape", ())
-    is_one_array = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
-    pictures = [images] if is_one_array or isinstance(images, str | bytes | os.PathLike | Image.Image) else list(images)
-    if not pictures:
-        raise UserError("There is nothing to classify; pass at least one image.")
-    batches = list(trained.predictions(from_pictures(pictures, trained.data)))
-    found = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
-    names = np.array(trained.data.class_names)
-    if TAGS in found:
-        return found | {"labels": np.fromiter((names[own].tolist() for own in found[TAGS]), object)}
-    return found | ({"labels": names[found[CLASSES]]} if CLASSES in found else {})
+    """`open_job` and its `predict` in one call."""
+    with open_job(job_dir, checkpoint) as job:
+        return job.predict(images)
 
 
 def make_estimator(config: Config) -> Estimator:
@@ -66,22 +82,24 @@ def make_estimator(config: Config) -> Estimator:
         raise UserError("There is nowhere to save the run; set job_dir.")
     if is_bucket(config.job_dir):
         raise UserError("An Estimator does not say when its last upload is due; give a local job_dir, or call train.")
-    plan = make_plan(config)
-    resuming.prepare(plan.job, ends_at_total_steps=False)
-    return building.users_estimator(plan)
+    trainer = Trainer(make_plan(config))
+    resuming.prepare(job_of(trainer.plan), ends_at_total_steps=False)
+    return building.users_estimator(trainer)
 
 
 def make_model_fn(config: Config) -> Callable[..., EstimatorSpec]:
     """It takes {"image": uint8 [batch, rows, columns, channels]} and labels, and saves its own checkpoints."""
-    return building.model_fn_of(make_plan(config))
+    return building.model_fn_of(Trainer(make_plan(config)))
 
 
 def make_input_fn(config: Config, subset: str = "train") -> Callable[[], Any]:
     """`train` is endless, shuffled and augmented, from the global step on. `validation` and `eval` run once."""
     if subset not in SUBSETS:
         raise UserError(f"subset={subset!r} is not known; choose from train, validation, eval.")
-    plan = make_plan(config, choose_devices(config, warn=False))
-    return building.training_input_fn(plan) if subset == Subset.TRAIN else building.evaluation_input_fn(plan, subset)
+    trainer = Trainer(make_plan(config, choose_devices(config, warn=False)))
+    if subset == Subset.TRAIN:
+        return building.training_input_fn(trainer)
+    return building.evaluation_input_fn(trainer, subset)
 
 
 def tower_devices(config: Config) -> list[str]:
@@ -104,10 +122,11 @@ def _classifier(model: Model) -> Network:
 def create_network(config: Config) -> tuple[Network, Values]:
     """A network for the config's data, and its first weights by name."""
     plan = make_plan(config, choose_devices(config, warn=False))
-    return _classifier(plan.model), inference_weights(plan.model, starting_values(plan))
+    with contextlib.closing(Trainer(plan)) as trainer:
+        return _classifier(plan.model), inference_weights(plan.model, trainer.starting_values())
 
 
 def load_model(job_dir: str | Path, checkpoint: str | int = "latest") -> tuple[Network, Values]:
     """A job's network, and its weights by name with any masks. `checkpoint` may be "best" or a step."""
-    trained = TrainedModel(JobDirectory(job_dir), str(checkpoint))
+    trained = open_job(job_dir, checkpoint).trained
     return _classifier(trained.model), trained.weights_with_masks()

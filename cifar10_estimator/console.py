@@ -4,7 +4,10 @@ import logging
 import os
 import shutil
 import sys
-import time
+import threading
+from typing import Any
+
+from tqdm import tqdm
 
 PLAIN_INTERVAL_SECS = 10.0
 TERMINAL_INTERVAL_SECS = 0.2
@@ -51,17 +54,32 @@ def show_log() -> None:
         package.propagate = False  # TensorFlow may give the root logger a handler, which would repeat each line
 
 
-class StatusLine:
-    """Redraws in place on a terminal; anywhere else it is an occasional plain line."""
+class _LogAsFile:
+    """What tqdm draws goes through the log, so that whoever silences the log silences the bars."""
 
-    def __init__(self, quiet_at_first: bool = False) -> None:
-        self._shown_at = time.monotonic() if quiet_at_first else -float("inf")
+    encoding = "utf-8"
 
-    def due(self) -> bool:
-        interval = TERMINAL_INTERVAL_SECS if sys.stderr.isatty() else PLAIN_INTERVAL_SECS
-        return time.monotonic() - self._shown_at >= interval
+    def write(self, text: str) -> None:
+        if sys.stderr.isatty():
+            logger.info(text.strip(), extra={"redraws": True})
+        elif text.strip():
+            logger.info(text.strip())
 
-    def show(self, text: str, last: bool = False) -> None:
-        if last or self.due():
-            self._shown_at = time.monotonic()
-            logger.info(text, extra={"redraws": not last and sys.stderr.isatty()})
+    def flush(self) -> None:
+        pass
+
+
+class ProgressBar(tqdm):
+    """A bar on a terminal, and an occasional plain line anywhere else. Work that ends soon shows nothing."""
+
+    monitor_interval = 0  # no thread of its own
+
+    def __init__(self, description: str, total: int | None, unit: str = " images", **options: Any) -> None:
+        is_terminal = sys.stderr.isatty()
+        interval = TERMINAL_INTERVAL_SECS if is_terminal else PLAIN_INTERVAL_SECS
+        width = shutil.get_terminal_size().columns - 1 if is_terminal else 0  # 0 gives the figures alone
+        usual = {"delay": interval, "mininterval": interval, "miniters": 1, "ncols": width, "leave": False}
+        super().__init__(desc=description, total=total, unit=unit, file=_LogAsFile(), position=0, **usual | options)
+
+
+ProgressBar.set_lock(threading.RLock())  # tqdm's own is a semaphore, which a task that exits abruptly would leak

@@ -34,6 +34,15 @@ def listed(names: Sequence[object], most: int = 5) -> str:
     return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def plural(count: int, noun: str, several: str = "") -> str:
+    """The noun as it goes with that count. Give `several` unless that only adds an s."""
+    return noun if count == 1 else several or f"{noun}s"
+
+
+def counted(count: int, noun: str, several: str = "") -> str:
+    return f"{count:,} {plural(count, noun, several)}"
+
+
 def explained(error: OSError) -> str:
     place = f" for {error.filename}" if error.filename else ""
     is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

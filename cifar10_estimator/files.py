@@ -124,19 +124,13 @@ def read_text(path: Path) -> str:
     return decode_text(path.read_bytes(), path)
 
 
-def read_json(path: Path, fix: str, newest_version: int | None = None) -> dict[str, Any]:
+def read_json(path: Path, fix: str) -> dict[str, Any]:
     try:
         value = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}); {fix}.") from None
     if not isinstance(value, dict):
         raise UserError(f"{path} does not hold a JSON object; {fix}.")
-    if newest_version is not None:
-        version = value.get("format_version")
-        if not isinstance(version, int):
-            raise UserError(f"{path} was not written by cifar10-estimator (no format_version); {fix}.")
-        if version > newest_version:
-            raise UserError(f"{path} has format version {version}; upgrade cifar10-estimator to read it.")
     return value
 
 

@@ -23,7 +23,9 @@ waiting = _Waiting()
 
 
 class Unavailable(UserError):
-    pass
+    def __init__(self, reason: str, fix: str = "") -> None:
+        super().__init__(f"{reason}; {fix}." if fix else reason)  # a copy by pickle gets the whole message alone
+        self.reason = reason
 
 
 def _parts(address: str) -> re.Match[str]:
@@ -50,7 +52,7 @@ def fetch(source: str, name: str) -> Path:
     """One file of a model's address or folder."""
     if not source.startswith(HUB):
         if not (path := Path(source).expanduser() / name).is_file():
-            raise Unavailable(f"{source} has no {name}; copy that from the model's page on the Hub.")
+            raise Unavailable(f"{source} has no {name}", "copy that from the model's page on the Hub")
         return path
     parts, client = _parts(source), import_extra("huggingface_hub", "pretrained", f"A model at {HUB}")
     began = time.monotonic()
@@ -60,8 +62,8 @@ def fetch(source: str, name: str) -> Path:
         )
     except Exception as error:  # the Hub's own kinds, and those of its HTTP client
         raise Unavailable(
-            f"Could not get {name} of {source} ({first_line(error)}); check the name and the connection, or download "
-            "the model and give its folder."
+            f"Could not get {name} of {source} ({first_line(error)})",
+            "check the name and the connection, or download the model and give its folder",
         ) from None
     finally:
         waiting.secs += time.monotonic() - began

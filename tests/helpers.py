@@ -13,6 +13,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from cifar10_estimator import StepReport, make_config
 from cifar10_estimator.cli import main
 from cifar10_estimator.compat import tf, v1
+from cifar10_estimator.data.examples import Examples, pixels_of_array
+from cifar10_estimator.data.label_kinds import CLASSES
+from cifar10_estimator.data.opening import dataset_of, read_source
+from cifar10_estimator.data.sources.arrays import Arrays, Part
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.contract import Context
@@ -22,6 +26,7 @@ from cifar10_estimator.towers.devices import session_config
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.state import starting_values
 from cifar10_estimator.training.step.calls import Calls
+from cifar10_estimator.training.step.inputs import Inputs
 from tests import rounding, warm
 
 ROOT = Path(__file__).parents[1]
@@ -75,6 +80,17 @@ def write_records(path, examples):
             writer.write(example_of(example))
 
 
+def from_arrays(pixels, labels):
+    index = Arrays(CLASSES, "0123456789", {"train": Part(pixels, labels.astype(np.int32))}).index
+    return Examples(index, pixels_of_array(pixels))
+
+
+def as_given(config, like=None):
+    """All of the data's images, with no subset drawn."""
+    dataset = dataset_of(read_source(config, like=like), config, like)
+    return Examples(dataset.index, dataset.pixels)
+
+
 def save_v1(path, values):
     """A checkpoint as TensorFlow 1's Saver writes it."""
     with tf.Graph().as_default(), v1.Session() as session:
@@ -101,9 +117,11 @@ class Steps:
         defaults = {"synthetic": "data_dir" not in settings, "num_layers": 8, "train_batch_size": 10, "seed": 1}
         defaults["steps_per_call"] = 1
         self.plan = plan = make_plan(make_config(**defaults | settings))
+        inputs = Inputs(plan)
+        self.batches = inputs.batches
         self.before = starting_values(plan) | (start or {})
         with tf.Graph().as_default() as self.graph, tf.device(plan.devices.host):
-            calls, self.outputs = Calls(plan), []
+            calls, self.outputs = Calls(inputs), []
             with v1.Session(config=session_config(plan.devices)) as session, contextlib.closing(calls):
                 calls.variables.write(self.before, session)
                 calls.start(session, 0)

@@ -66,7 +66,7 @@ def test_a_new_optimizer_is_a_flag_is_saved_and_resumes(monkeypatch, data_dir, t
     start = Steps(0, **settings)
     weights, squares = {name: np.float64(start.before[name]) for name in NAMES}, dict.fromkeys(NAMES, 0)
     for step in range(3):
-        for name, gradient in loss_gradients(weights, start.plan.batches(step)).items():
+        for name, gradient in loss_gradients(weights, start.batches(step)).items():
             squares[name] = 0.9 * squares[name] + 0.1 * gradient**2
             weights[name] = weights[name] - 0.01 * gradient / np.sqrt(squares[name] + 1e-7)
     assert_same(latest(tmp_path), weights | {f"{name}/mean_square": value for name, value in squares.items()})
@@ -158,5 +158,5 @@ def test_a_new_extension_keeps_state_and_gradients_flow_back_through_it(monkeypa
     monkeypatch.setattr("cifar10_estimator.training.plan.create_extensions", lambda settings, run: [Doubling()])
     steps = Steps(5, data_dir=data_dir, gradient_histograms=True, **LINEAR | {"weight_decay": 0})
     assert [output.scalars["counted"] for output in steps.outputs] == [0, 1, 1, 2, 2]
-    at_doubled = loss_gradients({name: 2 * steps.before[name] for name in NAMES}, steps.plan.batches(0), decay=0)
+    at_doubled = loss_gradients({name: 2 * steps.before[name] for name in NAMES}, steps.batches(0), decay=0)
     assert_same(steps.outputs[0].details, {f"{name}_ORG": 2 * gradient for name, gradient in at_doubled.items()})

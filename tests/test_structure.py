@@ -63,10 +63,10 @@ def test_no_module_reads_anothers_private_attribute():
 
 def test_pruning_is_named_only_where_it_is_registered_configured_and_exported():
     naming = {name for name, source in SOURCES.items() if re.search("prun", source, re.IGNORECASE)}
-    assert {name for name in naming if part_of(name) not in ("pruning", "config", "export")} == {
+    assert {name for name in naming if part_of(name) not in ("pruning", "config", "exports")} == {
         "jobs/extensions.py",
         "cli/training_flags.py",
-        "cli/export.py",
+        "tools/comparison.py",
         "cli/__init__.py",  # where it says what `export` does
     }
 

@@ -89,7 +89,7 @@ def next_caller(listener):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         sys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))
-        for module in ("cluster.task", "tools.trained"):
+        for module in ("cluster.task", "tools.job"):
             __import__(f"cifar10_estimator.{module}")
         del sys.path[0]
         gc.freeze()

@@ -58,10 +58,12 @@ class Option(NamedTuple):
 def options_of(backbone: Backbone, given_size: int | None, are_tiny: bool) -> list[Option]:
     """The usual size comes first. Images that `are_tiny` have no detail for a small size to lose."""
     sizes = [each // backbone.patch * backbone.patch for each in _SIZES if each <= USUAL_SIZE or not are_tiny]
+    if given_size:
+        sizes = [given_size]
     power = backbone.training.shrinking / (2 if are_tiny else 1)
     return [
         Option(backbone, size, backbone.loss * (USUAL_SIZE / size) ** (power if size < USUAL_SIZE else 0.2))
-        for size in ([given_size] if given_size else sizes)
+        for size in sizes
     ]
 
 

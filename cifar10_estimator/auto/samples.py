@@ -9,7 +9,6 @@ import numpy as np
 
 from cifar10_estimator.config.choices import Subset, Views
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.data.labels import strata
 from cifar10_estimator.probing.head import Labelled, fit_head
 from cifar10_estimator.probing.probe import Probe
 from cifar10_estimator.training.plan import Plan
@@ -22,9 +21,19 @@ _LEAST_OF_A_CLASS = 4
 _HELPING, _MOST_ERROR = 0.98, 0.35
 
 
+def _strata(examples: Examples) -> np.ndarray:
+    return examples.index.kind.strata(examples.labels)
+
+
+def _mirrored(examples: Examples) -> Examples:
+    """They get other digests, so that the cache does not take them for the images themselves."""
+    pixels = examples.pixels._replace(read=lambda places: examples.pixels.read(places)[:, :, ::-1])
+    return Examples(dataclasses.replace(examples.index, digests=~examples.index.digests), pixels)
+
+
 def _of_each_class(examples: Examples, classes: np.ndarray, most: int) -> Examples:
     """Those classes take turns. The draw is fixed, so that the choice does not depend on the seed."""
-    labels = strata(examples.labels)
+    labels = _strata(examples)
     order = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(labels, classes)))
     order = order[np.argsort(labels[order], kind="stable")]
     turns = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
@@ -34,7 +43,7 @@ def _of_each_class(examples: Examples, classes: np.ndarray, most: int) -> Exampl
 def sample_of(plan: Plan, size: int) -> tuple[Examples, Examples]:
     """Training and validation images, of fewer classes if there are too many for so few."""
     train, validation = plan.dataset.subsets[plan.config.train_subset], plan.unseen[Subset.VALIDATION].examples
-    trained, classes = strata(train.labels), np.random.default_rng(0).permutation(np.unique(strata(validation.labels)))
+    trained, classes = _strata(train), np.random.default_rng(0).permutation(np.unique(_strata(validation)))
     classes = np.r_[classes, np.setdiff1d(trained, classes)][: size // 2 // _LEAST_OF_A_CLASS]
     validation = _of_each_class(validation, classes, size // 2)
     classes = classes if np.isin(classes, trained).any() else trained
@@ -57,8 +66,7 @@ def mirroring_helps(plan: Plan, probe: Probe, train: Examples, validation: Examp
     plain = probe.fit(train, validation)
     if plain.error > _MOST_ERROR:
         return False
-    mirrored = dataclasses.replace(train, read=lambda positions: train.read(positions)[:, :, ::-1], digests=None)
-    both = Labelled(np.r_[probe.features(train), probe.features(mirrored)], np.r_[train.labels, train.labels])
+    both = Labelled(np.r_[probe.features(train), probe.features(_mirrored(train))], np.r_[train.labels, train.labels])
     loss = fit_head(both, Labelled(probe.features(validation), validation.labels), plan.model.task).metrics["loss"]
     logger.info(f"  With mirror images too, the loss of {plain.metrics['loss']:.2f} becomes {loss:.2f}.")
     return bool(loss < _HELPING * plain.metrics["loss"])

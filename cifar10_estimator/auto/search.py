@@ -13,15 +13,17 @@ from cifar10_estimator.auto.samples import mirroring_helps, sample_of, summary_o
 from cifar10_estimator.config.building import with_choices
 from cifar10_estimator.config.choices import AUTO, Resize, Subset
 from cifar10_estimator.config.schema import Config
-from cifar10_estimator.data.opening import DataSource, read_dataset
+from cifar10_estimator.data.opening import dataset_of, read_source
+from cifar10_estimator.data.sizes import kept_by_crops, spec_for
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs import lineage
-from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.jobs.directory import JobDirectory, parent_of
 from cifar10_estimator.probing.neighbours import VALIDATED, images_to_keep
 from cifar10_estimator.probing.probe import Probe
 from cifar10_estimator.towers.devices import Devices
-from cifar10_estimator.training.plan import Plan, make_plan
+from cifar10_estimator.trained.runtime import Runtime
+from cifar10_estimator.training.plan import Plan, make_plan, with_settings
 from cifar10_estimator.training.state import first_weights
+from cifar10_estimator.training.trainer import runtime_of
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +37,10 @@ _SURPRISE = 0.9
 PROBE_ALONE: dict[str, Any] = {"train_steps": 0, "freeze": "backbone"}
 
 
-class _TooLarge(UserError):
-    def __init__(self, model: str, megabytes: float) -> None:
-        super().__init__(f"{model} takes {megabytes:.1f} MB in int8; raise --max-model-mb, or give a smaller --model.")
+def _too_large(model: str, megabytes: float) -> hub.Unavailable:
+    return hub.Unavailable(
+        f"{model} takes {megabytes:.1f} MB in int8", "raise --max-model-mb, or give a smaller --model"
+    )
 
 
 class Trial(NamedTuple):
@@ -49,28 +52,28 @@ class Trial(NamedTuple):
 
 
 def counts_of(plan: Plan) -> Counts:
-    scored = (len(plan.unseen[name].examples) for name in (Subset.VALIDATION, Subset.EVAL))
-    (validation, test), train = scored, len(plan.dataset.subsets[plan.config.train_subset])
+    train = len(plan.dataset.subsets[plan.config.train_subset])
+    validation, test = (len(plan.unseen[name].examples) for name in (Subset.VALIDATION, Subset.EVAL))
     kept = min(train, images_to_keep(plan.model.task.outputs)) + min(validation, VALIDATED)
-    return Counts(train, validation, test, kept * plan.config.calibrate)
+    return Counts(train, validation, test, kept if plan.config.calibrate else 0)
 
 
 class Search:
     def __init__(self, config: Config, devices: Devices, job_dir: JobDirectory, clock: Clock) -> None:
         self._config, self._devices, self._job_dir, self._clock = config, devices, job_dir, clock
-        self._source = None if config.synthetic else DataSource(config)
+        self._source = None if config.synthetic else read_source(config)
         self._trials: list[Trial] = []
         self._fixed: dict[str, Any] = {"eval_batch_size": 64 * len(devices.towers) if devices.on_gpus else 16}
-        are_tiny = bool(self._source and self._source.read(config).spec.shape[0] < USUAL_SIZE)
+        are_tiny = bool(self._source and spec_for(self._source, config).shape[0] < USUAL_SIZE)
         self._untried = [one for each in self._backbones() for one in options_of(each, config.image_size, are_tiny)]
         self._announced: set[Backbone] = set()
         self._sample_size = 0
-        self._probes: dict[Option, Probe] = {}  # of the best trial so far
+        self._open: dict[Option, tuple[Runtime, Probe]] = {}  # of the best trial so far, and of the one under way
 
     def _backbones(self) -> list[Backbone]:
         config = self._config
         if config.warm_start_from and not config.pretrained:
-            parent = lineage.parent_of(config.warm_start_from)
+            parent = parent_of(config.warm_start_from)
             if not (parent and (config := parent.settings()[0]).pretrained):
                 raise UserError(
                     f"--recipe=auto goes on only from a job of a Hub model, and {self._config.warm_start_from} is "
@@ -81,15 +84,26 @@ class Search:
             return [Backbone(config.model, patch=config.pretrained.layout.get("patch", 16))]
         if small := [each for each in BACKBONES if each.parameters < (config.max_model_mb or np.inf)]:
             return small
-        raise _TooLarge(BACKBONES[-1].model, 1.15 * BACKBONES[-1].parameters)
+        raise _too_large(BACKBONES[-1].model, 1.15 * BACKBONES[-1].parameters)
 
     def plan(self, option: Option, choices: dict[str, Any], job_dir: JobDirectory | None = None) -> Plan:
         own = {"model": option.backbone.model, "image_size": option.size}
         config = with_choices(self._config, self._fixed | own | choices)
         self._fixed["pretrained"] = config.pretrained  # so that the Hub is not asked again for the same model
-        dataset = self._source.read(config) if self._source else read_dataset(config)
-        job_dir = job_dir or self._job_dir
-        return make_plan(config, self._devices, dataset=dataset.drawn(dataset.draw), job_dir=job_dir)
+        dataset = dataset_of(self._source, config).drawn() if self._source else None
+        return make_plan(config, self._devices, dataset=dataset, job_dir=job_dir or self._job_dir)
+
+    def _probe(self, option: Option, plan: Plan) -> Probe:
+        if option not in self._open:
+            runtime = runtime_of(plan)
+            self._open[option] = runtime, runtime.probe(first_weights(plan, quietly=True))
+        return self._open[option][1]
+
+    def close(self, but_for: Option | None = None) -> None:
+        """Frees the trials' sessions."""
+        for option in set(self._open) - {but_for}:
+            runtime, _ = self._open.pop(option)
+            runtime.close()
 
     def _prepared(self, option: Option) -> tuple[Trial, Probe]:
         """With the pace of one batch."""
@@ -99,20 +113,21 @@ class Search:
             self._announced.add(backbone)
         plan = self.plan(option, PROBE_ALONE)
         if (megabytes := int8_megabytes(plan.model)) > (self._config.max_model_mb or np.inf):
-            raise _TooLarge(backbone.model, megabytes)
-        probe, train = plan.probe(first_weights(plan, quietly=True)), plan.dataset.subsets[Subset.TRAIN]
+            raise _too_large(backbone.model, megabytes)
+        probe, train = self._probe(option, plan), plan.dataset.subsets[Subset.TRAIN]
         probe.features.time(batch := train.select(train.spread(plan.config.eval_batch_size)))
         setup = self._clock.elapsed - began
         image = self._pace(option).image if self._trials else probe.features.time(batch)
-        scoring = IN_FLOAT32 if plan.predictor.rough and not plan.model.task.close_calls else CLOSE_CALLS
+        scoring = IN_FLOAT32 if probe.is_rough and not plan.model.task.close_calls else CLOSE_CALLS
         return Trial(option, plan, Pace(image, setup, scoring)), probe
 
     def _scored(self, trial: Trial, probe: Probe) -> Trial:
         train, validation = sample_of(trial.plan, self._sample_size)
         image = probe.features.time(train, validation)
         head, resize = probe.fit(train, validation), trial.plan.dataset.spec.resize
+        how = "" if resize == Resize.CROP else f" by {resize}"
         logger.info(
-            f"  At {trial.option.size} pixels{f' by {resize}' * (resize != Resize.CROP)}, "
+            f"  At {trial.option.size} pixels{how}, "
             f"{trial.option.backbone.model.rpartition('/')[2]} takes {1 / image:,.0f} images/s. Fitted to "
             f"{len(train):,}, it gets {summary_of(trial.plan, head.metrics, '.2f')}."
         )
@@ -122,20 +137,23 @@ class Search:
     def _with_best_resize(self, cropped: Trial, probe: Probe) -> Trial:
         """It holds for all later trials."""
         best, plan = cropped, cropped.plan
-        for resize, least_kept in _OTHER_RESIZES.items() if plan.config.resize == AUTO else ():
-            if self._source and plan.dataset.kept_by_crops.mean() < least_kept:
+        if plan.config.resize != AUTO or not self._source:
+            return best
+        for resize, least_kept in _OTHER_RESIZES.items():
+            if kept_by_crops(self._source, plan.dataset.spec.shape).mean() < least_kept:
                 config = dataclasses.replace(plan.config, resize=resize.value)
-                dataset = self._source.read(config).drawn(plan.dataset.draw)
-                other = cropped._replace(plan=dataclasses.replace(plan, config=config, dataset=dataset))
+                dataset = dataset_of(self._source, config).drawn(plan.dataset.index)
+                other = cropped._replace(plan=with_settings(plan, dataset, resize=config.resize))
                 other = self._scored(other, probe.on(dataset.spec))
                 best = other if other.loss < min(best.loss, _CLEARLY_LESS * cropped.loss) else best
                 self._fixed["resize"] = best.plan.dataset.spec.resize
         return best
 
     def mirrors(self, trial: Trial) -> bool:
-        plan = dataclasses.replace(trial.plan)
-        probe = self._probes.pop(trial.option, None) or plan.probe(first_weights(plan, quietly=True))
-        return mirroring_helps(plan, probe.on(plan.dataset.spec), *sample_of(plan, self._sample_size))
+        plan, probe = trial.plan, self._probe(trial.option, trial.plan)
+        helps = mirroring_helps(plan, probe.on(plan.dataset.spec), *sample_of(plan, self._sample_size))
+        self.close()
+        return helps
 
     def _pace(self, option: Option) -> Pace:
         """From the trial that was most like it."""
@@ -199,18 +217,17 @@ class Search:
             self._untried.remove(option)
             try:
                 trial, probe = self._prepared(option)
-            except (hub.Unavailable, _TooLarge) as error:
+            except hub.Unavailable as error:
                 self._untried, fault = [each for each in self._untried if each.backbone != option.backbone], error
                 if self._untried or self._trials:
-                    logger.warning(f"passing it over: {str(error).partition(';')[0]}.")
+                    logger.warning(f"passing it over: {error.reason}.")
                 continue
             if not self._trials:
                 self._begin(trial)
             scored = self._scored(trial, probe)
             scored = scored if self._trials else self._with_best_resize(scored, probe)
-            self._probes[option] = probe
-            self._trials.append(scored._replace(plan=dataclasses.replace(scored.plan)))  # without its sessions
-            self._probes = {own: each for own, each in self._probes.items() if own == self._best().option}
+            self._trials.append(scored)
+            self.close(but_for=self._best().option)
         if fault and not self._trials:
             raise fault
         return self._best()

@@ -1,6 +1,6 @@
 """What to do with the time that a probe leaves: nothing, the last blocks, or all of them."""
 
-import dataclasses
+import contextlib
 import functools
 import logging
 import math
@@ -17,7 +17,8 @@ from cifar10_estimator.jobs.best import LATEST, choose_checkpoint
 from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.training import run
-from cifar10_estimator.training.plan import Plan
+from cifar10_estimator.training.plan import Plan, with_settings
+from cifar10_estimator.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -45,11 +46,13 @@ class Tuning:
 
     def _settings(self, freeze: str, epochs: float) -> dict[str, Any]:
         plan, examples, towers = self._best.plan, self._counts.train, len(self._best.plan.devices.towers)
-        # GPUs want large batches, and a small set needs enough steps.
-        batch = max(_CPU_BATCH, towers, min(32 * towers, examples // 256 * 8) * plan.devices.on_gpus)
-        batch = plan.config.train_batch_size if "train_batch_size" in self._pinned else batch
+        batch = max(_CPU_BATCH, towers)
+        if "train_batch_size" in self._pinned:
+            batch = plan.config.train_batch_size
+        elif plan.devices.on_gpus:  # they want large batches, but a small set needs enough steps
+            batch = max(batch, min(32 * towers, examples // 256 * 8))
         steps = min(most_steps(examples, batch), math.ceil(epochs * examples / batch))
-        steps = plan.total_steps if "train_steps" in self._pinned else steps
+        steps = plan.length.total_steps if "train_steps" in self._pinned else steps
         rate = plan.config.learning_rate * (batch / _CPU_BATCH) ** 0.5 * (_LAST_BLOCKS_RATE if freeze else 1)
         return {
             "freeze": freeze,
@@ -64,14 +67,15 @@ class Tuning:
     def _loss_after_trial(self, freeze: str, said: str) -> float:
         with tempfile.TemporaryDirectory() as scratch:
             plan = self._search.plan(self._best.option, self._settings(freeze, _TRIAL_EPOCHS), JobDirectory(scratch))
-            unheard = dataclasses.replace(plan.config, callbacks=(), save_summary_steps=0, profile_steps="")
+            trainer = Trainer(with_settings(plan, callbacks=(), save_summary_steps=0, profile_steps=""))
             try:
-                run.take_steps(dataclasses.replace(plan, config=unheard), None)
+                run.take_steps(trainer, None)
             except Interrupted as interrupt:  # what it saved is about to go
                 interrupt.args = ()
                 raise
             weights = inference_weights(plan.model, choose_checkpoint(plan.job_dir, LATEST)[1])
-        metrics = plan.predictor.evaluate(weights, plan.unseen[Subset.VALIDATION].examples).metrics()
+        with contextlib.closing(trainer):
+            metrics = trainer.predictor.evaluate(weights, plan.unseen[Subset.VALIDATION].examples).metrics()
         logger.info(f"  After {_TRIAL_EPOCHS} epochs of {said}, it gets {summary_of(plan, metrics, '.4f')}.")
         return metrics["loss"]
 
@@ -88,7 +92,7 @@ class Tuning:
         if "freeze" in self._pinned:
             said, cost = "what --freeze leaves", ALL_BLOCKS
         epochs = pace.epochs_within(clock.left, counts, cost)
-        tunes = self._best.plan.total_steps if "train_steps" in self._pinned else epochs >= LEAST_EPOCHS
+        tunes = self._best.plan.length.total_steps if "train_steps" in self._pinned else epochs >= LEAST_EPOCHS
         settings = self._settings(freeze, epochs) if tunes else PROBE_ALONE
         logger.info(f"Chose {option}: a probe{f', and then fine-tuning of {said}' if tunes else ''}.")
         if (secs := pace.probe_secs(counts)) > clock.left:

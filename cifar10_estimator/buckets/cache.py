@@ -37,7 +37,7 @@ def _make_room(own: Path, url: str, size: int, limit_gb: float) -> None:
 
 
 def _download(store: Store, missing: dict[str, Stored], target: Path) -> None:
-    total, arrived, status = sum(each.size for each in missing.values()), [0], console.StatusLine(quiet_at_first=True)
+    total = sum(each.size for each in missing.values())
 
     def download(name: str) -> None:
         with replacing(target / name) as scratch:
@@ -45,12 +45,11 @@ def _download(store: Store, missing: dict[str, Stored], target: Path) -> None:
             # An object that is stored compressed may arrive unpacked, so another size alone proves nothing.
             if scratch.stat().st_size != missing[name].size and store.list(name).get(name) != missing[name]:
                 raise UserError(f"{store.url_of(name)} changed while it was downloaded; run the command again.")
-        arrived.append(missing[name].size)
-        if status.due():
-            status.show(f"Downloading: {sum(arrived) / 1e6:,.0f} of {total / 1e6:,.0f} MB")
+        progress.update(missing[name].size)
 
     logger.info(f"Downloading {total / 1e6:,.1f} MB from {store.url} into the cache, {cache_dir()}.")
-    in_parallel(download, missing)
+    with console.ProgressBar("Downloading", total, "B", unit_scale=True) as progress:
+        in_parallel(download, missing)
 
 
 def local_copy(url: str, limit_gb: float) -> Path:

@@ -24,8 +24,8 @@ logger = logging.getLogger(__name__)
 CHECKPOINT_FILE = r"\.(index|meta|data-\d+-of-\d+)$"
 # These are downloaded only when they are read.
 _LARGE = (
-    rf"{CHECKPOINT_FILE}|tfevents|^(graph\.pbtxt$|mistakes-|examples-used|export-check)"
-    r"|^(export|plugins|damaged|earlier-run-\d+)/"
+    rf"{CHECKPOINT_FILE}|tfevents|^(graph\.pbtxt$|mistakes-|index\.npz$|examples-used|export-check)"
+    r"|^(export|plugins|damaged|earlier-run-\d+|arrays-\w+)/"
 )
 
 

@@ -12,20 +12,13 @@ from absl import flags
 from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.cli.help import help_text
 from cifar10_estimator.config.choices import Execution
-from cifar10_estimator.config.fields import BOOLEAN_WORDS, Field, flag_name, is_switch, parse_field, setting
+from cifar10_estimator.config.fields import BOOLEAN_WORDS, Field, flag_name, is_switch, option, parse_field
 from cifar10_estimator.config.parsing import ALIASES
 from cifar10_estimator.config.schema import FIELDS
 from cifar10_estimator.errors import UserError, did_you_mean
 from cifar10_estimator.files import read_text
 
 _MOST_NESTED_FLAGFILES = 10
-
-
-def option(name: str, kind: Any, default: Any, purpose: str, **limits: Any) -> Field:
-    """A flag of one command. It may be `required`, `repeatable` to get a list of all its values, or `takes_bucket`."""
-    field = setting(default, purpose, **limits)
-    field.name, field.type = name, kind
-    return field
 
 
 @dataclass(frozen=True)
@@ -115,6 +108,10 @@ def parse(
             raise UserError(f"{flag_name(name)} is missing; add it, or see --help.")
         if any(map(is_bucket, repeats[name])) and not field.metadata.get("takes_bucket"):
             raise UserError(f"{flag_name(name)} takes no bucket path; give a local one, and copy the files.")
-    typed = {name: parse_field(field, given[name]) if name in given else field.default for name, field in own.items()}
-    typed |= {name: repeats[name] for name, field in own.items() if field.metadata.get("repeatable")}
+    typed: dict[str, Any] = {}
+    for name, field in own.items():
+        if field.metadata.get("repeatable"):
+            typed[name] = repeats[name]
+        else:
+            typed[name] = parse_field(field, given[name]) if name in given else field.default
     return Parsed(typed, {name: value for name, value in given.items() if name not in own}, extra)

@@ -6,8 +6,8 @@ from pathlib import Path
 from cifar10_estimator import gpus
 from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.buckets.storage import Storage
-from cifar10_estimator.cli.arguments import option
 from cifar10_estimator.cli.training_flags import parse_training
+from cifar10_estimator.config.fields import option
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import write_json
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.buckets.cache import local_copy
-from cifar10_estimator.cli.arguments import option, parse
-from cifar10_estimator.config.choices import DataSetKind
-from cifar10_estimator.config.fields import flag_name
+from cifar10_estimator.cli.arguments import parse
+from cifar10_estimator.config.choices import OF_IMAGE_FILES, DataSetKind
+from cifar10_estimator.config.fields import flag_name, option
 from cifar10_estimator.config.parsing import checked_path, parse_settings
 from cifar10_estimator.config.schema import DataSettings, LabelSettings
 from cifar10_estimator.errors import UserError
@@ -21,16 +22,16 @@ _OPTIONS = [
     option("dataset", str, "cifar10", "The source's format.", choices=(*DataSetKind, *_SPELLINGS)),
     option("source", str, "", "An archive or a folder.", takes_bucket=True),
     option("image_size", int | None, None, "folder, parquet: the side that images are resized to.", least=8, most=1024),
-    option("keep_size", bool, False, "folder, parquet: store each image whole, so that crops can see all of it."),
+    option("keep_size", bool, False, "folder, parquet: store small images as files too, as photos are."),
     option("shard_mb", float, 128, "Image megabytes in one file.", above=0),
 ]
-_OF_IMAGE_FILES = [*(field.name for field in dataclasses.fields(LabelSettings)), "resize", "pixel_range"]
-_ONLY_FOR = dict.fromkeys((*_OF_IMAGE_FILES, "image_size", "keep_size"), [DataSetKind.FOLDER, DataSetKind.PARQUET])
+_SETTINGS = [*(field.name for field in dataclasses.fields(LabelSettings)), "resize", "pixel_range"]
+_ONLY_FOR: dict[str, Sequence[str]] = dict.fromkeys((*_SETTINGS, "image_size", "keep_size"), OF_IMAGE_FILES)
 _ONLY_FOR["labels"] = [DataSetKind.FOLDER]
 
 
 def run(words: list[str]) -> None:
-    parsed = parse(words, _USAGE, _OPTIONS, [*_OF_IMAGE_FILES, "data_dir", "bucket_cache_gb"])
+    parsed = parse(words, _USAGE, _OPTIONS, [*_SETTINGS, "data_dir", "bucket_cache_gb"])
     options = parsed.options
     settings = DataSettings(**parse_settings(parsed.settings), image_size=options["image_size"])
     dataset, given = _SPELLINGS.get(options["dataset"], options["dataset"]), checked_path("--source", options["source"])
@@ -43,10 +44,9 @@ def run(words: list[str]) -> None:
     for name in ("image_size", "resize"):
         if options["keep_size"] and (options | parsed.settings).get(name):
             raise UserError(f"--keep-size contradicts {flag_name(name)}; drop one of them.")
-    from cifar10_estimator.data.sources.convert import convert
-    from cifar10_estimator.data.sources.source import ReadOptions
+    from cifar10_estimator.data.converting.convert import Conversion, convert
 
     if is_bucket(given):
         source = local_copy(given, settings.bucket_cache_gb)
-    reading = ReadOptions(settings, options["keep_size"])
-    convert(dataset, source, os.path.expanduser(settings.data_dir), reading, options["shard_mb"])
+    conversion = Conversion(dataset, source, settings, options["keep_size"], options["shard_mb"])
+    convert(conversion, os.path.expanduser(settings.data_dir))

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from cifar10_estimator.cli.arguments import option, parse
+from cifar10_estimator.cli.arguments import parse
 from cifar10_estimator.config.building import make_config
+from cifar10_estimator.config.fields import option
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.gpus import why_unusable

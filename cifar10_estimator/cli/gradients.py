@@ -4,10 +4,12 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from cifar10_estimator.cli.arguments import option, parse
-from cifar10_estimator.cli.job_flags import open_job, parse_job, subset_of, subset_option
+from cifar10_estimator.cli.arguments import parse
+from cifar10_estimator.cli.job_flags import open_job, parse_job
 from cifar10_estimator.config.building import make_config
 from cifar10_estimator.config.choices import GradientMethod
+from cifar10_estimator.config.fields import option
+from cifar10_estimator.config.job_options import checked_subset, subset_option
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import write_json
 
@@ -37,11 +39,11 @@ _BENCHMARK_OPTIONS = [
 
 def _score(words: list[str]) -> None:
     parsed = parse_job(words, _SCORE_USAGE, _SCORE_OPTIONS)
-    options, trained = parsed.options, open_job(parsed)
+    options, job = parsed.options, open_job(parsed)
     from cifar10_estimator.tools.scoring import score
 
     output = Path(options["output"]).expanduser()
-    score(trained, subset_of(parsed), output, options["top"], options["method"], options["memory_mb"])
+    score(job, checked_subset(options["subset"]), output, options["top"], options["method"], options["memory_mb"])
 
 
 def _benchmark(words: list[str]) -> None:

@@ -1,10 +1,11 @@
 """main.py launch"""
 
-from cifar10_estimator.cli.arguments import option, parse
+from cifar10_estimator.cli.arguments import parse
 from cifar10_estimator.cli.training_flags import parse_training
 from cifar10_estimator.cluster.launcher import Launcher
 from cifar10_estimator.cluster.tf_config import Role
 from cifar10_estimator.config.choices import VariableStrategy
+from cifar10_estimator.config.fields import option
 from cifar10_estimator.errors import UserError
 
 _USAGE = """usage: cifar10-estimator launch --workers=2 --ps=1 -- <training flags>

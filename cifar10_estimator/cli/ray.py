@@ -2,9 +2,9 @@
 
 import importlib.util
 
-from cifar10_estimator.cli.arguments import option
 from cifar10_estimator.cli.training_flags import parse_training
 from cifar10_estimator.cluster.ray.connection import configure_ray
+from cifar10_estimator.config.fields import option
 from cifar10_estimator.errors import UserError
 
 _USAGE = """usage: cifar10-estimator ray --workers=N --ps=K [--ray-address=A] [--sync] [training flags]

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cifar10_estimator.cli.arguments import option, parse
+from cifar10_estimator.cli.arguments import parse
 from cifar10_estimator.config.building import build_config
-from cifar10_estimator.config.fields import Field
+from cifar10_estimator.config.fields import Field, option
 from cifar10_estimator.config.schema import FLAGS, Config
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.pruning.settings import parse_pruning

@@ -1,6 +1,7 @@
 """The evaluator task: it follows the chief's checkpoints through the shared job directory."""
 
 import contextlib
+import dataclasses
 import logging
 import time
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 from cifar10_estimator.cluster.tf_config import Cluster
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs import lineage
 from cifar10_estimator.jobs.directory import JobDirectory
-from cifar10_estimator.jobs.history import History
 from cifar10_estimator.reporting.metrics_file import MetricsFile
 from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.results import Results
 from cifar10_estimator.training.strategy import Strategy
+from cifar10_estimator.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -22,14 +24,16 @@ _REMINDER_SECS = 60.0
 
 
 def _as_the_chiefs(own: Plan, run: dict[str, Any]) -> Plan:
-    """The batch sizes, and so the run's length, are known to the chief alone."""
+    """The subsets, the batch sizes, and so the run's length, are known to the chief alone."""
     strategy = Strategy(run["batch_sizes"], synchronous=run["synchronous"])
-    return make_plan(own.config, own.devices, strategy, own.dataset, job_dir=own.job_dir)
+    history = lineage.history_of(own.job_dir, own.config)
+    dataset = own.dataset.drawn(history.data.index) if history.data else own.dataset
+    return make_plan(own.config, own.devices, strategy, dataset, history, own.job_dir)
 
 
 def follow_checkpoints(config: Config, job_dir: JobDirectory, cluster: Cluster) -> None:
     chief = cluster.workers[0]
-    history = History(loaded_statistics=frozenset(), precedent=job_dir.history().precedent)
+    history = dataclasses.replace(lineage.history_of(job_dir, config), loaded_statistics=frozenset())
     plan, run = make_plan(config, history=history, job_dir=job_dir), None
     # Two machines cannot append to one object.
     metrics_file = (
@@ -52,10 +56,11 @@ def follow_checkpoints(config: Config, job_dir: JobDirectory, cluster: Cluster) 
         has_left = steps and has_seen_chief and not chief_is_up
         was_stopped = has_left and job_dir.last_run().get("stopped_at") == steps[-1]
         if steps and (steps[-1] != validated or was_stopped):
-            if run != (run := job_dir.last_run()):
+            if run != job_dir.last_run():
+                run = job_dir.last_run()
                 plan = _as_the_chiefs(plan, run)
-                results = Results(plan, metrics_file)
-            is_last = was_stopped or steps[-1] >= plan.total_steps
+                results = Results(Trainer(plan), metrics_file)
+            is_last = was_stopped or steps[-1] >= plan.length.total_steps
             if is_last and cluster.has_evaluator:
                 results.finish()
                 return

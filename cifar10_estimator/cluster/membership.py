@@ -95,7 +95,8 @@ class Membership:
             else:
                 logger.info("Training has ended.")
             leave(chief["code"])
-        for task in self._needed if self.is_chief else [self._chief]:
+        watched = self._needed if self.is_chief else [self._chief]
+        for task in watched:
             note = self._notes.get(task.name, {})
             if task == self._cluster.task or task.name not in self._members:
                 continue

@@ -6,7 +6,7 @@ import logging
 import signal
 from typing import Any
 
-from cifar10_estimator.cluster import evaluator, rendezvous
+from cifar10_estimator.cluster import evaluator, rendezvous, shared_data
 from cifar10_estimator.cluster.board import Note
 from cifar10_estimator.cluster.membership import Membership, leave, restart
 from cifar10_estimator.cluster.server import start_server
@@ -15,14 +15,14 @@ from cifar10_estimator.cluster.tf_config import Cluster, Role, SparseCluster
 from cifar10_estimator.compat import tf
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.schema import Config, settings_with
-from cifar10_estimator.errors import Interrupted, UserError, explained, first_line
+from cifar10_estimator.errors import Interrupted, UserError, explained, first_line, listed
 from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.jobs.history import History
 from cifar10_estimator.towers.devices import Devices, choose_devices, session_config
-from cifar10_estimator.training.plan import make_plan
+from cifar10_estimator.training.announcing import announce
+from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.results import Results
 from cifar10_estimator.training.run import (
-    announce,
     guarded,
     has_steps_left,
     prepare,
@@ -30,6 +30,7 @@ from cifar10_estimator.training.run import (
     require_kind,
     take_steps,
 )
+from cifar10_estimator.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,23 @@ def _check_agreement(cluster: Cluster, roster: dict[str, Note], own: Note) -> No
                 )
 
 
+def _note_of(plan: Plan, is_chief: bool) -> Note:
+    """What the other tasks need to know of this worker, from its plan as if it were alone."""
+    config, devices, dataset = plan.config, plan.devices, plan.dataset
+    per_worker = settings_with(Trait.PER_WORKER)
+    shared = {flag_name(n): str(value) for n, value in dataclasses.asdict(config).items() if n not in per_worker}
+    shared["--precision"] = devices.backend.dtype.name
+    shared["The number of training examples"] = str(len(dataset.index.as_given().rows_of("train")))
+    if dataset.source.folder:
+        shared["The list of classes"] = listed(dataset.spec.class_names)
+    own_work = None if config.worker_transforms or config.half_messages else str(config.gradient_scale)
+    towers = Towers(plan.split.tower_sizes, devices.is_replicated, devices.on_gpus, plan.steps_per_call, own_work)
+    note: Note = {"batch_size": config.train_batch_size, "seed": config.seed, "shared": shared, "towers": towers}
+    if is_chief:
+        note |= {"step": plan.history.step, "history": plan.history.to_json(), "data": shared_data.described(dataset)}
+    return note
+
+
 def _train(
     config: Config, job_dir: JobDirectory, cluster: Cluster, devices: Devices, target: str, joined: list[Membership]
 ) -> None:
@@ -63,18 +81,7 @@ def _train(
     alone = make_plan(
         config, devices, history=None if is_chief else History(loaded_statistics=frozenset()), job_dir=job_dir
     )
-    config, dataset = alone.config, alone.dataset
-    per_worker = settings_with(Trait.PER_WORKER)
-    shared = {flag_name(n): str(value) for n, value in dataclasses.asdict(config).items() if n not in per_worker}
-    shared |= {
-        "--precision": devices.backend.dtype.name,
-        "The number of training examples": str(len(dataset.given["train"])),
-    }
-    classes = dataset.spec.class_names if dataset.folder else ()
-    own: Note = {"batch_size": config.train_batch_size, "seed": config.seed, "shared": shared}
-    own_work = None if config.worker_transforms or config.half_messages else str(config.gradient_scale)
-    own["towers"] = Towers(alone.tower_sizes, devices.is_replicated, devices.on_gpus, alone.steps_per_call, own_work)
-    own |= {"step": alone.history.step, "history": alone.history.to_json(), "classes": classes} if is_chief else {}
+    own = _note_of(alone, is_chief)
     membership = Membership(cluster, config.cluster_timeout, synchronous, own)
     membership.before_leaving.append(job_dir.finish_uploads)
     joined.append(membership)
@@ -90,17 +97,22 @@ def _train(
     if isinstance(strategy, CollectiveStrategy):
         strategy.agree_on([Towers(*roster[task.name]["towers"]) for task in cluster.workers])
     chief = roster[cluster.workers[0].name]
-    config, history = (
-        dataclasses.replace(config, seed=chief["seed"]),
-        History.from_json(chief["history"], chief["step"], chief["classes"]),
+    if is_chief:
+        dataset, history = alone.dataset, alone.history
+    else:
+        dataset = shared_data.as_described(alone.dataset, chief["data"])
+        history = History.from_json(chief["history"], chief["step"])
+    plan = make_plan(
+        dataclasses.replace(alone.config, seed=chief["seed"]), devices, strategy, dataset, history, job_dir
     )
-    plan = make_plan(config, devices, strategy, dataset, history, job_dir)
     require_kind(plan.model, gan=False)
-    results, step = Results(plan), prepare(plan) if strategy.is_chief else 0
-    announce(plan, step)
+    trainer = Trainer(plan)
+    results = Results(trainer)
+    step = prepare(trainer) if is_chief else 0
+    announce(trainer, step)
     if not strategy.is_chief or has_steps_left(plan, step, results):
         try:
-            take_steps(plan, results)
+            take_steps(trainer, results)
         except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
             membership.wait_for_end(_SECS_TO_LEARN_WHY)
             restart(f"a step failed ({first_line(error)})")

@@ -104,8 +104,9 @@ def _by_task(given: object) -> dict[Task, str]:
             if not match or not 0 < int(match[1]) < 2**16:
                 raise _malformed(f"has the address {address!r}, which is not host:port")
             found[Task(role, int(index))] = address
-    for address in (address for address, count in Counter(found.values()).items() if count > 1):
-        raise _malformed(f"gives {address} to two tasks")
+    for address, count in Counter(found.values()).items():
+        if count > 1:
+            raise _malformed(f"gives {address} to two tasks")
     for roles in ((Role.CHIEF, Role.MASTER), (Role.EVALUATOR,)):
         if sum(task.role in roles for task in found) > 1:
             raise _malformed(f"has more than one {' or '.join(roles)}")

@@ -67,7 +67,7 @@ def _timm_vit(kind: str, size: str, patch: str, variant: str) -> Layout:
         "heads": heads,
         "hidden": 4 * width,
         "epsilon": 1e-6,
-        "registers": 4 * ("reg4" in variant),
+        "registers": 4 if "reg4" in variant else 0,
         "layer_scale": kind == "deit3" or "dinov2" in variant,
         "joins_mean": False,
         "antialias": True,
@@ -139,7 +139,7 @@ def _transformers_resnet(config: Mapping[str, Any]) -> Layout:
         "stem": config["embedding_size"],
         "widths": config["hidden_sizes"],
         "blocks": config["depths"],
-        "narrowing": 4 * (config["layer_type"] == "bottleneck"),
+        "narrowing": 4 if config["layer_type"] == "bottleneck" else 0,
     }
 
 
@@ -163,7 +163,11 @@ def of_transformers(config: Mapping[str, Any]) -> tuple[str, Layout]:
         if config.get(key, value) != value:
             raise Lacking(f"{name} with {key}={config[key]}")
     for key, value in (layout := layout_of(config)).items():
-        is_count = all(isinstance(each, int) and each >= 0 for each in (value if isinstance(value, list) else [value]))
-        if not (isinstance(value, float) and 0 < value < 1 if "epsilon" in key else is_count):
+        if "epsilon" in key:
+            is_sound = isinstance(value, float) and 0 < value < 1
+        else:
+            counts = value if isinstance(value, list) else [value]
+            is_sound = all(isinstance(each, int) and each >= 0 for each in counts)
+        if not is_sound:
             raise ValueError(f"it gives the {key} as {value!r}")
     return family, layout

@@ -1,16 +1,16 @@
 """The one way to a checked Config: defaults by model and by recipe, then what the user gave."""
 
 import contextlib
-import functools
-import json
+import dataclasses
 import os
 import re
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from cifar10_estimator import migrations
 from cifar10_estimator.buckets.storage import Storage
+from cifar10_estimator.config import open_choices
 from cifar10_estimator.config.choices import AUTO, Resize, Schedule, VariableStrategy, Views
-from cifar10_estimator.config.fields import Trait, flag_name
+from cifar10_estimator.config.fields import Trait
 from cifar10_estimator.config.hparams import read_hparams
 from cifar10_estimator.config.models import (
     KERAS_APPLICATION,
@@ -22,13 +22,10 @@ from cifar10_estimator.config.models import (
 )
 from cifar10_estimator.config.parsing import parse_settings
 from cifar10_estimator.config.pretrained import Pretrained, is_published, read_pretrained
-from cifar10_estimator.config.recipes import CHOSEN, RECIPES
+from cifar10_estimator.config.recipes import RECIPES
 from cifar10_estimator.config.schema import FIELDS, FLAGS, Config, settings_with
 from cifar10_estimator.errors import UserError, did_you_mean
-from cifar10_estimator.files import read_text
 from cifar10_estimator.hub import HUB
-
-_LIMITS = "time_budget_minutes", "max_model_mb"
 
 
 def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
@@ -43,9 +40,9 @@ def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
 
 
 def wrong_kind(model: str, wanted_gan: bool) -> UserError:
-    return UserError(
-        f"--model={model} is {'not ' * wanted_gan}a GAN; use `main.py {'train' if wanted_gan else 'gan'}`."
-    )
+    if wanted_gan:
+        return UserError(f"--model={model} is not a GAN; use `main.py train`.")
+    return UserError(f"--model={model} is a GAN; use `main.py gan`.")
 
 
 def _checked_record(model: str, gan: bool, recipe: str) -> ModelRecord:
@@ -64,9 +61,7 @@ def _checked_record(model: str, gan: bool, recipe: str) -> ModelRecord:
 
 
 def _check_pretraining(config: Config, record: ModelRecord) -> None:
-    for name in _LIMITS:
-        if getattr(config, name) and config.recipe != AUTO:
-            raise UserError(f"{flag_name(name)} guides --recipe=auto; add that, or drop it.")
+    open_choices.check_limits(config)
     is_keras = config.model.startswith(KERAS_APPLICATION) or config.model.endswith(KERAS_FILE)
     if config.stochastic_depth and (is_keras or config.model in MODELS) and not record.drops_blocks:
         raise UserError(f"--model={config.model} has no --stochastic-depth; drop it.")
@@ -107,14 +102,24 @@ def _check(config: Config, record: ModelRecord) -> None:
         raise UserError("--resume-from and --warm-start-from both give the first weights; drop one of them.")
     if config.mirror is False and config.test_time_augmentation in (Views.FLIP, Views.FLIP_SHIFT):
         raise UserError(f"--test-time-augmentation={config.test_time_augmentation} contradicts --nomirror; drop one.")
-    config.profile_range  # noqa: B018 (raises if malformed)
+    config.profile_range()  # it raises if that is malformed
 
 
-def _stored_settings(job_dir: str) -> dict[str, Any]:
-    """Those of the job that a run would go on with, if there is one."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # a fault is named when the job is opened
-        return dict(json.loads(read_text(Storage(job_dir).path / "config.json"))["config"]) if job_dir else {}
-    return {}
+class _Stored(NamedTuple):
+    """Of the job that a run would go on with."""
+
+    settings: dict[str, Any]
+    defaults: dict[str, Any]
+
+
+def _stored_in(job_dir: str) -> _Stored:
+    # A fault is named when the job is opened.
+    with contextlib.suppress(OSError, UserError, LookupError, TypeError, ValueError):
+        if job_dir and (folder := Storage(job_dir).path).is_dir():
+            record = migrations.read(folder / "config.json", migrations.JOB, "")
+            has_begun = any(folder.glob("model.ckpt-*.index"))
+            return _Stored(dict(record["config"]), dict(record["defaults"]) if has_begun else {})
+    return _Stored({}, {})
 
 
 def _given(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -126,52 +131,62 @@ def _given(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return _merge(hparams, parse_settings(settings)), hparams
 
 
-def _with_stored_choices(given: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """--recipe=auto chooses once. Until it has, the settings note which ones it must leave alone."""
-    if stored.get("recipe") == AUTO:
-        given = _merge(parse_settings({name: stored[name] for name in (*CHOSEN, *_LIMITS) if name in stored}), given)
-    is_settled = {"model", "image_size", "train_steps"} <= given.keys()  # a length in epochs sets its twin too
-    return given | {"pinned": () if is_settled else tuple(given)}
-
-
-def _pretrained(model: str, given: dict[str, Any], stored: Callable[[], dict[str, Any]]) -> Pretrained | None:
+def _pretrained(model: str, given: dict[str, Any], stored: _Stored) -> Pretrained | None:
     """A job keeps the record that it began with, so it needs neither a connection nor the model's folder."""
     # A built-in model's name wins over a folder's.
     if model in (*MODELS, AUTO) or model.endswith(KERAS_FILE) or (":" in model and not is_published(model)):
         return None
-    for known in (given.get("pretrained"), parse_settings({"pretrained": stored().get("pretrained")})["pretrained"]):
+    kept = parse_settings({"pretrained": stored.settings.get("pretrained")})["pretrained"]
+    for known in (given.get("pretrained"), kept):
         if known and known.source == model:
             return known
     return read_pretrained(model) if is_published(model) else None
 
 
+def _defaults(record: ModelRecord, recipe: str) -> dict[str, Any]:
+    """Of every setting: the built-in ones, then the model's, then the recipe's."""
+    overrides = record.recipe_overrides.get(recipe, {})
+    return _merge(dataclasses.asdict(Config()), dict(record.defaults), {**RECIPES[recipe], **overrides})
+
+
+def defaults_of(config: Config, is_gan: bool) -> dict[str, Any]:
+    """Today's, for a new job to store."""
+    record = pretrained_record(config.pretrained) if config.pretrained else model_record(config.model, is_gan)
+    return _defaults(record, config.recipe)
+
+
+def _implied_by(given: dict[str, Any], hparams: dict[str, Any], record: ModelRecord, recipe: str) -> dict[str, Any]:
+    """Defaults that follow from what the user gave."""
+    implied: dict[str, Any] = {}
+    if hparams.get("decay_steps") and "lr_schedule" not in hparams:
+        implied["lr_schedule"] = Schedule.EXPONENTIAL  # old hparams strings name its steps, never the schedule
+    if given.get("resize") in (Resize.PAD, Resize.SQUASH) and "crop_fraction" not in RECIPES[recipe]:
+        implied["crop_fraction"] = None  # they are for keeping the whole image
+    if record.batch_per_tower and "train_batch_size" not in RECIPES[recipe]:
+        implied["train_batch_size"] = record.batch_per_tower * max(1, given.get("num_gpus", Config.num_gpus))
+    return implied
+
+
 def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
-    """Later layers win: built-in defaults, the model's, the recipe's, `hparams`, then the settings."""
+    """Later layers win: the defaults, `hparams`, then the settings. A job keeps the defaults that it began with."""
     given, hparams = _given(settings)
-    stored = functools.cache(functools.partial(_stored_settings, given.get("job_dir", "")))
-    if (recipe_name := given.get("recipe", Config.recipe)) == AUTO:
-        given = _with_stored_choices(given, stored())
-    model = given.get("model", RECIPES[recipe_name].get("model", "dcgan" if gan else Config.model))
+    stored, recipe = _stored_in(given.get("job_dir", "")), given.get("recipe", Config.recipe)
+    if recipe == AUTO:
+        given = _merge(parse_settings(open_choices.stored_choices(stored.settings)), given)
+        given["pinned"] = open_choices.pinned_among(given)
+    model = given.get("model", RECIPES[recipe].get("model", "dcgan" if gan else Config.model))
     pretrained = _pretrained(model, given, stored)
-    record = pretrained_record(pretrained) if pretrained else _checked_record(model, gan, recipe_name)
+    record = pretrained_record(pretrained) if pretrained else _checked_record(model, gan, recipe)
     if record.is_gan != gan:
         raise wrong_kind(model, gan)
-    recipe = {**RECIPES[recipe_name], **record.recipe_overrides.get(recipe_name, {})}
-    if hparams.get("decay_steps") and "lr_schedule" not in hparams:
-        recipe["lr_schedule"] = Schedule.EXPONENTIAL  # old hparams strings name its steps, never the schedule
-    defaults = dict(record.defaults)
-    # Earlier releases gave a saved Keras model no rate of its own, and their jobs go on as they began.
-    may_be_earlier = model.endswith(KERAS_FILE) and "learning_rate" not in given
-    if may_be_earlier and stored().get("learning_rate") == Config.learning_rate:
-        del defaults["learning_rate"]
-    if given.get("resize") in (Resize.PAD, Resize.SQUASH):
-        defaults.pop("crop_fraction", None)  # they are for keeping the whole image
-    if record.batch_per_tower:
-        defaults["train_batch_size"] = record.batch_per_tower * max(1, given.get("num_gpus", Config.num_gpus))
-    merged = parse_settings(_merge(defaults, recipe, given, {"model": model, "pretrained": pretrained}))
+
+    defaults = _defaults(record, recipe)
+    if (stored.settings.get("model"), stored.settings.get("recipe")) == (model, recipe):
+        defaults |= stored.defaults
+    implied = _implied_by(given, hparams, record, recipe)
+    merged = parse_settings(_merge(defaults, implied, given, {"model": model, "pretrained": pretrained}))
     for name in settings_with(Trait.PATH):
-        if name in merged:
-            merged[name] = os.path.expanduser(merged[name])
+        merged[name] = os.path.expanduser(merged[name])
     config = Config(**merged)
     _check(config, record)
     return config

@@ -17,6 +17,12 @@ class DataSetKind(StrEnum):
     SHAPES = auto()
 
 
+OWN_ARRAYS = "arrays"  # a manifest's name for those that a program gave to `train`
+
+
+OF_IMAGE_FILES = DataSetKind.FOLDER, DataSetKind.PARQUET
+
+
 class Subset(StrEnum):
     TRAIN = auto()
     VALIDATION = auto()

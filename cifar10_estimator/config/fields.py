@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+import os
 import re
 import typing
 from typing import Any
@@ -39,6 +40,13 @@ def setting(default: Any, help_text: str, traits: Trait | None = None, **metadat
     return dataclasses.field(default=default, metadata={"help": help_text, "traits": traits or Trait(0), **metadata})
 
 
+def option(name: str, kind: Any, default: Any, purpose: str, **limits: Any) -> Field:
+    """A flag of one command. It may be `required`, `repeatable` to get a list of all its values, or `takes_bucket`."""
+    field = setting(default, purpose, **limits)
+    field.name, field.type = name, kind
+    return field
+
+
 def is_switch(field: Field) -> bool:
     """Whether the flag may stand with no value."""
     return field.type in (bool, bool | None) or "true" in choices_of(field)
@@ -46,7 +54,8 @@ def is_switch(field: Field) -> bool:
 
 def choices_of(field: Field) -> list[str]:
     """`or_auto` adds the choice that leaves it to the pipeline."""
-    return [AUTO] * field.metadata.get("or_auto", False) + [str(choice) for choice in field.metadata.get("choices", ())]
+    choices = [str(choice) for choice in field.metadata.get("choices", ())]
+    return [AUTO, *choices] if field.metadata.get("or_auto") else choices
 
 
 def flag_name(name: str) -> str:
@@ -79,6 +88,12 @@ def checked_regex(text: str, described: str) -> str:
     return text
 
 
+def arrays_refused(label: str, value: Any) -> UserError:
+    return UserError(
+        f"{label} takes text or a path, not a {type(value).__name__}; give arrays to `train`, as images= and labels=."
+    )
+
+
 def _parse_scalar(label: str, kind: type, field: Field, value: Any) -> Any:
     limits = field.metadata
     if kind is bool:
@@ -94,6 +109,8 @@ def _parse_scalar(label: str, kind: type, field: Field, value: Any) -> Any:
             if key in limits and not holds(limits[key]):
                 raise UserError(f"{label}={value} is out of range; it must be {words} {limits[key]}.")
         return number
+    if not isinstance(value, str | os.PathLike) and hasattr(value, "__len__") and "choices" not in limits:
+        raise arrays_refused(label, value)
     text = str(value)
     if "choices" in limits:
         choices = {choice.lower(): choice for choice in choices_of(field)}

@@ -75,10 +75,12 @@ def _transformers_pixels(processor: Mapping[str, Any]) -> dict[str, Any]:
     elif size < 384:  # from there on, ConvNeXt's processor does not crop
         fraction = processor.get("crop_pct") or 1.0
     scale = 255 * processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 255
-    normalises, resample = processor.get("do_normalize", True), processor.get("resample", 2)
+    mean, deviation, resample = [0] * 3, [1] * 3, processor.get("resample", 2)
+    if processor.get("do_normalize", True):
+        mean, deviation = processor["image_mean"], processor["image_std"]
     return {
-        "mean": [round(each / scale, 12) for each in (processor["image_mean"] if normalises else [0] * 3)],
-        "deviation": [round(each / scale, 12) for each in (processor["image_std"] if normalises else [1] * 3)],
+        "mean": [round(each / scale, 12) for each in mean],
+        "deviation": [round(each / scale, 12) for each in deviation],
         "size": size,
         "crop_fraction": fraction,
         "interpolation": str(_PILLOWS_FILTERS.get(resample, f"filter {resample}")),

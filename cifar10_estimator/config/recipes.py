@@ -1,4 +1,4 @@
-"""Named sets of defaults. A released recipe never changes, as its jobs must resume."""
+"""Named sets of defaults. A job stores those that it began with, so they may change."""
 
 from typing import Any
 
@@ -88,7 +88,14 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
     "probe": {**_PROBE, "model": "hf://facebook/dinov2-with-registers-small", "train_steps": 0},
     # auto/ chooses the settings in CHOSEN. Jobs store them, so the way of choosing may change.
-    AUTO: {**_PROBE, "model": AUTO, "crop_fraction": 1, "eval_every_epochs": None, "head_lr_factor": 1},
+    AUTO: {
+        **_PROBE,
+        "model": AUTO,
+        "crop_fraction": 1,
+        "eval_every_epochs": None,
+        "head_lr_factor": 1,
+        "ends_with_best": True,
+    },
     # The small layers are pruned less, and the largest a little more, to reach the target overall.
     "prune_cifarnet": {
         **_ONE_CYCLE,

@@ -64,6 +64,7 @@ class JobSettings:
         None, "--recipe=auto chooses a model whose int8 LiteRT file is at most this large.", DEFINES_JOB, above=0
     )
     pinned: tuple[str, ...] = setting((), "Until --recipe=auto has chosen: the settings that were given.", DERIVED)
+    ends_with_best: bool = setting(False, "The best checkpoint takes the last one's place at the end.", DERIVED)
     train_batch_size: int = setting(128, "Examples a step, over all towers of one machine.", PER_WORKER, least=1)
     eval_batch_size: int = setting(100, "Examples an evaluation step.", PER_WORKER | FOR_INFERENCE, least=1)
 
@@ -375,7 +376,6 @@ class SummarySettings:
     )
     profile_steps: str = setting("", "A:B traces those steps for TensorBoard.", PER_WORKER)
 
-    @property
     def profile_range(self) -> tuple[int, int] | None:
         if not self.profile_steps:
             return None

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from cifar10_estimator.config.fields import arrays_refused
 from cifar10_estimator.config.references import parse_reference
 from cifar10_estimator.errors import UserError
 
@@ -35,7 +36,10 @@ def name_or_code(names: Mapping[str, object]) -> Callable[[str, Any], str]:
 
 def parse_texts(label: str, value: Any) -> tuple[str, ...]:
     """Of a flag that may be repeated. Each may hold spaces and commas."""
-    return tuple(str(each) for each in (value if isinstance(value, list | tuple) else [value]) if str(each))
+    values = value if isinstance(value, list | tuple) else [value]
+    if any(getattr(each, "shape", ()) for each in values):
+        raise arrays_refused(label, value)
+    return tuple(str(each) for each in values if str(each))
 
 
 def parse_label_sources(label: str, value: Any) -> tuple[str, ...]:
@@ -87,7 +91,7 @@ def parse_class_weights(label: str, value: Any) -> str:
         ",".join(map(str, value)) if not isinstance(value, str | Mapping) and hasattr(value, "__iter__") else str(value)
     )
     if text.lower() in ("", "none", BALANCED):
-        return BALANCED * (text.lower() == BALANCED)
+        return BALANCED if text.lower() == BALANCED else ""
     weights = [] if ":" in text else _numbers(text)
     if not weights or min(weights) < 0 or not max(weights):
         raise UserError(f"{label}={value} is not valid; give balanced, or a weight for each class such as 1,2.5,1.")

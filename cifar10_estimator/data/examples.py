@@ -1,52 +1,114 @@
-"""Random access to a subset's examples, in memory or on disk."""
+"""Random access to some rows' images, in memory or on disk."""
 
 import functools
-import hashlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cifar10_estimator.data import threads
 from cifar10_estimator.data.contract import DataSpec, Shape
+from cifar10_estimator.data.index import Index
 from cifar10_estimator.data.photos import images
 
 _MOST_BATCHES_AHEAD = 16
 _ALIGNMENT = 64
 
-Read = Callable[[np.ndarray], np.ndarray]  # positions → uint8 [n, rows, columns, channels]
-# Calls a function with what is stored at a position, and returns its result. A fault is named as that image's.
+Read = Callable[[np.ndarray], np.ndarray]  # places → uint8 [n, rows, columns, channels]
+# Calls a function with what is stored at a place, and returns its result. A fault is named as that image's.
 Visit = Callable[[int, Callable[[images.Stored], Any]], Any]
 
 
-@dataclass(frozen=True)
-class Examples:
-    labels: np.ndarray
-    ids: np.ndarray  # empty text stands for the example's position
+class Pixels(NamedTuple):
+    """A source's images by their places, as a model takes them."""
+
     read: Read
-    visit: Visit | None = None  # only for images that are resized
-    checksums: np.ndarray | None = None  # of each stored image
-    digests: np.ndarray | None = None  # by which an image is known wherever it turns up
-    groups: np.ndarray | None = None  # the digests of their names; 0 for an image that has none
+    visit: Visit
+    are_resized: np.ndarray  # by place. The others are stored as the model takes them
+
+
+def aligned_images(count: int, shape: Sequence[int]) -> np.ndarray:
+    """Unfilled. TensorFlow would copy an array that starts anywhere else before it used it."""
+    size = count * math.prod(shape)
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % _ALIGNMENT :][:size].reshape(count, *shape)
+
+
+def pixels_of_array(array: np.ndarray) -> Pixels:
+    return Pixels(array.__getitem__, lambda place, work: work(array[place]), np.zeros(len(array), bool))
+
+
+def resized_pixels(visit: Visit, count: int, data: DataSpec) -> Pixels:
+    """The middle of each of `count` images of any size, resampled."""
+    sizes, middle = np.zeros((count, 2), np.int32), functools.partial(images.central_box, data)
+
+    def read(places: np.ndarray) -> np.ndarray:
+        pixels = aligned_images(len(places), data.shape)
+
+        def fill(slot: int) -> None:
+            place = places[slot]
+            visit(place, lambda stored: images.cut_out(stored, middle, pixels[slot], data, sizes[place]))
+
+        threads.for_each(len(places), fill)
+        return pixels
+
+    return Pixels(read, visit, np.ones(count, bool))
+
+
+def joined_pixels(parts: Sequence[Pixels], shape: Shape) -> Pixels:
+    """Each part's places follow those of the one before."""
+    starts = np.cumsum([0, *(len(part.are_resized) for part in parts)])
+
+    def read(places: np.ndarray) -> np.ndarray:
+        owners = np.searchsorted(starts, places, side="right") - 1
+        if len(used := np.unique(owners)) == 1:  # as in most batches, which then need no copy
+            return parts[used[0]].read(places - starts[used[0]])
+        pixels = aligned_images(len(places), shape)
+        for owner in used:
+            pixels[owners == owner] = parts[owner].read(places[owners == owner] - starts[owner])
+        return pixels
+
+    def visit(place: int, work: Callable[[images.Stored], Any]) -> Any:
+        owner = int(np.searchsorted(starts, place, side="right")) - 1
+        return parts[owner].visit(place - starts[owner], work)
+
+    return Pixels(read, visit, np.concatenate([part.are_resized for part in parts]))
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Its methods take positions among its own rows."""
+
+    index: Index
+    pixels: Pixels
 
     def __len__(self) -> int:
-        return len(self.labels)
-
-    def id_of(self, position: int) -> str:
-        return str(self.ids[position] or position)
+        return len(self.index)
 
     @property
-    def all_ids(self) -> np.ndarray:
-        return np.where(self.ids == "", np.arange(len(self)).astype(f"U{len(str(len(self)))}"), self.ids)
+    def labels(self) -> np.ndarray:
+        return self.index.labels
 
-    def among(self, digests: np.ndarray) -> np.ndarray:
-        """Which have one of these digests, or are of a group that has."""
-        found = (np.isin(own, digests) for own in (self.digests, self.groups) if own is not None)
-        return functools.reduce(np.logical_or, found, np.zeros(len(self), bool))
+    @property
+    def ids(self) -> np.ndarray:
+        return self.index.ids
+
+    @property
+    def are_resized(self) -> bool:
+        return bool(self.pixels.are_resized[self.index.places].all())
+
+    def read(self, positions: np.ndarray) -> np.ndarray:
+        return self.pixels.read(self.index.places[positions])
+
+    def visit(self, position: int, work: Callable[[images.Stored], Any]) -> Any:
+        return self.pixels.visit(self.index.places[position], work)
+
+    def select(self, positions: np.ndarray) -> "Examples":
+        return Examples(self.index.select(positions), self.pixels)
 
     def spread(self, most: int) -> np.ndarray:
         """Up to that many positions, from the first to the last."""
@@ -63,70 +125,8 @@ class Examples:
                     yield pending.popleft().result()
             yield from (future.result() for future in pending)
 
-    def fingerprint(self) -> str:
-        """The same for the same examples in the same order, however their files are named, packed or sharded."""
-        labels = self.labels.view(np.uint32) if self.labels.dtype == np.float32 else self.labels
-        parts = (labels, () if self.checksums is None else self.checksums)
-        return hashlib.sha256(b"".join(np.asarray(part, "<u4").tobytes() for part in parts)).hexdigest()[:16]
-
-    def select(self, positions: np.ndarray) -> "Examples":
-        visit = self.visit
-        return Examples(
-            self.labels[positions],
-            self.all_ids[positions],
-            lambda wanted: self.read(positions[wanted]),
-            None if visit is None else lambda wanted, work: visit(positions[wanted], work),
-            *(None if each is None else each[positions] for each in (self.checksums, self.digests, self.groups)),
-        )
-
-    def cached(self, shape: Shape) -> "Examples":
-        pixels = aligned_images(len(self), shape)
+    def in_memory(self, shape: Shape) -> "Examples":
+        array = aligned_images(len(self), shape)
         for start in range(0, len(self), 256):
-            pixels[start : start + 256] = self.read(np.arange(start, min(start + 256, len(self))))
-        return replace(self, read=pixels.__getitem__)
-
-
-def aligned_images(count: int, shape: Sequence[int]) -> np.ndarray:
-    """Unfilled. TensorFlow would copy an array that starts anywhere else before it used it."""
-    size = count * math.prod(shape)
-    spare = np.empty(size + _ALIGNMENT, np.uint8)
-    return spare[-spare.ctypes.data % _ALIGNMENT :][:size].reshape(count, *shape)
-
-
-def of_any_size(visit: Visit, count: int, data: DataSpec) -> Read:
-    """The middle of each of `count` images, resampled."""
-    sizes, middle = np.zeros((count, 2), np.int32), functools.partial(images.central_box, data)
-
-    def read(positions: np.ndarray) -> np.ndarray:
-        pixels = aligned_images(len(positions), data.shape)
-
-        def fill(slot: int) -> None:
-            position = positions[slot]
-            visit(position, lambda stored: images.cut_out(stored, middle, pixels[slot], data, sizes[position]))
-
-        threads.for_each(len(positions), fill)
-        return pixels
-
-    return read
-
-
-def from_arrays(pixels: np.ndarray, labels: np.ndarray) -> Examples:
-    return Examples(
-        labels.astype(np.int32) if labels.ndim == 1 else labels, np.full(len(labels), ""), pixels.__getitem__
-    )
-
-
-def joined(first: Examples, second: Examples) -> Examples:
-    def read(positions: np.ndarray) -> np.ndarray:
-        early = positions < len(first)
-        halves = ((first, positions[early]), (second, positions[~early] - len(first)))
-        parts = [half.read(wanted) for half, wanted in halves if len(wanted)]
-        return np.concatenate(parts)[np.argsort(np.argsort(~early, kind="stable"))]
-
-    def visit(position: int, work: Callable[[images.Stored], Any]) -> Any:
-        assert first.visit and second.visit
-        return first.visit(position, work) if position < len(first) else second.visit(position - len(first), work)
-
-    labels, ids = np.concatenate([first.labels, second.labels]), np.concatenate([first.ids, second.ids])
-    digests = None if first.digests is None or second.digests is None else np.r_[first.digests, second.digests]
-    return Examples(labels, ids, read, visit if first.visit and second.visit else None, None, digests)
+            array[start : start + 256] = self.read(np.arange(start, min(start + 256, len(self))))
+        return Examples(replace(self.index, places=np.arange(len(self))), pixels_of_array(array))

@@ -5,30 +5,38 @@ import logging
 import math
 import os
 import unicodedata
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from cifar10_estimator.config.choices import TaskKind
 from cifar10_estimator.config.schema import DataSettings
+from cifar10_estimator.console import ProgressBar
 from cifar10_estimator.data import threads
 from cifar10_estimator.data.contract import DataSpec
-from cifar10_estimator.data.examples import Examples, from_arrays
-from cifar10_estimator.data.opening import feature_names, given_shape
-from cifar10_estimator.data.photos import colours, images
+from cifar10_estimator.data.examples import Examples, Pixels, pixels_of_array
+from cifar10_estimator.data.index import Index
+from cifar10_estimator.data.label_kinds import CLASSES
+from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.photos.cache import Room
-from cifar10_estimator.data.records.features import NO_LABEL
+from cifar10_estimator.data.records.features import NO_LABEL, FeatureNames
 from cifar10_estimator.data.records.manifest import Manifest, read_manifest
-from cifar10_estimator.data.records.record_files import RecordFiles
+from cifar10_estimator.data.records.record_files import RecordFiles, given_shape
 from cifar10_estimator.data.records.record_folder import RECORD_NAME
-from cifar10_estimator.data.sources.convert import places_in_source
+from cifar10_estimator.data.sources.pictures import as_image, unreadable
 from cifar10_estimator.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+
+def names_many(given: Any) -> bool:
+    """Whether it is a folder, a pattern or a file of records, and not one image."""
+    if not isinstance(given, str | os.PathLike):
+        return False
+    path = Path(given).expanduser()
+    is_pattern = glob.has_magic(str(path)) and not path.exists()
+    return path.is_dir() or is_pattern or bool(RECORD_NAME.fullmatch(path.name))
 
 
 def _expand(given: str) -> list[Path]:
@@ -40,24 +48,35 @@ def _expand(given: str) -> list[Path]:
         raise UserError(f"--input={given} does not exist; give records, images or a folder of them.")
     paths = []
     for path in map(Path, matches):
-        inside = images.files_under(path) if path.is_dir() else ()
-        paths += [p for p in inside if images.is_image(p) or RECORD_NAME.fullmatch(p.name)] if path.is_dir() else [path]
+        if path.is_dir():
+            inside = images.files_under(path)
+            paths += [each for each in inside if images.is_image(each) or RECORD_NAME.fullmatch(each.name)]
+        else:
+            paths.append(path)
     return paths
 
 
+def _unlabelled(ids: Sequence[str]) -> Index:
+    return Index.of(CLASSES, (), ids, np.zeros(len(ids), np.int32))
+
+
 def _from_images(paths: list[Path], data: DataSpec) -> Examples:
-    """Each is decoded once, if all fit in memory."""
+    """Those that can be read. Each is decoded once, if all fit in memory."""
     faults: dict[int, images.UnreadableImage] = {}
-    fits = len(paths) * math.prod(data.shape) <= Room.of_machine().memory
-    pixels = np.empty((len(paths) if fits else 1, *data.shape), np.uint8)
+    fit_in_memory = len(paths) * math.prod(data.shape) <= Room.of_machine().memory
+    kept = np.empty((len(paths) if fit_in_memory else 0, *data.shape), np.uint8)
 
     def load(position: int) -> None:
         try:
-            pixels[position * fits] = images.load(paths[position], data)
+            image = images.load(paths[position], data)
+            if fit_in_memory:
+                kept[position] = image
         except images.UnreadableImage as error:
             faults[position] = error
+        progress.update()
 
-    threads.for_each(len(paths), load)
+    with ProgressBar("Reading the images", len(paths)) as progress:
+        threads.for_each(len(paths), load)
     for position, error in sorted(faults.items()):
         if len(paths) == 1:
             raise UserError(f"Cannot read {paths[0]} ({error}); give a PNG, a JPEG or records.")
@@ -65,10 +84,10 @@ def _from_images(paths: list[Path], data: DataSpec) -> Examples:
     readable = [position for position in range(len(paths)) if position not in faults]
     if not readable:
         raise UserError(f"None of the {len(paths)} images could be read; see the reasons above.")
-    if len(readable) < len(paths):
-        logger.warning(f"{len(paths) - len(readable)} of {len(paths)} images are unreadable and get no row.")
-    examples = from_arrays(pixels, np.zeros(len(paths))) if fits else from_pictures(paths, data)
-    return replace(examples, ids=np.array(list(map(str, paths)))).select(np.array(readable))
+    if faults:
+        logger.warning(f"{len(faults)} of {len(paths)} images are unreadable and get no row.")
+    pixels = pixels_of_array(kept) if fit_in_memory else from_pictures(paths, data).pixels
+    return Examples(_unlabelled([str(path) for path in paths]), pixels).select(np.array(readable))
 
 
 def _class_of_folder(path: str, names: Collection[str]) -> str:
@@ -79,44 +98,30 @@ def _class_of_folder(path: str, names: Collection[str]) -> str:
 def _classes_of_records(files: RecordFiles, own_names: Sequence[str], names: Sequence[str], offset: int) -> list[str]:
     """A number is one of `own_names`, where the records have any, and otherwise one of the job's."""
     by_number = dict(enumerate(own_names)) or dict(enumerate(names, offset))
-    pairs = zip(files.index.labels.tolist(), files.index.label_names.tolist())
+    pairs = zip(files.scan.labels.tolist(), files.scan.label_names)
     return [text or by_number.get(number, "" if number == NO_LABEL else str(number)) for number, text in pairs]
 
 
 def from_pictures(pictures: Sequence[Any], data: DataSpec) -> Examples:
     """Paths, Pillow images or uint8 arrays, of any sizes. None is passed over."""
+    ids = [str(each if isinstance(each, str | os.PathLike) else place) for place, each in enumerate(pictures)]
 
-    def load(position: int) -> np.ndarray:
-        picture = pictures[position]
+    def visit(place: int, work: Callable[[Any], Any]) -> Any:
         try:
-            return images.load(_as_source(picture, data), data)
+            return work(as_image(pictures[place], data.pixel_range))
         except images.UnreadableImage as error:
-            name = picture if isinstance(picture, str | os.PathLike) else f"image {position}"
-            raise UserError(f"Cannot read {name} ({error}); give image files, or uint8 pixels from 0 to 255.") from None
+            raise unreadable(pictures, place, error) from None
 
-    return Examples(
-        np.zeros(len(pictures), np.int32), np.full(len(pictures), ""), lambda wanted: np.stack(list(map(load, wanted)))
-    )
+    def read(places: np.ndarray) -> np.ndarray:
+        return np.stack([visit(place, lambda image: images.load(image, data)) for place in places])
 
-
-def _as_source(picture: Any, data: DataSpec) -> Path | bytes | Image.Image:
-    if isinstance(picture, str | os.PathLike):
-        return Path(picture).expanduser()
-    if isinstance(picture, bytes | Image.Image):
-        return picture
-    pixels = np.asarray(picture)
-    if data.pixel_range and (pixels.dtype.kind == "f" or pixels.dtype.itemsize == 2):
-        pixels = colours.to_8_bits(pixels, data.pixel_range)
-    is_whole = pixels.dtype.kind in "iu" and pixels.size and 0 <= pixels.min() <= pixels.max() <= 255
-    if not is_whole or pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
-        raise images.UnreadableImage(f"it is {pixels.dtype} of shape {pixels.shape}, and the channels must be last")
-    return Image.fromarray((pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).astype(np.uint8))
+    return Examples(_unlabelled(ids), Pixels(read, visit, np.ones(len(ids), bool)))
 
 
 def open_inputs(
-    given: Sequence[str], data: DataSpec, settings: DataSettings, output: Path | None
+    given: Sequence[str], data: DataSpec, settings: DataSettings, output: Path | None = None
 ) -> tuple[Examples, list[str]]:
-    """Also gives each example's true class, which is empty where the input does not say."""
+    """Also gives each example's true class, where the job has classes and the input says which."""
     paths = list(dict.fromkeys(path for one in given for path in _expand(one)))
     if output and output.resolve() in map(Path.resolve, paths):
         raise UserError(f"--output={output} is also an input; choose another file.")
@@ -124,29 +129,35 @@ def open_inputs(
     if not paths or 0 < len(pictures) < len(paths):
         found = "both images and records" if paths else "no images or records"
         raise UserError(f"--input holds {found}; give one kind.")
-    has_classes = data.task == TaskKind.SINGLE_LABEL
     if pictures:
-        examples, names = _from_images(pictures, data), set(data.class_names * has_classes)
-        return examples, [_class_of_folder(path, names) for path in examples.ids.tolist()]
-    files, manifest = RecordFiles(paths, feature_names(settings, data.task)), read_manifest(paths[0].parent)
-    converted = [name for names in manifest.files.values() for name in names] if manifest else []
-    manifest = manifest if all(path.parent == paths[0].parent and path.name in converted for path in paths) else None
-    own_names = manifest.spec.class_names if manifest else ()
-    truths = _classes_of_records(files, own_names, data.class_names, settings.labels_offset) if has_classes else []
-    return _from_records(files, paths, manifest, data, settings), truths
+        examples, names = _from_images(pictures, data), set(data.class_names)
+        truths = [_class_of_folder(path, names) for path in examples.ids]
+    else:
+        examples, truths = _from_records(paths, data, settings)
+    return examples, truths if data.kind is CLASSES and any(truths) else []
 
 
-def _from_records(
-    files: RecordFiles, paths: list[Path], manifest: Manifest | None, data: DataSpec, settings: DataSettings
-) -> Examples:
-    labels = np.zeros(len(files), np.int32)
+def _manifest_of(paths: list[Path]) -> Manifest | None:
+    """If one conversion wrote them all."""
+    manifest = read_manifest(paths[0].parent)
+    if manifest and all(path.parent == paths[0].parent and path.name in manifest.file_names for path in paths):
+        return manifest
+    return None
+
+
+def _from_records(paths: list[Path], data: DataSpec, settings: DataSettings) -> tuple[Examples, list[str]]:
+    files, manifest = RecordFiles(paths, FeatureNames.of(settings, data.task)), _manifest_of(paths)
     if files.encoded:
-        return files.examples(labels, data)
-    if not manifest:
-        raw = files.raw_shapes(given_shape(settings) or data.shape)
-        return files.examples(labels, data, raw, files.is_planar(raw, settings.byte_order))
-    examples = files.examples(labels, data, files.raw_shapes(manifest.spec.shape))
-    for subset, places in places_in_source(manifest).items():
-        if [path.name for path in paths] == manifest.files[subset] and len(places) == len(examples):
-            return replace(examples, ids=places.astype(str))
-    return examples
+        pixels = files.pixels(data)
+    elif manifest:
+        pixels = files.pixels(data, files.raw_shapes(manifest.spec.shape))
+    else:
+        shapes = files.raw_shapes(given_shape(settings) or data.shape)
+        pixels = files.pixels(data, shapes, files.is_planar(shapes, settings.byte_order))
+    ids, own_names = files.ids(), manifest.spec.class_names if manifest else ()
+    if manifest:
+        for subset, listed in manifest.ids.items():
+            if [path.name for path in paths] == manifest.files[subset] and len(listed) == len(files):
+                ids = files.ids(listed)
+    truths = _classes_of_records(files, own_names, data.class_names, settings.labels_offset)
+    return Examples(_unlabelled(ids), pixels), truths

@@ -1,16 +1,15 @@
 """What a job keeps beside a checkpoint under --calibrate, and how a model takes it on."""
 
 import copy
-import zipfile
 import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from cifar10_estimator.arrays import npz
 from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.files import replacing
 from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.models.contract import Model, Values
 from cifar10_estimator.tasks.contract import TEMPERATURE, Calibration
@@ -38,13 +37,10 @@ def _path(job_dir: JobDirectory, weights: Values) -> Path:
 
 def write_fitted(job_dir: JobDirectory, weights: Values, fitted: Fitted) -> None:
     calibration, familiar = fitted
-    with replacing(_path(job_dir, weights)) as scratch:
-        np.savez(
-            scratch,
-            temperature=calibration.temperature or 0,
-            thresholds=calibration.thresholds,
-            **(familiar._asdict() if familiar else {}),
-        )
+    arrays = {"temperature": calibration.temperature or 0, "thresholds": calibration.thresholds}
+    if familiar:
+        arrays |= familiar._asdict()
+    npz.write(_path(job_dir, weights), {name: np.asarray(value) for name, value in arrays.items()})
 
 
 def read_fitted(job_dir: JobDirectory, weights: Values) -> Fitted | None:
@@ -52,13 +48,12 @@ def read_fitted(job_dir: JobDirectory, weights: Values) -> Fitted | None:
         return None
     fill([path])
     try:
-        with np.load(path) as stored:
-            calibration = Calibration(float(stored["temperature"]) or None, tuple(stored["thresholds"].tolist()))
-            return Fitted(
-                calibration, Familiar(stored["embeddings"], float(stored["usual"])) if "usual" in stored else None
-            )
-    except (ValueError, LookupError, EOFError, zipfile.BadZipFile):
+        stored = npz.read(path, ["temperature", "thresholds"])
+    except npz.Damaged:
         raise UserError(f"{path} is not as the job wrote it; delete it.") from None
+    calibration = Calibration(float(stored["temperature"]) or None, tuple(stored["thresholds"].tolist()))
+    familiar = Familiar(stored["embeddings"], float(stored["usual"])) if "usual" in stored else None
+    return Fitted(calibration, familiar)
 
 
 def calibrated(model: Model, stored: Values, calibration: Calibration) -> tuple[Model, Values]:

@@ -143,7 +143,8 @@ def newest_whole(folder: Path, set_aside: bool = False) -> tuple[Path, Values] |
             return prefix(folder, step), read(prefix(folder, step))
         except Damaged:
             logger.warning(f"the checkpoint of step {step} is damaged; falling back to the one before.")
-            for path in _files(prefix(folder, step)) if set_aside else ():
+            if set_aside:
                 (folder / "damaged").mkdir(exist_ok=True)
-                path.replace(folder / "damaged" / path.name)
+                for path in _files(prefix(folder, step)):
+                    path.replace(folder / "damaged" / path.name)
     return None

@@ -12,27 +12,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cifar10_estimator import files
+from cifar10_estimator import files, migrations
+from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.buckets.storage import Storage
+from cifar10_estimator.buckets.store import Store
 from cifar10_estimator.config.parsing import parse_settings
-from cifar10_estimator.config.schema import Config
-from cifar10_estimator.data.contract import DataSpec, Precedent
-from cifar10_estimator.data.subsets.splits import Draw
+from cifar10_estimator.config.schema import FIELDS, Config
+from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.data.index import Index
 from cifar10_estimator.errors import UserError, listed
+from cifar10_estimator.hub import HUB
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.backlog import Backlog
-from cifar10_estimator.jobs.history import History, Stretch
+from cifar10_estimator.jobs.history import History
 
-FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 MODEL_FILE = "initial-model.keras"
-EXAMPLES_FILE, SAMPLE_FILE = "examples-used.csv", "export-check.png"
+INDEX_FILE, EXAMPLES_FILE, SAMPLE_FILE = "index.npz", "examples-used.csv", "export-check.png"
 _LOCK = ".lock"
+_WITHIN_JOB = r"((^|/)best)?((^|/)model\.ckpt-[^/]*)?$|/export/\w+/\d+/variables(/variables[^/]*)?$"
+FIXED_SUBSETS = "train", "validation"  # a job may be given other test examples
 OUTCOMES = ("best", "export", "result.json", "training.json", "report.json", "samples.png")
 _WRITTEN = re.compile(
     "|".join(
         [
-            *map(re.escape, (*OUTCOMES, MODEL_FILE, EXAMPLES_FILE, SAMPLE_FILE)),
+            *map(re.escape, (*OUTCOMES, MODEL_FILE, INDEX_FILE, EXAMPLES_FILE, SAMPLE_FILE)),
             r"mistakes-\w+\.png|checkpoint|damaged|\.saving|.*\.(index|ckpt)|model\.ckpt-.*",
         ]
     )
@@ -118,14 +122,14 @@ class JobDirectory(Storage):
         if not self.is_ours:
             raise UserError(f"{self} has no {CONFIG_FILE}; give --job-dir the folder of a training run.")
         try:
-            yield files.read_json(path, fix, FORMAT_VERSION)
+            yield migrations.read(path, migrations.JOB, fix)
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is incomplete ({error}); {fix}.") from None
 
     def settings(self) -> tuple[Config, DataSpec]:
         with self.record() as stored:
-            config = Config(**parse_settings(stored["config"] | {"job_dir": str(self)}))
-            return config, DataSpec.from_json(stored["data"], config.interpolation)
+            settings = {name: stored["config"][name] for name in FIELDS}  # none is left to today's default
+            return Config(**parse_settings(settings | {"job_dir": str(self)})), DataSpec.from_json(stored["data"])
 
     def last_run(self) -> dict[str, Any]:
         """Its `Job.run`."""
@@ -139,16 +143,22 @@ class JobDirectory(Storage):
                 files.write_json(self / CONFIG_FILE, stored | {"run": stored["run"] | {"stopped_at": step}})
 
     def history(self) -> History:
+        """As far as config.json has it."""
         if not (self.is_ours and (steps := self.saved_steps())):
             return History()
         with self.record() as stored:
-            names = tuple(stored["data"]["class_names"])
-            if "history" in stored:
-                return History.from_json(stored["history"], steps[-1], names)
-            # The first release kept none.
-            sizes = stored.get("run", {}).get("batch_sizes") or [stored["config"]["train_batch_size"]]
-            per_step = sum(sizes) / (1 if stored.get("run", {}).get("synchronous", True) else len(sizes))
-            return History(steps[-1], (Stretch(0, 0, per_step),), frozenset(), Draw.SPREAD, Precedent(names, True))
+            return History.from_json(stored["history"], steps[-1])
+
+    def differing_subset(self, index: Index) -> str | None:
+        """One that does not hold the job's examples, by whatever the job has recorded of them."""
+        with self.record() as stored:
+            counts, fingerprints = stored["data"]["counts"], stored["data"]["fingerprints"]
+        for subset in FIXED_SUBSETS:
+            own = index.of_subset(subset)
+            count, fingerprint = len(own), own.fingerprint()
+            if counts.get(subset, count) != count or fingerprints.get(subset, fingerprint) != fingerprint:
+                return subset
+        return None
 
     def with_seed(self, config: Config) -> Config:
         """A run that was given no seed draws one, and keeps it when it resumes."""
@@ -156,6 +166,22 @@ class JobDirectory(Storage):
             return config
         seed = self.settings()[0].seed if self.is_ours else None
         return dataclasses.replace(config, seed=secrets.randbelow(2**31) if seed is None else seed)
+
+
+def parent_of(warm_start_from: str) -> JobDirectory | None:
+    """The job whose checkpoint that is, if it is one of ours."""
+    if not warm_start_from or warm_start_from.startswith(HUB):
+        return None
+    given = warm_start_from.rstrip("/")
+    for place in (re.sub(_WITHIN_JOB, "", given), given):  # a job may itself be named best
+        # The mirror of any other folder would download its files.
+        if is_bucket(place) and "format_version" not in (Store(place).read(CONFIG_FILE) or ""):
+            continue
+        job_dir = JobDirectory(place)
+        with contextlib.suppress(UserError):  # it is no job, or another program's
+            job_dir.settings()
+            return job_dir
+    return None
 
 
 def has_content(path: Path) -> bool:

@@ -80,6 +80,6 @@ def translate(model: Model, stored: Values, source: object) -> Translated:
             used.add(other)
             if slot in SLOTS:
                 take(f"{name}/{SLOTS[slot]}", other, spec.shape)
-    for name in sorted(name for name in stored.keys() - used if stored[name].ndim):
-        raise misfit(f"it also has {name}")
+    if others := [name for name in stored.keys() - used if stored[name].ndim]:
+        raise misfit(f"it also has {min(others)}")
     return Translated(values, slots)

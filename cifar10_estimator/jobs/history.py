@@ -1,11 +1,10 @@
-"""What a job's earlier runs settled, which its settings do not say. config.json keeps it."""
+"""What a job's earlier runs settled, which its settings do not say."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from cifar10_estimator.data.contract import Precedent
-from cifar10_estimator.data.subsets.splits import Draw
+from cifar10_estimator.data.settled import Settled
+from cifar10_estimator.data.subsets.unseen import Seen
 
 
 class Stretch(NamedTuple):
@@ -21,8 +20,9 @@ class History:
     step: int = 0  # of the checkpoint that the run goes on from
     stretches: tuple[Stretch, ...] = ()
     loaded_statistics: frozenset[str] | None = None  # those that a warm start gave; None before the first step
-    draw: Draw = Draw.BY_CONTENT
-    precedent: Precedent = Precedent()  # its classes are kept beside the history, and not in it
+    # index.npz keeps these two, and config.json the others.
+    data: Settled | None = None
+    seen: Seen = Seen()
 
     def stretches_with(self, examples_per_step: float) -> tuple[Stretch, ...]:
         """The last is the one that a run at this batch size is in."""
@@ -41,12 +41,8 @@ class History:
         return current.examples_before - current.first_step * examples_per_step
 
     def to_json(self) -> dict[str, Any]:
-        loaded = sorted(self.loaded_statistics or ())
-        reader = {} if self.precedent.is_released else {"reader": 2}
-        return {"stretches": self.stretches, "loaded_statistics": loaded, **self.draw.to_json(), **reader}
+        return {"stretches": self.stretches, "loaded_statistics": sorted(self.loaded_statistics or ())}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], step: int, class_names: Sequence[str] = ()) -> Self:
-        stretches = tuple(Stretch(*each) for each in stored["stretches"])
-        precedent = Precedent(tuple(class_names), is_released="reader" not in stored)
-        return cls(step, stretches, frozenset(stored["loaded_statistics"]), Draw.from_json(stored), precedent)
+    def from_json(cls, stored: dict[str, Any], step: int) -> Self:
+        return cls(step, tuple(Stretch(*each) for each in stored["stretches"]), frozenset(stored["loaded_statistics"]))

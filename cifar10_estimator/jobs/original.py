@@ -67,6 +67,10 @@ def data_spec(stored: Values, names: tuple[str, ...] | None = None) -> DataSpec:
     return DataSpec(CIFAR10_SHAPE, (*names, UNUSED_CLASS)[:logits])
 
 
+def without_unused(names: tuple[str, ...]) -> tuple[str, ...]:
+    return names[:-1] if names[-1] == UNUSED_CLASS else names
+
+
 # --resume-from
 
 

@@ -8,17 +8,18 @@ import shutil
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from cifar10_estimator import migrations
+from cifar10_estimator.config.building import defaults_of
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.schema import FLAGS, Config, settings_with
 from cifar10_estimator.data.dataset import DataSet
-from cifar10_estimator.data.subsets.unseen import Seen
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import write_json
-from cifar10_estimator.jobs import checkpoints, examples_file, lineage
+from cifar10_estimator.jobs import checkpoints, examples_file, index_file
 from cifar10_estimator.jobs.directory import (
     CONFIG_FILE,
     EXAMPLES_FILE,
-    FORMAT_VERSION,
+    FIXED_SUBSETS,
     MODEL_FILE,
     OUTCOMES,
     JobDirectory,
@@ -45,7 +46,6 @@ class Job(NamedTuple):
     variant: Variant
     run: dict[str, Any]  # what the settings alone do not say, such as the other workers' batch sizes
     history: History
-    seen: Callable[[], Seen]  # asked for only once the run is known to fit the directory
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -56,16 +56,16 @@ def _settings(config: Config) -> dict[str, Any]:
 
 def _data_record(dataset: DataSet) -> dict[str, Any]:
     counts = {subset: len(examples) for subset, examples in dataset.subsets.items()}
-    fingerprints = {subset: dataset.subsets[subset].fingerprint() for subset in lineage.FIXED_SUBSETS}
+    fingerprints = {subset: dataset.subsets[subset].index.fingerprint() for subset in FIXED_SUBSETS}
     return dataset.spec.to_json() | {"counts": counts, "fingerprints": fingerprints}
 
 
 def _check_same_examples(job: Job) -> None:
     job_dir = job.directory
-    if not (subset := lineage.differing_subset(job_dir, job.dataset)):
+    if not (subset := job_dir.differing_subset(job.dataset.index)):
         return
-    before, now = lineage.examples_of(job_dir, job.dataset), job.dataset.listing(job.dataset.subsets)
-    how = examples_file.changes(before[0], now) if before and now else ""
+    before = job.history.data
+    how = examples_file.changes(before.index, job.dataset.index) if before else ""
     with job_dir.record() as record:
         count, old = len(job.dataset.subsets[subset]), record["data"]["counts"][subset]
     how = how or (f"it has {count:,}, not {old:,}" if count != old else "it has as many, but others")
@@ -94,9 +94,8 @@ def _is_outdated_probe(job: Job) -> bool:
     (config, data), changed = job.directory.settings(), _changes(job)
     if not (config.fit_head and job.config.fit_head) or changed.keys() & {*settings_with(Trait.DEFINES_JOB)}:
         return False
-    return bool(
-        _of_training(changed) or data != job.dataset.spec or lineage.differing_subset(job.directory, job.dataset)
-    )
+    has_other_data = data != job.dataset.spec or job.directory.differing_subset(job.dataset.index)
+    return bool(_of_training(changed) or has_other_data)
 
 
 def _check_resumable(job: Job, stored: Values) -> list[str]:
@@ -123,20 +122,38 @@ def _as_flags(config: Config, names: Sequence[str]) -> str:
     return ", ".join(f"{flag_name(name)}={getattr(config, name)}" for name in names)
 
 
-def _write(job: Job, record: dict[str, Any]) -> None:
-    job_dir = job.directory
-    seen = job.seen()  # it may read what is about to be replaced
-    write_json(job_dir / CONFIG_FILE, record | ({"untraced": seen.untraced} if seen.untraced else {}))
-    if listing := job.dataset.listing(job.dataset.subsets):
-        examples_file.write(job_dir / EXAMPLES_FILE, listing, seen.trained)
+def _defaults(job: Job) -> dict[str, Any]:
+    """A job that has begun keeps those that it began with."""
+    defaults = defaults_of(job.config, is_gan=job.model.task.makes_images)
+    if job.directory.saved_steps() and job.directory.settings()[0].recipe == job.config.recipe:
+        with job.directory.record() as stored:
+            return defaults | stored["defaults"]
+    return defaults
+
+
+def _write(job: Job, settings: dict[str, Any], run: dict[str, Any], history: dict[str, Any]) -> None:
+    job_dir, dataset, seen = job.directory, job.dataset, job.history.seen
+    record = {
+        "format_version": migrations.VERSION,
+        "config": settings,
+        "data": _data_record(dataset),
+        "run": run,
+        "history": history,
+        "defaults": _defaults(job),
+    }
+    # config.json makes a new folder ours, so it comes first there. A migration is complete only once it has the index.
+    if job_dir.is_ours:
+        index_file.write(job_dir, dataset.settled(), seen)
+        write_json(job_dir / CONFIG_FILE, record)
     else:
-        (job_dir / EXAMPLES_FILE).unlink(missing_ok=True)
-    write_sample(job_dir, job.dataset.subsets["validation"])
+        write_json(job_dir / CONFIG_FILE, record)
+        index_file.write(job_dir, dataset.settled(), seen)
+    examples_file.write(job_dir / EXAMPLES_FILE, dataset.index, seen.trained)
+    write_sample(job_dir, dataset.subsets["validation"])
 
 
 def record(job: Job) -> None:
-    described = {"format_version": FORMAT_VERSION, "config": _settings(job.config), "data": _data_record(job.dataset)}
-    _write(job, described | {"run": job.run, "history": job.history.to_json()})
+    _write(job, _settings(job.config), job.run, job.history.to_json())
 
 
 def _report_again(job: Job, step: int, changed: Sequence[str], limit: str) -> None:
@@ -149,8 +166,8 @@ def _report_again(job: Job, step: int, changed: Sequence[str], limit: str) -> No
         )
     with job_dir.record() as record:
         record["config"]["data_dir"] = _settings(job.config)["data_dir"]  # the same examples may have moved
-        record["run"] = record.get("run", job.run) | {"total_steps": job.run["total_steps"]}
-    _write(job, record)
+        record["run"]["total_steps"] = job.run["total_steps"]
+    _write(job, record["config"], record["run"], record["history"])
 
 
 def _set_outcomes_aside(job_dir: JobDirectory, reason: str) -> None:

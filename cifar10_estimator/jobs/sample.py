@@ -24,7 +24,7 @@ def write_sample(job_dir: JobDirectory, examples: Examples) -> None:
 
 
 def read_sample(job_dir: JobDirectory, shape: Shape) -> np.ndarray | None:
-    """None for a job of an earlier release."""
+    """None if the job has none."""
     if not (path := job_dir / SAMPLE_FILE).is_file():
         return None
     fill([path])

@@ -12,9 +12,10 @@ import numpy as np
 
 from cifar10_estimator.buckets import storage
 from cifar10_estimator.config.schema import WarmStartSettings
-from cifar10_estimator.data.dataset import class_numbers
+from cifar10_estimator.data.labels import class_numbers
 from cifar10_estimator.errors import UserError, listed
-from cifar10_estimator.jobs import checkpoints, foreign, lineage, pretrained
+from cifar10_estimator.jobs import checkpoints, foreign, pretrained
+from cifar10_estimator.jobs.directory import parent_of
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import Model, Role, Values
 
@@ -84,7 +85,7 @@ def _match(model: Model, settings: WarmStartSettings, names: Sequence[str]) -> _
     stored, was_masked = (model.rearranged(pretrained.read(file)), False) if file else _read(source, model)
     ours = {} if file else inference_weights(model, stored)
     loaded, absent, left_out, head_note, new_classes, head = {}, [], [], "", {}, model.head
-    parent = lineage.parent_of(settings.warm_start_from)
+    parent = parent_of(settings.warm_start_from)
     old_names = parent.settings()[1].class_names if parent else ()
     numbers = class_numbers(names, old_names)
     for name, spec in specs.items():
@@ -143,7 +144,8 @@ def warm_start(
     said = [f"Warm start from {source}: loaded {len(loaded)} of {len(model.weights)} variables.", head_note]
     for reason, names in (("Left out by pattern", left_out), ("Not in the checkpoint", absent)):
         said.append(f"{reason}: {listed(names, 3)}." if names else "")
-    said.append("Its masked weights start at zero, and may grow; --resume-from would keep the masks." * was_masked)
+    if was_masked:
+        said.append("Its masked weights start at zero, and may grow; --resume-from would keep the masks.")
     if model.pretrained and source == model.pretrained.weights:
         said.append(f"The weights' licence is {model.pretrained.licence or 'not stated with them'}.")
     logger.log(logging.DEBUG if quietly else logging.INFO, " ".join(filter(None, said)))

@@ -52,7 +52,8 @@ def for_this_machine() -> list[Library]:
 
 
 def for_a_wheel() -> list[Library]:
-    return [*for_this_machine(), *[in_bfloat16(AVX512, True)] * (AVX512 in for_this_machine())]
+    libraries = list(for_this_machine())
+    return [*libraries, in_bfloat16(AVX512, True)] if AVX512 in libraries else libraries
 
 
 def compiler() -> list[str]:

@@ -171,7 +171,7 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def normalise(x: Tensor, norm: list[Tensor], epsilon: float, shortcut: Tensor | None, relu: bool) -> Tensor:
     """`norm` is each channel's scale, offset, mean and variance."""
     shortcuts = [] if shortcut is None else [once(shortcut)]
-    return _activation(_Input(once(x), shortcuts, norm, function="relu" * relu, epsilon=epsilon))
+    return _activation(_Input(once(x), shortcuts, norm, function="relu" if relu else "", epsilon=epsilon))
 
 
 def add_bias(x: Tensor, bias: Tensor) -> Tensor:

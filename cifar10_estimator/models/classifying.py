@@ -24,7 +24,9 @@ def last_layer(weights: Mapping[str, WeightSpec]) -> list[str]:
 
 def signatures_of(model: Model, has_embeddings: bool) -> dict[str, Signature]:
     with tf.Graph().as_default():
-        outputs = *model.task.predictions(tf.zeros([1, model.task.outputs])), *[EMBEDDINGS] * has_embeddings
+        outputs = tuple(model.task.predictions(tf.zeros([1, model.task.outputs])))
+    if has_embeddings:
+        outputs += (EMBEDDINGS,)
     return {
         DEFAULT_SIGNATURE: Signature({IMAGE: tf.TensorSpec((None, *model.shape), tf.uint8)}, outputs),
         "serving_bytes": Signature({ENCODED_IMAGE: tf.TensorSpec([None], tf.string)}, outputs),

@@ -16,7 +16,8 @@ from cifar10_estimator.towers.vectors import Vector, on_device_of, squared_norm
 def joined_state(*parts: Values) -> Values:
     state: Values = {}
     for part in parts:
-        for name in state.keys() & part.keys():
+        if shared := state.keys() & part.keys():
+            name = min(shared)
             raise UserError(f"Two parts of the update both keep {name}; give your transform's state another name.")
         state |= part
     return state

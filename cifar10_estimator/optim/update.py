@@ -12,7 +12,7 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.fields import flag_name
 from cifar10_estimator.config.schema import UpdateSettings
 from cifar10_estimator.config.tables import OPTIMIZERS, look_up
-from cifar10_estimator.models.contract import Values, mask_name, trainable_shapes
+from cifar10_estimator.models.contract import Values, trainable_shapes
 from cifar10_estimator.optim import loss_scaling, schedules
 from cifar10_estimator.optim.averaging import update_moving_averages
 from cifar10_estimator.optim.contract import (
@@ -151,20 +151,10 @@ class NoiseSource(NamedTuple):
     examples: int  # in the sum that gets the noise
 
 
-def _noise(
-    settings: UpdateSettings,
-    source: NoiseSource,
-    shapes: Mapping[str, tuple[int, ...]],
-    decayed: Collection[str],
-    extensions: Sequence[StepExtension],
-) -> AddNoise:
-    size, scale = (
-        settings.noise_multiplier * (settings.per_example_clip or 0),
-        schedules.gradient_scale(settings.gradient_scale),
-    )
-    state = {name for extension in extensions for name in extension.init(blank(shapes))}
-    # Another grouping would give a seed other noise than it has had.
-    draws = group_by_kind(shapes, lambda name: (name in decayed, mask_name(name) in state))
+def _noise(settings: UpdateSettings, source: NoiseSource, shapes: Mapping[str, tuple[int, ...]]) -> AddNoise:
+    size = settings.noise_multiplier * (settings.per_example_clip or 0)
+    scale = schedules.gradient_scale(settings.gradient_scale)
+    draws = group_by_kind(shapes, lambda name: None)
     return AddNoise(lambda step: size * scale(step) / source.examples, source.stream << 16, draws)
 
 
@@ -204,7 +194,7 @@ def make_update(
         decay=WeightDecay(() if decoupled else learning, decay),
         on_worker=OnWorker(on_worker, list(on_worker.init(blank(shapes))), *worker),
         on_sum=Chain(
-            _noise(settings, noise, shapes, decayed, extensions) if settings.noise_multiplier else None,
+            _noise(settings, noise, shapes) if settings.noise_multiplier else None,
             *users("gradient_transforms"),
             ClipByGlobalNorm(settings.clip_gradient_norm) if settings.clip_gradient_norm else None,
         ),

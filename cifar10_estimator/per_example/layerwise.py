@@ -45,7 +45,8 @@ def _backward(
     taps: list[Tap] = []
     losses = losses_of(own, taps)
     names = {own[name].ref(): name for name in wanted}
-    for name in _reachable(losses, names, {tap.value.ref() for tap in taps}):
+    if untapped := _reachable(losses, names, {tap.value.ref() for tap in taps}):
+        name = min(untapped)
         raise UserError(f"The layerwise method cannot follow how {name} is used; choose the vectorized method.")
     sources = [(tap, _reachable(tap.value, names, set())) for tap in taps]
     sources = [(tap, made_from) for tap, made_from in sources if made_from]

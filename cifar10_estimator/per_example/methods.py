@@ -143,8 +143,8 @@ def _compute(
         )
     traced = _traced[network] = _traced.get(network) or _Traced(network)
     specs = traced.model.weights
-    for name in specs.keys() - weights.keys():
-        raise UserError(f"The weights lack {name}; pass those of load_model or create_network.")
+    if lacking := specs.keys() - weights.keys():
+        raise UserError(f"The weights lack {min(lacking)}; pass those of load_model or create_network.")
     on_gpus = "GPU" in devices[0].upper() if devices else bool(tf.config.get_visible_devices("GPU"))
     backend = choose_backend(network.config, on_gpus, tf.float32, own_kernels=method == GradientMethod.LAYERWISE)
     request = _Request(GradientMethod(method), norms_only, backend)

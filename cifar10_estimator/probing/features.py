@@ -6,9 +6,9 @@ import time
 
 import numpy as np
 
-from cifar10_estimator import console
 from cifar10_estimator.config.models import MODELS
 from cifar10_estimator.config.schema import Config
+from cifar10_estimator.console import ProgressBar
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError
@@ -95,22 +95,23 @@ class Features:
         return features
 
     def _compute(self, examples: Examples, again: bool) -> np.ndarray:
-        cache = FeatureCache(None) if examples.digests is None else self._cache
-        digests = list(range(len(examples))) if examples.digests is None else examples.digests.tolist()
-        missing = {digest: position for position, digest in enumerate(digests) if again or digest not in cache.known}
-        waiting, size, saved_at = iter(missing), self._config.eval_batch_size, time.monotonic()
-        status = console.StatusLine(quiet_at_first=True)
+        # Records of another size keep their files' digests, so the key has the checksum of what is read too.
+        cache, keys = self._cache, (examples.index.digests ^ examples.index.checksums).tolist()
+        missing = {key: position for position, key in enumerate(keys) if again or key not in cache.known}
+        waiting, saved_at = iter(missing), time.monotonic()
+        batches = examples.select(np.array(list(missing.values()), int)).batches(self._config.eval_batch_size)
         try:
-            for number, images in enumerate(examples.select(np.array([*missing.values()], int)).batches(size)):
-                cache.known |= {digest: row for row, digest in zip(self._of_images(images), waiting)}
-                self.computed += len(images)
-                status.show(f"Features: {number * size + len(images):,} of {len(missing):,}")
-                if time.monotonic() - saved_at > _SAVING_SECS:
-                    cache.save()
-                    saved_at = time.monotonic()
+            with ProgressBar("Computing features", len(missing)) as progress:
+                for images in batches:
+                    cache.known |= {key: row for row, key in zip(self._of_images(images), waiting)}
+                    self.computed += len(images)
+                    progress.update(len(images))
+                    if time.monotonic() - saved_at > _SAVING_SECS:
+                        cache.save()
+                        saved_at = time.monotonic()
         finally:
             cache.save()
-        return np.stack([cache.known[digest] for digest in digests])
+        return np.stack([cache.known[key] for key in keys])
 
     def __call__(self, examples: Examples) -> np.ndarray:
         return self._compute(examples, again=False)

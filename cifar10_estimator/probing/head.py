@@ -51,13 +51,13 @@ def _mean_loss(task: Task, train: Labelled) -> Callable[[np.ndarray], tuple[floa
 def fit_head(train: Labelled, validation: Labelled, task: Task, has_bias: bool = True) -> Head:
     """By L-BFGS, from strong penalties to weak ones, each fit starting from the last."""
     minimize = import_extra("scipy.optimize", "pretrained", "A probe").minimize
-    mean = train.features.mean(0) * has_bias
+    mean = train.features.mean(0) if has_bias else np.zeros_like(train.features[0])
     centred = train.features - mean
     variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
     scale = max(variances.mean(), 1e-12)
     axes, variances = axes / np.sqrt(scale), np.r_[variances.clip(0) / scale, _BIAS_INPUT**2]
     # Along its principal axes, each weight can be given the scale of its own curvature. A fit then takes few steps.
-    turned = np.pad(centred @ axes, [(0, 0), (0, 1)], constant_values=_BIAS_INPUT * has_bias)
+    turned = np.pad(centred @ axes, [(0, 0), (0, 1)], constant_values=_BIAS_INPUT if has_bias else 0)
     mean_loss, heads = _mean_loss(task, Labelled(turned, train.labels)), list[Head]()
     weights = np.zeros((len(variances), task.outputs))
 

@@ -82,8 +82,7 @@ def warn_of_near_duplicates(pairs: Sequence[tuple[int, int]], examples: Examples
             f"{len(pairs):,} of the {len(examples):,} {kind} images are near-duplicates of training images, so the "
             "score may be too high; remove them, or keep them together with --group-column:"
         )
-        lines = [f"{examples.id_of(own)} is like {train.id_of(other)}" for own, other in pairs[:_MOST_LISTED]]
-        rest = [f"and {len(pairs) - _MOST_LISTED:,} more, which `evaluate --report` shows"] * (
-            len(pairs) > _MOST_LISTED
-        )
-        logger.warning("\n  ".join([heading, *lines, *rest]))
+        lines = [f"{examples.ids[own]} is like {train.ids[other]}" for own, other in pairs[:_MOST_LISTED]]
+        if len(pairs) > _MOST_LISTED:
+            lines.append(f"and {len(pairs) - _MOST_LISTED:,} more, which `evaluate --report` shows")
+        logger.warning("\n  ".join([heading, *lines]))

@@ -26,13 +26,18 @@ class Probe:
         self._exact = Features(predictor, weights, config, data, caches)
         self.features = Features(predictor.rough, weights, config, data, caches) if predictor.rough else self._exact
 
+    @property
+    def is_rough(self) -> bool:
+        """Whether its features are computed in 16 bits."""
+        return self.features is not self._exact
+
     def on(self, data: DataSpec) -> "Probe":
         """For examples that are resized in another way."""
         return self._with_data(data)
 
     def fit(self, train: Examples, validation: Examples) -> Head:
-        both = (Labelled(self.features(each), each.labels) for each in (train, validation))
-        return fit_head(next(both), next(both), self._model.task, has_bias=len(self._model.head) > 1)
+        trained, held_out = (Labelled(self.features(each), each.labels) for each in (train, validation))
+        return fit_head(trained, held_out, self._model.task, has_bias=len(self._model.head) > 1)
 
     def fitted_head(self, train: Examples, validation: Examples) -> Values:
         head, count = self.fit(train, validation), len(train) + len(validation)
@@ -48,6 +53,6 @@ class Probe:
         features = (self.features if close_calls else self._exact)(examples)
         for start in range(0, len(examples), _ROWS_AT_ONCE):
             logits = logits_of(model, self._weights, features[start : start + _ROWS_AT_ONCE])
-            if close_calls and self.features is not self._exact and len(close := np.flatnonzero(close_calls(logits))):
+            if close_calls and self.is_rough and len(close := np.flatnonzero(close_calls(logits))):
                 logits[close] = logits_of(model, self._weights, self._exact(examples.select(start + close)))
             yield logits

@@ -59,7 +59,9 @@ def find_links(model: Model) -> list[Link]:
 def shrink(model: Model, weights: Mapping[str, np.ndarray], stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The weights without the channels that a checkpoint's channel masks drop. A model with no head keeps them all."""
     weights = dict(weights)
-    for link in find_links(model) if model.head else ():
+    if not model.head:
+        return weights
+    for link in find_links(model):
         if link.mask_name in stored:
             kept = stored[link.mask_name] > 0
             rows = np.tile(kept, weights[link.consumer].shape[-2] // len(kept))

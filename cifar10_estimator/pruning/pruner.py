@@ -30,9 +30,11 @@ def _matching(model: Model, pattern: str, names: Iterable[str]) -> list[str]:
 
 
 def _by_layer(model: Model, kernels: list[str], default: _T, patterns: Mapping[str, _T], setting: str) -> dict[str, _T]:
+    if not kernels:
+        return {}
     values = dict.fromkeys(kernels, default)
     # The longest pattern is the most specific, and wins.
-    for pattern in sorted(patterns, key=len) if kernels else ():
+    for pattern in sorted(patterns, key=len):
         matches = _matching(model, pattern, kernels)
         if not matches:
             raise UserError(

@@ -1,48 +1,41 @@
-"""Where a small chart's points and ticks go. The page draws it as SVG."""
+"""The report's charts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import io
+import warnings
+from typing import Any
 
-import numpy as np
+import matplotlib
+from matplotlib.figure import Figure
 
-_TICKS, _MOST_POINTS = 5, 1000
+from cifar10_estimator.tasks.contract import Chart
 
-
-class Series(NamedTuple):
-    name: str
-    points: np.ndarray  # [points, x and y]
-    is_line: bool = True
-    is_guide: bool = False
-
-
-def _round_ticks(values: np.ndarray) -> np.ndarray:
-    low, high = values.min(), values.max()
-    rough = (high - low or abs(high) or 1) / _TICKS
-    step = next(each for each in np.array([1, 2, 5, 10]) * 10 ** np.floor(np.log10(rough)) if each >= rough * 0.999)
-    first = np.floor(low / step + 1e-9)
-    return np.arange(first, max(np.ceil(high / step - 1e-9), first + 1) + 1) * step
+_MOST_POINTS, _MOST_MARKED = 1000, 30
+# Text stays text, which the browser draws in any script, and a $ in a column's name starts no formula.
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 8,
+    "axes.grid": True,
+    "grid.color": "#e2e6eb",
+}
 
 
-@dataclass
-class Chart:
-    """Places count from 0 to 1, rightwards and downwards."""
-
-    title: str
-    x_title: str
-    y_title: str
-    series: Sequence[Series]
-
-    def __post_init__(self) -> None:
-        self._ticks = list(map(_round_ticks, np.concatenate([each.points for each in self.series]).T))
-
-    def _places(self, values: np.ndarray, axis: int) -> list[float]:
-        shares = (values - self._ticks[axis][0]) / np.ptp(self._ticks[axis])
-        return np.abs(axis - shares).round(4).tolist()
-
-    def ticks(self, axis: int) -> list[tuple[float, str]]:
-        return list(zip(self._places(self._ticks[axis], axis), (f"{tick + 0:,.6g}" for tick in self._ticks[axis])))
-
-    def places(self, series: Series) -> list[tuple[float, float]]:
-        x, y = series.points[:: -(-len(series.points) // _MOST_POINTS)].T
-        return list(zip(self._places(x, 0), self._places(y, 1)))
+def as_svg(chart: Chart) -> str:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure = Figure(figsize=(3.8, 2.7), layout="constrained")
+        axes = figure.subplots()
+        for series in chart.series:
+            x, y = series.points[:: len(series.points) // _MOST_POINTS + 1].T
+            if series.is_guide:
+                axes.plot(x, y, "--", color="#9aa3af", label=series.name)
+            elif series.is_line:
+                axes.plot(x, y, ".-" if len(x) <= _MOST_MARKED else "-", label=series.name)
+            else:
+                axes.plot(x, y, ".", alpha=0.7, label=series.name)
+        axes.set(xlabel=chart.x_title, ylabel=chart.y_title)
+        axes.legend()
+        figure.savefig(
+            svg := io.StringIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    return svg.getvalue()

@@ -1,5 +1,6 @@
 """How an evaluation's figures are named and written for people."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _SHARES = "accuracy", "precision", "recall", "f1", "coverage", "calibration_error"
@@ -14,3 +15,11 @@ def figure(name: str, value: Any) -> str:
     if isinstance(value, str):
         return value
     return f"{value:.1%}" if name.endswith(_SHARES) else f"{value:,}" if isinstance(value, int) else f"{value:,.4g}"
+
+
+def table_lines(rows: Sequence[Mapping[str, Any]], first_title: str = "") -> list[str]:
+    titles = [title_of(name) for name in rows[0]]
+    titles[0] = first_title or titles[0]
+    cells = [titles, *([figure(name, value) for name, value in row.items()] for row in rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*cells))
+    return ["  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in cells]

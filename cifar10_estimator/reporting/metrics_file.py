@@ -1,8 +1,9 @@
 """metrics.csv: a job's losses and scores, for a spreadsheet. The chief and an evaluator may both add rows."""
 
+import contextlib
 import logging
-import re
 from pathlib import Path
+from typing import Any
 
 from cifar10_estimator.files import read_text, replacing
 from cifar10_estimator.tasks.contract import Metric
@@ -14,10 +15,8 @@ class MetricsFile:
     """A file of that name with another header is the user's own, and is left alone."""
 
     def __init__(self, job_dir: Path, metric: Metric | None, name: str = "metrics.csv") -> None:
-        self._path, self._header = (
-            job_dir / name,
-            f"step,subset,loss,{metric.name if metric else 'accuracy'},learning_rate",
-        )
+        self._path = job_dir / name
+        self._header = f"step,subset,loss,{metric.name if metric else 'accuracy'},learning_rate"
 
     def _rows(self) -> list[str] | None:
         text = read_text(self._path) if self._path.exists() else ""
@@ -48,12 +47,15 @@ class MetricsFile:
     def has(self, step: int, subset: str) -> bool:
         return any(row.startswith(f"{step},{subset},") for row in self._rows() or ())
 
-    def curve(self, subset: str, column: int) -> list[tuple[int, float]]:
-        """Steps, and the loss (0) or the metric (1) at each. A row that the user has changed is passed over."""
-        pattern = rf"(\d+),{subset},{'[^,]*,' * column}(-?\d+(?:\.\d+)?(?:e[-+]\d+)?),.*"
-        return sorted(
-            (int(found[1]), float(found[2])) for row in self._rows() or () if (found := re.fullmatch(pattern, row))
-        )
+    def read(self) -> list[dict[str, Any]]:
+        """By column, with None for an empty cell. A row that the user has changed is passed over."""
+        found = []
+        for row in self._rows() or ():
+            with contextlib.suppress(ValueError):
+                step, subset, *cells = row.split(",")
+                values = [int(step), subset, *(float(cell) if cell else None for cell in cells)]
+                found.append(dict(zip(self._header.split(","), values, strict=True)))
+        return sorted(found, key=lambda row: row["step"])
 
     def add_evaluation(self, step: int, subset: str, loss: float, score: float) -> None:
         """It replaces any earlier one of that step."""

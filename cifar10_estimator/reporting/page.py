@@ -11,7 +11,9 @@ import numpy as np
 from PIL import Image
 
 from cifar10_estimator.files import replacing
+from cifar10_estimator.reporting.charts import as_svg
 from cifar10_estimator.reporting.figures import figure, title_of
+from cifar10_estimator.tasks.contract import Chart
 
 _SIDE, _MOST_DRAWN, _COMMONEST = 192, 200, 10
 _HOT, _DIMMED = np.array([255, 60, 0]), 0.6
@@ -28,6 +30,10 @@ def embedded(image: np.ndarray, heat: np.ndarray | None = None) -> str:
         picture = Image.fromarray(np.uint8(np.asarray(picture.convert("L"))[..., None] * (1 - share) + _HOT * share))
     picture.save(file := io.BytesIO(), "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _pictured(chart: Chart) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(as_svg(chart).encode(errors='replace')).decode()}"
 
 
 def confusion(pairs: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
@@ -47,6 +53,6 @@ def confusion(pairs: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
 def write(path: Path, **content: Any) -> None:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    text = template.render(content, figure=figure, title_of=title_of, format=format)
+    text = template.render(content, figure=figure, title_of=title_of, format=format, pictured=_pictured)
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.data.labels import texts
+from cifar10_estimator.data.label_kinds import LabelKind
 from cifar10_estimator.tasks.contract import Mistake
 
 MOST_DRAWN_CLASSES = 100
@@ -51,18 +52,19 @@ def sheet(images: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
     return canvas
 
 
-def captions_of(labels: np.ndarray, names: Sequence[str]) -> list[str]:
-    return texts(labels, [class_caption(names, number) for number in range(len(names))]).tolist()
+def captions_of(labels: np.ndarray, kind: LabelKind, names: Sequence[str]) -> list[str]:
+    return kind.texts(labels, [class_caption(names, number) for number in range(len(names))]).tolist()
 
 
-def mistakes_sheet(examples: Examples, mistakes: Sequence[Mistake], names: Sequence[str]) -> Image.Image:
-    positions, predicted = (np.array([each[field] for each in mistakes]) for field in (0, 1))
-    captions = [
-        f"true {truth}\n{'said' if each.probability is None else f'{each.probability:.0%}'} {said}"
-        for each, truth, said in zip(
-            mistakes, *(captions_of(own, names) for own in (examples.labels[positions], predicted))
-        )
-    ]
+def mistakes_sheet(examples: Examples, mistakes: Sequence[Mistake], data: DataSpec) -> Image.Image:
+    kind, names = data.kind, data.class_names
+    positions = np.array([each.position for each in mistakes])
+    truths = captions_of(examples.labels[positions], kind, names)
+    answers = captions_of(np.array([each.predicted for each in mistakes]), kind, names)
+    captions = []
+    for mistake, truth, answer in zip(mistakes, truths, answers):
+        confidence = "said" if mistake.probability is None else f"{mistake.probability:.0%}"
+        captions.append(f"true {truth}\n{confidence} {answer}")
     return sheet(examples.read(positions), captions)
 
 

@@ -15,6 +15,7 @@ PROBABILITIES, UNFAMILIARITY = "probabilities", "unfamiliarity"
 TEMPERATURE, THRESHOLDS = "temperature", "thresholds"  # metrics of an evaluator that fits a Calibration
 Z_95 = 1.959964  # deviations of a normal distribution
 _WORST = 25
+Outputs = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,27 @@ def worst_of(losses: np.ndarray, is_wrong: np.ndarray) -> list[int]:
     return wrong[np.argsort(-losses[wrong], kind="stable")[:_WORST]].tolist()
 
 
+class Series(NamedTuple):
+    name: str
+    points: np.ndarray  # [points, x and y]
+    is_line: bool = True
+    is_guide: bool = False
+
+
+class Chart(NamedTuple):
+    title: str
+    x_title: str
+    y_title: str
+    series: Sequence[Series]
+
+
+class Ranking(NamedTuple):
+    """How much `predict` says of an image's classes."""
+
+    top_k: int = 1
+    min_confidence: float = 0.0  # an image whose class is less probable gets no label
+
+
 class Evaluator(Protocol):
     """Scores a model in NumPy, a batch at a time."""
 
@@ -93,12 +115,18 @@ class Evaluator(Protocol):
     def details(self) -> dict[str, Any]:
         """What `evaluate` adds to the metrics."""
 
+    def charts(self) -> list[Chart]:
+        """What the report adds to the curves of training."""
+        return []
+
 
 class Task(Protocol):
     outputs: int  # the width of the model's head
     best: Metric | None  # by which checkpoints are compared; None where nothing is validated
     samples: Batch | None = None  # fixed inputs whose outputs are pictured, where the model makes images
     label_type: Any = np.int32
+    has_classes: bool = False  # whether it chooses one of its outputs for each image
+    units: Mapping[str, Sequence[float]] = {}  # what a client needs to turn logits into the user's units
     calibration: Calibration | None = None  # until it has one, its evaluator fits one
     # From logits that were computed in 16 bits, which examples might score otherwise in 32. None if all might.
     close_calls: Callable[[np.ndarray], np.ndarray] | None = None
@@ -123,6 +151,24 @@ class Task(Protocol):
 
     def evaluator(self) -> Evaluator: ...
 
+    @property
+    def makes_images(self) -> bool:
+        return self.samples is not None
+
+    # From here on, `found` is what `predictions` gave.
+
+    def in_words(self, found: Outputs, ranking: Ranking) -> dict[str, np.ndarray]:
+        """Further arrays for a program, which name a batch's predictions."""
+        return {}
+
+    def columns(self, ranking: Ranking) -> list[str]:
+        """Of the rows that `predict` writes."""
+        return []
+
+    def cells(self, found: Outputs, ranking: Ranking) -> list[object]:
+        """One example's."""
+        return []
+
 
 def figures_of(metrics: Mapping[str, Any]) -> dict[str, float]:
     """Those of an evaluation's metrics that are single scores."""
@@ -133,5 +179,6 @@ def scored(task: Task, logits: Iterable[np.ndarray], labels: np.ndarray) -> Eval
     """`logits` come a batch at a time."""
     evaluator, start = task.evaluator(), 0
     for batch in logits:
-        evaluator.update(batch, labels[start : (start := start + len(batch))])
+        evaluator.update(batch, labels[start : start + len(batch)])
+        start += len(batch)
     return evaluator

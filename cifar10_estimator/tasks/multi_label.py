@@ -1,10 +1,12 @@
 """Any number of tags for each image."""
 
+import itertools
+
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.data.contract import Batch
-from cifar10_estimator.tasks.contract import LOGITS, PROBABILITIES, Evaluator, Metric
+from cifar10_estimator.tasks.contract import LOGITS, PROBABILITIES, Evaluator, Metric, Outputs, Ranking
 from cifar10_estimator.tasks.multi_label_scores import TagScores
 from cifar10_estimator.tasks.supervised import Supervised
 
@@ -48,3 +50,13 @@ class MultiLabel(Supervised):
 
     def evaluator(self) -> Evaluator:
         return TagScores(self._names, self._thresholds if self.calibration else None, self._fits_temperature)
+
+    def in_words(self, found: Outputs, ranking: Ranking) -> dict[str, np.ndarray]:
+        return {"labels": np.fromiter((list(itertools.compress(self._names, own)) for own in found[TAGS]), object)}
+
+    def columns(self, ranking: Ranking) -> list[str]:
+        return [TAGS, *(f"probability_{name}" for name in self._names)]
+
+    def cells(self, found: Outputs, ranking: Ranking) -> list[object]:
+        tags = "|".join(itertools.compress(self._names, found[TAGS]))
+        return [tags, *(f"{each:.6f}" for each in found[PROBABILITIES])]

@@ -101,9 +101,10 @@ class TagScores(Evaluator):
     def mistakes(self) -> list[Mistake]:
         (logits, truths), thresholds = self._all, self._thresholds()
         said, entropies = logits > thresholds, _entropies(logits, truths)
+        is_wrong = said != truths
         return [
-            Mistake(at, said[at].astype(np.uint8), int(np.argmax(entropies[at] * (said[at] != truths[at]))))
-            for at in worst_of(entropies.sum(1), (said != truths).any(1))
+            Mistake(at, said[at].astype(np.uint8), int(np.argmax(np.where(is_wrong[at], entropies[at], 0))))
+            for at in worst_of(entropies.sum(1), is_wrong.any(1))
         ]
 
     def details(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.schema import LossSettings
 from cifar10_estimator.data.contract import Batch, Range
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.tasks.contract import LOGITS, Evaluator, Metric
+from cifar10_estimator.tasks.contract import LOGITS, Evaluator, Metric, Outputs, Ranking
 from cifar10_estimator.tasks.regression_scores import NumberScores
 from cifar10_estimator.tasks.supervised import Supervised
 
@@ -29,6 +29,7 @@ class Regression(Supervised):
             raise UserError("--class-weights is for classes and tags, and these labels are numbers; drop it.")
         super().__init__(names, settings, labels)
         self._means, self._deviations = np.array(scales, np.float32).T
+        self.units = {"means": [mean for mean, _ in scales], "deviations": [deviation for _, deviation in scales]}
 
     def _targets_of(self, labels: Tensor) -> Tensor:
         return (labels - self._means) / self._deviations
@@ -51,3 +52,9 @@ class Regression(Supervised):
 
     def evaluator(self) -> Evaluator:
         return NumberScores(self._names, self._means, self._deviations)
+
+    def columns(self, ranking: Ranking) -> list[str]:
+        return list(self._names)
+
+    def cells(self, found: Outputs, ranking: Ranking) -> list[object]:
+        return list(found[VALUES])  # as numbers, so that a minus sign is not taken for a formula

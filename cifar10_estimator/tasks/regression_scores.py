@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.tasks.contract import Z_95, Evaluator, Mistake, worst_of
+from cifar10_estimator.tasks.contract import Z_95, Chart, Evaluator, Mistake, Series, worst_of
+
+_MOST_POINTS, _MOST_CHARTS = 1000, 6
 
 
 class NumberScores(Evaluator):
@@ -70,3 +72,11 @@ class NumberScores(Evaluator):
             for column, name in enumerate(self._names)
         ]
         return {"columns": columns}
+
+    def charts(self) -> list[Chart]:
+        charts, pairs = [], self.pairs[:: len(self.pairs) // _MOST_POINTS + 1]
+        for column, name in enumerate(self._names[:_MOST_CHARTS]):
+            points = pairs[..., column]
+            perfect = Series("perfect", np.array([[points.min()] * 2, [points.max()] * 2]), is_guide=True)
+            charts.append(Chart(name, "true", "predicted", [Series("an image", points, is_line=False), perfect]))
+        return charts

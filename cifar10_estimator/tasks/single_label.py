@@ -6,12 +6,13 @@ import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.data.contract import LABEL, OTHER_LABEL, OTHER_SHARE, Batch
-from cifar10_estimator.tasks.contract import LOGITS, PROBABILITIES, Evaluator, Metric
+from cifar10_estimator.tasks.contract import LOGITS, PROBABILITIES, Evaluator, Metric, Outputs, Ranking
 from cifar10_estimator.tasks.single_label_scores import Scores
 from cifar10_estimator.tasks.supervised import Supervised
 
 CLASSES = "classes"
 _SAFE_LEAD = 0.3
+_OF_A_CLASS = "class", "label", "probability"
 
 
 def _cross_entropy(targets: Tensor, logits: Tensor) -> Tensor:
@@ -30,6 +31,7 @@ def _close_calls(logits: np.ndarray) -> np.ndarray:
 class SingleLabel(Supervised):
     best = Metric("accuracy", higher_is_better=True, style=".2%")
     measured, close_calls = ("cross_entropy", "train_error"), staticmethod(_close_calls)
+    has_classes = True
 
     def _balanced(self, labels: np.ndarray) -> np.ndarray:
         counts = np.bincount(labels, minlength=self.outputs)
@@ -60,3 +62,30 @@ class SingleLabel(Supervised):
 
     def evaluator(self) -> Evaluator:
         return Scores(self._names, self._fits_temperature and not self.calibration)
+
+    def in_words(self, found: Outputs, ranking: Ranking) -> dict[str, np.ndarray]:
+        names, probabilities = np.array(self._names), found[PROBABILITIES]
+        is_doubtful = probabilities.max(1) < ranking.min_confidence
+        words = {"labels": np.where(is_doubtful, "", names[found[CLASSES]])}
+        if ranking.top_k > 1:
+            words["top_labels"] = names[np.argsort(-probabilities, kind="stable")[:, : ranking.top_k]]
+        return words
+
+    def columns(self, ranking: Ranking) -> list[str]:
+        columns = list(_OF_A_CLASS)
+        for rank in range(2, min(ranking.top_k, self.outputs) + 1):
+            columns += [f"{name}_{rank}" for name in _OF_A_CLASS]
+        return columns
+
+    def cells(self, found: Outputs, ranking: Ranking) -> list[object]:
+        probabilities = found[PROBABILITIES]
+        if ranking.top_k > 1:
+            order = np.argsort(-probabilities, kind="stable")[: ranking.top_k].tolist()
+        else:
+            order = [probabilities.argmax()]
+        cells: list[object] = []
+        for number in order:
+            cells += [number, self._names[number], f"{probabilities[number]:.6f}"]
+        if probabilities[order[0]] < ranking.min_confidence:
+            cells[:2] = "", ""
+        return cells

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.tasks.contract import TEMPERATURE, Z_95, Evaluator, Mistake, worst_of
+from cifar10_estimator.tasks.contract import TEMPERATURE, Z_95, Chart, Evaluator, Mistake, Series, worst_of
 from cifar10_estimator.tasks.temperature import TEMPERATURES, best_temperature, doubt
 
 _BINS, _CONFIDENCES = 15, (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -20,7 +20,7 @@ class Scores(Evaluator):
     def __init__(self, names: Sequence[str], fits_temperature: bool = False) -> None:
         self._names, self._batches = names, [np.zeros(0, _OUTCOME)]
         # At each temperature, the summed loss of the labels, and that of a label that is spread over all classes.
-        self._tempered = np.zeros((len(TEMPERATURES) * fits_temperature, 2))
+        self._tempered = np.zeros((len(TEMPERATURES) if fits_temperature else 0, 2))
 
     def update(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         shifted, own = logits - logits.max(1, keepdims=True), labels[:, None]
@@ -112,6 +112,16 @@ class Scores(Evaluator):
             "classes": classes,
             "coverage": self.coverage(),
         }
+
+    def charts(self) -> list[Chart]:
+        perfect = Series("perfect", np.array([[0, 0], [1, 1]]), is_guide=True)
+        found = Series("this model", self.reliability()[:, 1:])
+        rows = self.coverage([*np.linspace(0, 0.95, 20), 0.98, 0.99, 0.999])
+        kept = Series("by --min-confidence", np.array([[row["coverage"], row["accuracy"]] for row in rows]))
+        return [
+            Chart("Is its confidence deserved?", "confidence", "accuracy", [found, perfect]),
+            Chart("Leaving doubtful images out", "share of images labelled", "accuracy", [kept]),
+        ]
 
 
 def confusion_pairs(metrics: Mapping[str, Any]) -> np.ndarray | None:

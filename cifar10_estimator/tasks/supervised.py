@@ -74,13 +74,15 @@ class Supervised(Task):
 
     def objectives(self, has_penalty: bool = False) -> Sequence[Objective]:
         """Where more than the task's own loss is minimised, that is measured too, as `objective`."""
-        first = int(not (has_penalty or self._function or self._class_weights is not None))
+        minimises_more = has_penalty or self._function or self._class_weights is not None
 
         def measure(outputs: Mapping[str, Tensor], batch: Batch) -> list[Tensor]:
-            losses, *others = self._measure(outputs[LOGITS], batch)
-            return [losses + outputs[PENALTY] if PENALTY in outputs else losses, *others][first:]
+            losses, *measured = self._measure(outputs[LOGITS], batch)
+            if not minimises_more:
+                return measured
+            return [losses + outputs[PENALTY] if PENALTY in outputs else losses, *measured]
 
-        return [Objective("", ("objective", *self.measured)[first:], measure)]
+        return [Objective("", ("objective", *self.measured) if minimises_more else self.measured, measure)]
 
     def training_row(self, means: Mapping[str, float]) -> tuple[float, float | None]:
         return means[self.measured[0]], None

@@ -15,7 +15,8 @@ from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.machine import peak_memory_mb
 from cifar10_estimator.training import run
 from cifar10_estimator.training.contract import Callback, Run, StepReport
-from cifar10_estimator.training.plan import make_plan
+from cifar10_estimator.training.plan import make_plan, with_settings
+from cifar10_estimator.training.trainer import Trainer
 
 AfterCall = Callable[[int], int]  # the steps just taken → the most that the next call may take; 0 ends the run
 
@@ -51,10 +52,9 @@ def take_steps(config: Config, most: int, after_call: AfterCall) -> list[StepRep
         contextlib.suppress(_Done),
     ):
         plan = make_plan(job_dir.with_seed(dataclasses.replace(config, **never)), job_dir=job_dir)
-        if plan.total_steps <= most:
-            longer = dataclasses.replace(plan.config, train_steps=most + 1, train_epochs=None)
-            plan = dataclasses.replace(plan, config=longer)
-        run.take_steps(plan, None, [turns])
+        if plan.length.total_steps <= most:
+            plan = with_settings(plan, train_steps=most + 1, train_epochs=None)
+        run.take_steps(Trainer(plan), None, [turns])
     return turns.reports
 
 

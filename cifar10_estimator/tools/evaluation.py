@@ -1,42 +1,83 @@
-"""A trained model's scores on a subset."""
+"""A trained model's scores on some examples."""
 
-import functools
+import logging
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.data.labels import texts
+from cifar10_estimator.buckets.store import BucketError
+from cifar10_estimator.data.subsets.unseen import Unseen
+from cifar10_estimator.files import replacing
+from cifar10_estimator.reporting.figures import table_lines, title_of
+from cifar10_estimator.reporting.pictures import mistakes_sheet
 from cifar10_estimator.tasks.contract import TEMPERATURE, Mistake, figures_of
-from cifar10_estimator.tools.trained import TrainedModel
+from cifar10_estimator.trained.model import TrainedModel
+
+logger = logging.getLogger(__name__)
+
+_MOST_ROWS = 20
 
 
 class Evaluation:
-    def __init__(self, trained: TrainedModel, subset: str) -> None:
-        self.trained, self.subset, self.unseen = trained, subset, trained.to_score(subset)
-        self.unseen.announce()
-        self.examples = self.unseen.examples
-        self.evaluator = trained.evaluate(self.examples)
+    def __init__(self, trained: TrainedModel, unseen: Unseen, subset: str, data_name: str, dtype: Any) -> None:
+        self.trained, self.unseen, self.subset, self.data_name = trained, unseen, subset, data_name
+        unseen.announce()
+        self.examples = unseen.examples
+        self.evaluator = trained.score(trained.logits(self.examples, dtype), self.examples)
         assert trained.model.task.best
         self.metric, self.metrics = trained.model.task.best, self.evaluator.metrics()
         self.mistakes = self.evaluator.mistakes()
-
-    def _described(self, mistake: Mistake) -> dict[str, Any]:
-        labels = np.array([self.examples.labels[mistake.position], mistake.predicted])
-        truth, said = texts(labels, self.trained.data.class_names)
-        probability = {} if mistake.probability is None else {"probability": mistake.probability}
-        return {"id": self.examples.id_of(mistake.position), "true_label": truth, "label": said, **probability}
-
-    @functools.cached_property
-    def summary(self) -> dict[str, Any]:
-        """What `evaluate` prints."""
-        temperature = self.trained.calibration.temperature
-        return {
-            "subset": self.subset,
-            "global_step": self.trained.step,
+        temperature = trained.calibration.temperature
+        self.summary: dict[str, Any] = {
+            "subset": subset,
+            "global_step": trained.step,
             **figures_of(self.metrics),
             "eval_examples": len(self.examples),
             **({TEMPERATURE: temperature} if temperature else {}),
             **self.evaluator.details(),
             "worst_mistakes": list(map(self._described, self.mistakes)),
-            **self.unseen.to_json(),
+            **unseen.to_json(),
         }
+
+    def _described(self, mistake: Mistake) -> dict[str, Any]:
+        data = self.trained.runtime.data
+        labels = np.array([self.examples.labels[mistake.position], mistake.predicted])
+        truth, said = data.kind.texts(labels, data.class_names)
+        probability = {} if mistake.probability is None else {"probability": mistake.probability}
+        return {"id": self.examples.ids[mistake.position], "true_label": truth, "label": said, **probability}
+
+    def show(self) -> None:
+        summary, metric, lines = self.summary, self.metric, []
+        if len(classes := summary.get("classes", ())) > _MOST_ROWS:
+            weakest = sorted(classes, key=lambda each: each["f1"])[:_MOST_ROWS]
+            lines += table_lines(weakest, f"the {_MOST_ROWS} weakest")
+        elif classes:
+            lines += table_lines(classes)
+        for name in ("columns", "coverage"):
+            if name in summary:
+                lines += table_lines(summary[name])
+        for line in lines:
+            logger.info(line)
+        score = f"{summary[metric.name]:{metric.style}}"
+        logger.info(f"The {title_of(metric.name)} is {score}, on {len(self.examples):,} images of {self.data_name}.")
+
+    def picture_mistakes(self, given: Path | None) -> None:
+        """In the job directory, unless a file is `given`."""
+        job_dir = self.trained.job_dir
+        sheet = given or job_dir / f"mistakes-{self.subset}.png"
+        elsewhere = "--mistakes=FILE pictures the worst mistakes elsewhere."
+        try:
+            if not given and (job_dir.is_original or not os.access(sheet.parent, os.W_OK)):
+                logger.info(f"The job directory is read-only; {elsewhere}")
+            elif self.mistakes:
+                with replacing(sheet) as scratch:
+                    mistakes_sheet(self.examples, self.mistakes, self.trained.runtime.data).save(scratch, "PNG")
+                job_dir.upload()
+                logger.info(f"The worst {len(self.mistakes)} mistakes are pictured in {sheet}.")
+            elif not given:
+                sheet.unlink(missing_ok=True)  # an earlier checkpoint's
+                job_dir.upload()
+        except BucketError as error:  # the right to read is enough for the figures
+            logger.warning(f"{error} {elsewhere}")

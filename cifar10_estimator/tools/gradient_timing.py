@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.config.choices import TaskKind
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.opening import open_dataset
-from cifar10_estimator.errors import UserError
 from cifar10_estimator.machine import peak_memory_mb
 from cifar10_estimator.models.adapters import ClassifierModel
 from cifar10_estimator.models.contract import Context, initial_weights, trainable_shapes
@@ -29,8 +27,6 @@ _LEAST_SECS, _MOST_RUNS = 1.0, 20
 def time_method(config: Config, method: str, batch: int, graph_dir: Path) -> dict[str, Any]:
     """`method` may also be `norms`, or `batch` for the ordinary gradient of the mean loss."""
     dataset = open_dataset(config, config.model)
-    if dataset.spec.task != TaskKind.SINGLE_LABEL:
-        raise UserError("`gradients` is for one class for each image; give it such data.")
     model = create_model(config, dataset.spec.shape, SingleLabel(dataset.spec.class_names, config))
     assert isinstance(model, ClassifierModel)
     train = dataset.subsets["train"]

@@ -14,15 +14,16 @@ from cifar10_estimator.models.adapters import ClassifierModel
 from cifar10_estimator.per_example.methods import per_example_gradient_norms
 from cifar10_estimator.reporting import pictures
 from cifar10_estimator.tasks.contract import LOGITS
-from cifar10_estimator.tasks.single_label import CLASSES, SingleLabel
-from cifar10_estimator.tools.trained import TrainedModel
+from cifar10_estimator.tasks.single_label import CLASSES
+from cifar10_estimator.tools.job import TrainedJob
 from cifar10_estimator.towers.devices import prepare_eager
 
 logger = logging.getLogger(__name__)
 
 
-def score(trained: TrainedModel, subset: str, output: Path, shown: int, method: str, memory_mb: float) -> None:
-    model, names, batch = trained.model, trained.data.class_names, trained.config.eval_batch_size
+def score(job: TrainedJob, subset: str, output: Path, shown: int, method: str, memory_mb: float) -> None:
+    trained, devices = job.trained, job.trained.runtime.devices
+    model, names, batch = trained.model, job.class_names, job.config.eval_batch_size
     if not isinstance(model, ClassifierModel):
         held = (
             "a Keras model, which `gradients` cannot follow"
@@ -30,28 +31,29 @@ def score(trained: TrainedModel, subset: str, output: Path, shown: int, method: 
             else "a GAN, which has no labels to score"
         )
         raise UserError(f"This job holds {held}; give the --job-dir of a classifier in our layers.")
-    if not isinstance(model.task, SingleLabel):
+    if not model.task.has_classes:
         raise UserError("`gradients` is for one class for each image; give the --job-dir of such a classifier.")
-    examples = trained.subset(subset)
-    prepare_eager(trained.devices)
+    examples = job.data.drawn.subsets[subset]
+    prepare_eager(devices)
     weights = {name: tf.constant(value) for name, value in trained.weights_with_masks().items()}
 
-    settings: dict[str, Any] = {"method": method, "memory_mb": memory_mb, "devices": trained.devices.towers}
+    settings: dict[str, Any] = {"method": method, "memory_mb": memory_mb, "devices": devices.towers}
     norms_of = tf.function(
         lambda *given: per_example_gradient_norms(model.architecture, *given, **settings), autograph=False
     )
-    results, status, evaluator = [], console.StatusLine(quiet_at_first=True), model.task.evaluator()
-    for start, images in zip(range(0, len(examples), batch), examples.batches(batch)):
-        labels, found = examples.labels[start : start + batch], trained.predictor(trained.weights, images)
-        results.append([found[CLASSES], evaluator.update(found[LOGITS], labels), norms_of(weights, images, labels)])
-        status.show(f"Scoring: {start + len(labels):,} of {len(examples):,}")
+    results, evaluator = [], model.task.evaluator()
+    with console.ProgressBar("Scoring", len(examples)) as progress:
+        for start, images in zip(range(0, len(examples), batch), examples.batches(batch)):
+            labels, found = examples.labels[start : start + batch], trained.runtime.predictor()(trained.weights, images)
+            results.append([found[CLASSES], evaluator.update(found[LOGITS], labels), norms_of(weights, images, labels)])
+            progress.update(len(labels))
     predicted, losses, norms = map(np.concatenate, zip(*results))
     order = np.argsort(-norms, kind="stable")
-    rows = ((examples.id_of(i), examples.labels[i], predicted[i], f"{losses[i]:.6g}", f"{norms[i]:.6g}") for i in order)
+    rows = ((examples.ids[i], examples.labels[i], predicted[i], f"{losses[i]:.6g}", f"{norms[i]:.6g}") for i in order)
     write_csv(output, ("id", "label", "predicted", "loss", "gradient_norm"), rows)
     top, sheet = order[:shown], output.with_suffix(".top.png" if output.suffix == ".png" else ".png")
     captions = [
-        f"{examples.id_of(i)[-16:] if examples.id_of(i)[-16:].isascii() else f'rank {rank}'}\n"
+        f"{examples.ids[i][-16:] if examples.ids[i][-16:].isascii() else f'rank {rank}'}\n"
         f"label {pictures.class_caption(names, examples.labels[i])}\n"
         f"model {pictures.class_caption(names, predicted[i])}"
         for rank, i in enumerate(top, 1)

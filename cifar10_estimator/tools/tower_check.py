@@ -14,11 +14,12 @@ from cifar10_estimator.towers.devices import session_config
 from cifar10_estimator.training.plan import Plan, make_plan
 from cifar10_estimator.training.state import starting_values
 from cifar10_estimator.training.step.calls import Calls
+from cifar10_estimator.training.step.inputs import Inputs
 
 
 def replicas_after(plan: Plan, steps: int) -> list[Values]:
     with tf.Graph().as_default(), tf.device(plan.devices.host):
-        calls = Calls(plan)
+        calls = Calls(Inputs(plan))
         with v1.Session(config=session_config(plan.devices)) as session, contextlib.closing(calls):
             calls.variables.write(starting_values(plan), session)
             calls.start(session, step := 0)

@@ -50,6 +50,11 @@ class Devices:
     def is_replicated(self) -> bool:
         return self.variable_strategy is VariableStrategy.REPLICATED and not self.servers
 
+    @property
+    def towers_gather(self) -> bool:
+        """Whether towers can pick their batch out of many. Outside XLA, a GPU would send all of them to the host."""
+        return not self.on_gpus or self.xla
+
     def compiles_update(self, largest_weight: int) -> bool:
         """On a GPU, XLA saves hundreds of small kernels. Elsewhere it pays by passing over large weights only once."""
         if self.settings.xla is False or self.execution is Execution.EAGER:

@@ -58,10 +58,8 @@ class Predictor:
         model, devices, vectors, tower = self.model, self.devices, self.vectors, self.tower
         self._pixel_type, self._loaded, self._fed, self._outputs = pixel_type, None, [], []
         with tf.Graph().as_default(), tf.device(devices.host):
-            layout, homes = (
-                {each.first: each for each in vectors},
-                devices.towers if devices.on_gpus else [devices.host],
-            )
+            layout = {each.first: each for each in vectors}
+            homes = devices.towers if devices.on_gpus else [devices.host]
             self._variables = Variables(layout, [dict.fromkeys(layout, device) for device in homes])
             for device, replica in zip(devices.towers, self._variables.replicas * len(devices.towers)):
                 with tf.device(device):
@@ -100,6 +98,15 @@ class Predictor:
 
     def logits(self, weights: Values, examples: Examples) -> Iterator[np.ndarray]:
         return (found[LOGITS] for found in self.predictions(weights, examples))
+
+    def close(self) -> None:
+        """Frees its session. Another call would start a new one."""
+        with self._lock:
+            if self._pixel_type is not None:
+                self._session.close()
+            self._pixel_type = self._loaded = None
+        if self.rough:
+            self.rough.close()
 
     def evaluate(self, weights: Values, examples: Examples) -> Evaluator:
         return scored(self.model.task, self.logits(weights, examples), examples.labels)

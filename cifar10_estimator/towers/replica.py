@@ -22,9 +22,9 @@ class Replica(Mapping[str, Tensor]):
         """If `merged`, a merged vector's name gives all of it, and its other members are absent."""
         self._layout, self._handles = layout, handles
         self._whole = {first for first, vector in layout.items() if merged and vector.is_merged}
-        self._vector_of = {
-            name: first for first in layout for name in ([first] if first in self._whole else layout[first].shapes)
-        }
+        self._vector_of: dict[str, str] = {}
+        for first, vector in layout.items():
+            self._vector_of |= {first: first} if first in self._whole else dict.fromkeys(vector.shapes, first)
         self._entries: dict[str, Tensor] = {}
 
     def __getitem__(self, name: str) -> Tensor:

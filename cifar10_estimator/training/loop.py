@@ -107,8 +107,9 @@ class Loop(Run):
             metrics = self._validate(self._step, self._stored)
             if waits:
                 self._backlog.finish()
-            for callback in self._callbacks if metrics else ():
-                callback.after_evaluation(self, metrics or {})
+            if metrics:
+                for callback in self._callbacks:
+                    callback.after_evaluation(self, metrics)
             self._clock = time.perf_counter()
 
     # The side of whoever takes the steps.

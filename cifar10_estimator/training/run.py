@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import logging
-import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,15 +9,13 @@ from typing import Any
 from cifar10_estimator.compat import TrainSpec, plain_file_errors, tf, train_and_evaluate
 from cifar10_estimator.config.building import wrong_kind
 from cifar10_estimator.config.choices import Execution
-from cifar10_estimator.config.models import model_record
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.batching.input_fn import plain_input_errors
-from cifar10_estimator.data.opening import describe
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import checkpoints, resuming
 from cifar10_estimator.jobs.directory import JobDirectory
-from cifar10_estimator.models.contract import Model, Role, trainable_shapes
-from cifar10_estimator.tasks.generation import Generation
+from cifar10_estimator.models.contract import Model
+from cifar10_estimator.training.announcing import announce
 from cifar10_estimator.training.callbacks.early_stopping import has_stalled, stops_early
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.eager import train_eagerly
@@ -31,12 +27,10 @@ from cifar10_estimator.training.estimator.building import (
 )
 from cifar10_estimator.training.estimator.validation import Validation
 from cifar10_estimator.training.loop import Metrics
-from cifar10_estimator.training.plan import Plan, make_plan
+from cifar10_estimator.training.plan import Plan, job_of, make_plan
 from cifar10_estimator.training.results import Results
 from cifar10_estimator.training.signals import saving_on_signals
-from cifar10_estimator.training.state import starting_values
-
-logger = logging.getLogger(__name__)
+from cifar10_estimator.training.trainer import Trainer
 
 
 def _failure(error: Any, job_dir: JobDirectory) -> UserError:
@@ -64,7 +58,7 @@ def guarded(job_dir: JobDirectory) -> Iterator[None]:
 
 
 def require_kind(model: Model, gan: bool) -> None:
-    if isinstance(model.task, Generation) != gan:
+    if model.task.makes_images != gan:
         raise wrong_kind(model.name, gan)
 
 
@@ -77,39 +71,12 @@ def refuse_probe(config: Config) -> None:
         )
 
 
-def announce(plan: Plan, step: int) -> None:
-    config, devices = plan.config, plan.devices
-    name = config.model + (f"-{config.num_layers}" if model_record(config.model).has_depth else "")
-    parameters = sum(map(math.prod, trainable_shapes(plan.model).values()))
-    towers = f"{len(devices.towers)} {'GPU' if devices.on_gpus else 'CPU'} tower{'s' * (len(devices.towers) > 1)}"
-    frozen = sum(math.prod(spec.shape) for spec in plan.model.weights.values() if spec.role is Role.FROZEN)
-    examples = len(plan.dataset.subsets[config.train_subset])
-    describe(plan.dataset, config)
-    if plan.total_steps:
-        logger.info(plan.batches.description)
-    work = f"{plan.total_steps:,} steps of {plan.examples_per_step:g} over {examples:,} examples"
-    work = f"{'a probe and then ' * config.fit_head}{work} ({plan.epochs:.1f} epochs)"
-    logger.info(
-        f"{name}, {parameters:,} parameters{f' and {frozen:,} frozen' if config.freeze else ''}, on {towers}: "
-        f"{work if plan.total_steps else 'a probe'}, seed {config.seed}."
-    )
-    for warning in plan.model.warnings:
-        logger.warning(warning)
-    if step >= plan.total_steps > 0:
-        logger.info(f"{plan.job_dir} is already at step {step:,}; raise --train-steps or --train-epochs to go on.")
-    if (config.steps_per_call or 1) > 1 and plan.steps_per_call == 1:
-        logger.warning("--steps-per-call has no effect with parameter servers or --eager, or on GPUs without XLA.")
-    if config.half_messages and not plan.strategy.all_reduces:
-        logger.warning("--half-messages has no effect outside an all-reduce cluster.")
-    for unseen in plan.unseen.values() if plan.strategy.is_chief and plan.model.task.best else ():
-        unseen.announce()
-
-
-def prepare(plan: Plan) -> int:
+def prepare(trainer: Trainer) -> int:
     """Readies the job directory, and returns the step to go on from."""
-    step = resuming.prepare(plan.job, has_stalled=functools.partial(has_stalled, plan))
+    plan = trainer.plan
+    step = resuming.prepare(job_of(plan), has_stalled=functools.partial(has_stalled, plan))
     if plan.config.resume_from and not plan.job_dir.saved_steps():
-        checkpoints.write(plan.job_dir.path, starting_values(plan), keep=0)
+        checkpoints.write(plan.job_dir.path, trainer.starting_values(), keep=0)
         (step,) = plan.job_dir.saved_steps()
     plan.job_dir.claim()
     return step
@@ -119,35 +86,37 @@ def has_steps_left(plan: Plan, step: int, results: Results) -> bool:
     """A run may have been stopped between a checkpoint and its validation, which is then made up for."""
     config, strategy = plan.config, plan.strategy
     is_timed = config.eval_every_secs or not strategy.synchronous  # asynchronous workers may pass a due step
-    pace = None if is_timed else plan.steps_per_evaluation or config.save_checkpoints_steps
-    if (step or config.fit_head) and step < plan.total_steps and strategy.evaluates and step % (pace or 1) == 0:
+    pace = None if is_timed else plan.length.steps_per_evaluation or config.save_checkpoints_steps
+    if (step or config.fit_head) and step < plan.length.total_steps and strategy.evaluates and step % (pace or 1) == 0:
         results.validate(step, again=True)
         return not stops_early(plan, step)
-    return step < plan.total_steps
+    return step < plan.length.total_steps
 
 
-def take_steps(plan: Plan, results: Results | None, callbacks: Sequence[Callback] = ()) -> None:
+def take_steps(trainer: Trainer, results: Results | None, callbacks: Sequence[Callback] = ()) -> None:
     """Trains to the plan's last step, through the Estimator or eagerly. Without `results`, nothing is validated."""
+    plan, last_step = trainer.plan, trainer.plan.length.total_steps
     if plan.devices.execution is not Execution.GRAPH:
-        train_eagerly(plan, results.validate if results else lambda step, stored: None, callbacks)
+        train_eagerly(trainer, results.validate if results else lambda step, stored: None, callbacks)
         return
     validates = plan.model.task.best and plan.strategy.is_chief and plan.strategy.evaluates
-    validation = Validation(plan, results) if results and validates else None
+    validation = Validation(trainer, results) if results and validates else None
     with contextlib.ExitStack() as cleanup:
-        estimator = training_estimator(
-            plan, model_fn_of(plan, callbacks, OwnFeed(plan.total_steps, cleanup, True, validation))
-        )
+        model_fn = model_fn_of(trainer, callbacks, OwnFeed(last_step, cleanup, validation=validation))
+        estimator = training_estimator(plan, model_fn)
         if validation:
-            train_and_evaluate(estimator, TrainSpec(no_input, plan.total_steps), validation.spec_for(estimator))
+            train_and_evaluate(estimator, TrainSpec(no_input, last_step), validation.spec_for(estimator))
         else:
-            estimator.train(no_input, max_steps=plan.total_steps)
+            estimator.train(no_input, max_steps=last_step)
 
 
-def begin(plan: Plan, results: Results) -> bool:
+def begin(trainer: Trainer, results: Results) -> bool:
     """All that comes before the steps, on one machine. Returns whether any are left."""
-    announce(plan, step := prepare(plan))
+    plan = trainer.plan
+    step = prepare(trainer)
+    announce(trainer, step)
     if plan.config.fit_head and not plan.job_dir.saved_steps():
-        checkpoints.write(plan.job_dir.path, starting_values(plan), keep=0)
+        checkpoints.write(plan.job_dir.path, trainer.starting_values(), keep=0)
     return has_steps_left(plan, step, results)
 
 
@@ -163,7 +132,8 @@ def train(config: Config, gan: bool | None = None, callbacks: Sequence[Callback]
         plan = make_plan(job_dir.with_seed(config), job_dir=job_dir)
         if gan is not None:
             require_kind(plan.model, gan)
-        with job_dir.in_use(), guarded(job_dir):
-            if begin(plan, results := Results(plan)):
-                take_steps(plan, results, callbacks)
+        with contextlib.closing(Trainer(plan)) as trainer, job_dir.in_use(), guarded(job_dir):
+            results = Results(trainer)
+            if begin(trainer, results):
+                take_steps(trainer, results, callbacks)
             return results.finish()

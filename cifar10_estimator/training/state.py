@@ -3,13 +3,13 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.errors import listed
+from cifar10_estimator.jobs import original
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.jobs.warm_start import warm_start
 from cifar10_estimator.models.contract import Values, initial_weights, trainable_shapes
@@ -20,6 +20,8 @@ from cifar10_estimator.towers.vectors import LARGE, Vector, group_by_kind
 from cifar10_estimator.training.plan import Plan
 
 logger = logging.getLogger(__name__)
+
+_PIXELS_OF_A_BATCH, _MOST_BATCHES = 2**22, 64  # for initialisers that look at images
 
 
 def counter_name(worker: int) -> str:
@@ -46,12 +48,12 @@ def state_layout(plan: Plan) -> tuple[Layout, list[dict[str, str]]]:
         sizes[owner] += math.prod(entries[name].shape)
         if owner and name != owner and entries[name].shape == specs[owner].shape:
             slots[owner].append(name.removeprefix(owner))
-    placements = devices.place_variables(sizes)[: len(plan.tower_rows)]
+    placements = devices.place_variables(sizes)[: len(plan.split.tower_rows)]
 
     def kind_of(name: str) -> Hashable:
         spec, objectives = specs[name], tuple(name.startswith(each.prefix) for each in plan.model.objectives)
         treatment = (
-            (plan.rate_factors[name], plan.update.kind_of(name, len(spec.shape))) if spec.trainable else spec.role
+            (plan.rates.factors[name], plan.update.kind_of(name, len(spec.shape))) if spec.trainable else spec.role
         )
         place = placements[0][name], objectives, np.dtype(spec.dtype), tuple(slots[name])
         return treatment, plan.update.fixed_decays.get(name), place
@@ -77,24 +79,35 @@ def create_variables(plan: Plan) -> Variables:
     return Variables(*state_layout(plan))
 
 
+def _training_images(plan: Plan) -> Iterator[np.ndarray]:
+    """The training set in batches that each span it; of a very large one, a sample."""
+    examples = plan.dataset.subsets[plan.config.train_subset]
+    count = math.ceil(len(examples) * math.prod(plan.dataset.spec.shape) / _PIXELS_OF_A_BATCH)
+    for first in range(min(count, len(examples), _MOST_BATCHES)):
+        yield examples.read(np.arange(first, len(examples), count))
+
+
 def first_weights(plan: Plan, quietly: bool = False) -> Values:
     """Before any probe."""
-    weights, names = initial_weights(plan.model, plan.seed, plan.training_images), plan.dataset.spec.class_names
-    return weights | (
-        warm_start(plan.model, plan.config, names, weights, quietly) if plan.config.warm_start_from else {}
-    )
+    weights = initial_weights(plan.model, plan.seed, lambda: _training_images(plan))
+    if plan.config.warm_start_from:
+        weights |= warm_start(plan.model, plan.config, plan.dataset.spec.class_names, weights, quietly)
+    return weights
+
+
+def resumed_state(plan: Plan) -> Values:
+    """What --resume-from holds."""
+    slots = {name.rpartition("/")[2] for name in plan.update.init(blank(trainable_shapes(plan.model)))}
+    return original.state_of_source(plan.config.resume_from, plan.model, slots)
 
 
 def starting_values(plan: Plan, stored: Values | None = None) -> Values:
     """A new run's state, or a checkpoint's with whatever it lacks filled in."""
-    if stored is None and (stored := plan.resumed_state):
+    if stored is None and plan.config.resume_from:
+        stored = resumed_state(plan)
         logger.info(f"Took the state of step {int(stored[GLOBAL_STEP]):,} from {plan.config.resume_from}.")
     elif stored is None:
-        stored = first_weights(plan)
-        if plan.config.fit_head:
-            examples = plan.dataset.subsets[plan.config.train_subset], plan.unseen[Subset.VALIDATION].examples
-            stored |= plan.probe(stored).fitted_head(*examples)
-        stored[GLOBAL_STEP] = np.array(0, np.int64)
+        stored = first_weights(plan) | {GLOBAL_STEP: np.array(0, np.int64)}
     elif stored[GLOBAL_STEP]:
         logger.info(f"Resuming from step {int(stored[GLOBAL_STEP]):,}.")
     values = {name: stored[name] for name in (*plan.model.weights, GLOBAL_STEP)}

@@ -43,7 +43,7 @@ def test_each_worker_compresses_its_own_gradient_and_its_residual_is_saved(mode,
     start = Steps(0, **settings)
     weights, residuals = {name: np.float64(start.before[name]) for name in NAMES}, {}
     for step in range(5):
-        batch, before = start.plan.batches(step), dict(weights)
+        batch, before = start.batches(step), dict(weights)
         for suffix, rows in (("", slice(5)), ("/worker_1", slice(5, 10))):
             for name, gradient in loss_gradients(before, {key: each[rows] for key, each in batch.items()}).items():
                 whole = gradient + residuals.get(f"{name}/residual{suffix}", 0)

@@ -18,7 +18,7 @@ from tests.helpers import SMOOTH, SMOOTH_PLAIN, Steps
 def on_shards(steps, count):
     plan, values = steps.plan, steps.before
     sharding = Sharding(plan.model, plan.update, count)
-    same = sharding.update, Sums(plan.model.objectives[0], plan.model.weights), plan.rate_factors
+    same = sharding.update, Sums(plan.model.objectives[0], plan.model.weights), plan.rates.factors
     shards = [
         Shard(*same, pieces, sharding.on_shard(number, values), sharding.shared, False, plan.seed)
         for number, pieces in enumerate(sharding.pieces)
@@ -29,7 +29,7 @@ def on_shards(steps, count):
     )
     for step in range(len(steps.outputs)):
         report, *pieces = worker.work(step, step, False, shared, *(shard.weights() for shard in shards))
-        order, totals = Order(step, float(plan.step(step).learning_rate), np.ones(1, np.float32), False), []
+        order, totals = Order(step, float(plan.rates.step(step).learning_rate), np.ones(1, np.float32), False), []
         results = [shard.begin(order, report, piece) for shard, piece in zip(shards, pieces, strict=True)]
         while not isinstance(results[0], ShardReport):
             totals.append(sum(results))

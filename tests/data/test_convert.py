@@ -14,9 +14,9 @@ from PIL import Image
 
 from cifar10_estimator import UserError, create_network, make_config
 from cifar10_estimator.compat import tf
+from cifar10_estimator.data.converting import download
 from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.data.photos import images
-from cifar10_estimator.data.sources import download
 from tests.helpers import PYTHON, ROOT, cifar_batches, command, encoded, write_cifar_binary
 
 

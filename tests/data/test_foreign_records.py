@@ -212,7 +212,7 @@ def test_records_that_are_replaced_in_mid_run_are_not_read(form, tmp_path):
         return images
 
     write_images(0)
-    examples = opened(tmp_path, cache_mb=0).load("train")
+    examples = opened(tmp_path, cache_mb=0).subsets["train"]
     write_images(1)
     with pytest.raises(UserError, match="train.tfrecords was changed during the run"):
         everything(examples)

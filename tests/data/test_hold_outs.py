@@ -13,7 +13,7 @@ from PIL import Image
 
 import cifar10_estimator as ce
 from cifar10_estimator.data.opening import open_dataset
-from cifar10_estimator.data.subsets import splits
+from cifar10_estimator.data.subsets import drawing
 from tests.formats import record
 from tests.helpers import ROOT, command, latest, result_of, write_records
 
@@ -100,13 +100,13 @@ def test_rare_classes_reach_every_subset_that_they_can_and_copies_stay_together(
     counts = np.r_[1, 2, 4, rng.integers(1, 40, 7), 200]
     labels, digests = np.repeat(np.arange(11), counts), rng.integers(0, 2**64, counts.sum(), np.uint64)
     order = rng.permutation(np.r_[np.arange(len(labels)), rng.integers(0, len(labels), 30)])
-    subsets, moved = splits.divide(labels[order], digests[order], splits.HELD_OUT, splits.Draw.BY_CONTENT)
+    subsets, moved = drawing.by_content(labels[order], digests[order], drawing.HELD_OUT)
     assert len(set(zip(order, subsets))) == len(labels)
     for label, count in enumerate(counts):
         own = [subset for number, subset in set(zip(order, subsets)) if labels[number] == label]
         assert own.count("train") >= min(count, 2) and (len(set(own)) == 3 or own.count("train") <= 2)
     drawn = [{0: "eval", 1: "validation"}.get(int(digest) * 10 >> 64, "train") for digest in digests[order]]
-    assert np.flatnonzero(subsets != drawn).tolist() == moved.tolist()
+    assert (subsets != drawn).tolist() == moved.tolist()
 
 
 def test_a_move_for_a_rare_class_is_named(first, tmp_path, capsys):
@@ -204,6 +204,10 @@ def test_a_refusal_of_changed_data_names_the_files(first, tmp_path, refused):
     add(photos, [150])
     how = f"added: cat/150.bmp; removed: {gone}; changed: {altered}; relabelled or in another subset: fox/other.bmp"
     assert how in refused(*flags_of(photos, job, "--train-steps=30"))
+    (job / "index.npz").write_bytes((job / "index.npz").read_bytes()[:-9])
+    assert "index.npz is not as the job wrote it" in refused("evaluate", f"--job-dir={job}", f"--data-dir={photos}")
+    (job / "index.npz").unlink()
+    assert how in refused(*flags_of(photos, job, "--train-steps=30"))
     written = (job / "examples-used.csv").read_text()
     for change in ((",", ";"), (",validation,", ", validation,")):
         (job / "examples-used.csv").write_text(written.replace(*change))
@@ -237,24 +241,7 @@ def test_a_warm_start_on_a_released_jobs_own_data_keeps_its_split(released, tmp_
     assert {row["id"]: row["subset"] for row in rows_of(tmp_path / "new")} == released_subsets()
 
 
-class AnyClasses(ce.Network):
-    def logits(self, net, x):
-        return net.dense("logits", net.global_pool(net.conv("conv1", x, 4)), self.num_classes)
-
-
-def test_a_released_jobs_images_are_found_again_after_others_were_added(released, tmp_path, refused):
-    folder, job, flags = released
-    add(folder, range(3), ["a", "b", "new"], (40, 48))
-    command(*flags, f"--model={__name__}:AnyClasses", "--warm-start-include=conv1")
-    trained = {name for name, subset in released_subsets().items() if subset == "train"}
-    test, result = files_in(tmp_path / "new", "eval"), result_of(tmp_path / "new")
-    assert (result["eval_examples"], result["left_out"]) == (len(test - trained), len(test & trained))
-    assert result["left_out"] > 0 and "caveat" not in result
-    shutil.rmtree(folder / "new")
-    assert "added: a/000.bmp, b/001.bmp" in refused(*record.words_of("folder", folder.parent, job))
-
-
-def test_where_they_cannot_be_found_the_result_says_so_for_good(released, tmp_path, capsys):
+def test_where_a_released_jobs_images_cannot_be_found_the_result_says_so_for_good(released, tmp_path, capsys):
     folder, job, flags = released
     (folder / "a/00.bmp").unlink()
     command(*flags)

@@ -8,14 +8,11 @@ from PIL import Image
 
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf
-from cifar10_estimator.config.tables import AUGMENTATIONS, look_up
-from cifar10_estimator.data.batching import generators
 from cifar10_estimator.data.batching.batches import Batches, InputShard
-from cifar10_estimator.data.contract import DataSpec
-from cifar10_estimator.data.dataset import DataSet
-from cifar10_estimator.data.examples import from_arrays
+from cifar10_estimator.data.label_kinds import CLASSES
 from cifar10_estimator.data.on_device.batches import DeviceBatches
-from cifar10_estimator.data.opening import open_dataset
+from cifar10_estimator.data.opening import dataset_of, open_dataset
+from cifar10_estimator.data.sources.arrays import Arrays, Part
 from tests.helpers import with_slow
 
 WHOLE, SECOND_WORKER = InputShard(50, 0, 50), InputShard(30, 20, 50)
@@ -36,8 +33,8 @@ def differences(batches, stays=True, steps=range(2, 6)):
 def raw_batches(name="none", shape=(32, 32, 3), shard=WHOLE, **settings):
     rng = np.random.default_rng(0)
     pixels = rng.integers(rng.integers(0, 99, (70, 1, 1, 1)), rng.integers(99, 257, (70, 1, 1, 1)), (70, *shape))
-    subsets = {"train": from_arrays(pixels.astype(np.uint8), rng.integers(0, 10, 70))}
-    dataset = DataSet(DataSpec(shape, ("a", "b")), look_up(AUGMENTATIONS, name, ""), {}, subsets=subsets)
+    source = Arrays(CLASSES, "0123456789", {"train": Part(pixels.astype(np.uint8), rng.integers(0, 10, 70))})
+    dataset = dataset_of(source, ce.make_config(preprocessing=name))
     return Batches(dataset, "train", shard, 3, True, ce.make_config(**settings))
 
 
@@ -93,13 +90,3 @@ def test_crops_of_photos_are_pillows(settings, interpolation, photos):
     dataset = open_dataset(dataclasses.replace(config, interpolation=interpolation))
     found = differences(Batches(dataset, "train", WHOLE, 3, True, config))
     assert found.max() <= 1 and found.mean() < 1e-4
-
-
-def test_many_generators_at_once_give_numpys_numbers():
-    seeds = np.r_[generators.seeds_of(np.random.default_rng(0).random(2000)), np.uint64([0, 1, 2**32, 2**53 - 1])]
-    words = generators.states(seeds).astype(np.uint64)
-    expected = [np.random.default_rng(seed).bit_generator.random_raw(40)[3:] for seed in seeds.tolist()]
-    np.testing.assert_array_equal(generators.outputs(words, range(3, 40)), expected)
-    alphas = np.resize([0.01, 0.2, 1, 2.5], len(seeds))
-    expected = [np.random.default_rng(seed).beta(alpha, alpha) for seed, alpha in zip(seeds.tolist(), alphas)]
-    np.testing.assert_allclose(generators.beta(seeds, alphas), expected, rtol=1e-14)

@@ -11,6 +11,7 @@ from cifar10_estimator.data.batching import augment
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.kernels import loading, photos
 from cifar10_estimator.training.plan import make_plan
+from cifar10_estimator.training.step.inputs import Inputs
 from tests.helpers import TINY, assert_same, latest, write_records
 
 
@@ -94,9 +95,10 @@ def settings(tmp_path_factory):
 
 def test_batches_are_the_same_without_the_kernels(settings, kernels, monkeypatch):
     plan = make_plan(ce.make_config(**settings))
+    batches = Inputs(plan).batches
 
     def read():
-        return [plan.batches(step)["image"] for step in range(5)] + [plan.dataset.subsets["eval"].read(np.arange(9))]
+        return [batches(step)["image"] for step in range(5)] + [plan.dataset.subsets["eval"].read(np.arange(9))]
 
     expected = read()
     monkeypatch.setattr(photos, "_load", lambda: None)

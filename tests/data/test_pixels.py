@@ -11,12 +11,14 @@ import pytest
 from PIL import Image, ImageOps
 
 import cifar10_estimator as ce
-from cifar10_estimator.data.contract import DataSpec, Precedent
-from cifar10_estimator.data.opening import open_dataset, read_dataset
-from cifar10_estimator.data.photos import checks, images
+from cifar10_estimator.arrays import cache
+from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.data.opening import open_dataset
+from cifar10_estimator.data.photos import images
 from cifar10_estimator.training.plan import make_plan
+from cifar10_estimator.training.step.inputs import Inputs
 from tests.data.profiles import P3, light, wide_gamut
-from tests.helpers import command, encoded, result_of, serve
+from tests.helpers import as_given, command, encoded, result_of, serve
 
 LINEAR = "--model=tests.networks:Linear", "--train-steps=1"
 LEVELS = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), np.uint8)
@@ -29,12 +31,10 @@ def write(root, save, suffix, count=12):
     return root
 
 
-def read(root, precedent=Precedent(), **settings):  # noqa: B008
+def read(root, **settings):
     """In the order of the files' numbers."""
-    given = read_dataset(ce.make_config(data_dir=root, **settings), precedent=precedent).given
-    ids = np.concatenate([each.ids for each in given.values()])
-    pixels = np.concatenate([each.read(np.arange(len(each))) for each in given.values()])
-    return pixels[np.argsort([name[2:] for name in ids])].astype(int)
+    examples = as_given(ce.make_config(data_dir=root, **settings))
+    return examples.read(np.argsort([name[2:] for name in examples.ids])).astype(int)
 
 
 def converted(root, *flags):
@@ -75,6 +75,16 @@ def test_deep_images_share_one_range(low, high, dtype, suffix, tmp_path):
     assert np.abs(read(root, pixel_range=(low, 2 * high - low)) - levels / 2).max() <= 1
 
 
+def as_of_second_release(job):
+    """It knew no range and no profiles."""
+    record = json.loads((job / "config.json").read_text())
+    data = {name: record["data"][name] for name in ("shape", "class_names", "crop_fraction")}
+    history = record["history"] | {"stratified": True}
+    (job / "config.json").write_text(json.dumps(record | {"format_version": 1, "data": data, "history": history}))
+    (job / "index.npz").unlink()
+    (job / "examples-used.csv").unlink()
+
+
 def test_a_job_and_its_export_keep_the_range_and_a_released_job_its_pixels(tmp_path, capsys):
     values = LEVELS[..., 0].astype(np.uint16) * 16
     root, job = write(tmp_path / "deep", lambda path, n: Image.fromarray(values[n]).save(path), "png"), tmp_path / "job"
@@ -87,12 +97,11 @@ def test_a_job_and_its_export_keep_the_range_and_a_released_job_its_pixels(tmp_p
     with open(f"{export}/assets.extra/preprocessing.json") as file:
         assert json.load(file)["pixel_range"] == [0, 4095]
 
-    record = json.loads((job / "config.json").read_text())
-    del record["history"]["reader"], record["data"]["pixel_range"], record["data"]["to_srgb"]
-    (job / "config.json").write_text(json.dumps(record))
+    as_of_second_release(job)
     command(f"--data-dir={root}", f"--job-dir={job}", *LINEAR, "--train-steps=2")
     assert np.asarray(Image.open(job / "export-check.png")).max() <= 16
-    assert json.loads((job / "config.json").read_text())["data"] == record["data"]
+    data = json.loads((job / "config.json").read_text())["data"]
+    assert (data["pixel_range"], data["to_srgb"]) == (None, False)
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "webp"])
@@ -111,7 +120,6 @@ def test_a_colour_profile_is_converted_to_srgb(suffix, tmp_path):
     )
     for data in (root, converted(root), converted(root, "--keep-size")):
         assert np.abs(read(data)[:, 4, 4] - colours).max() <= 3 < np.abs(colours - stored).mean()
-    assert np.abs(read(root, Precedent(is_released=True))[:, 4, 4] - stored).max() <= 1
 
 
 def test_heic_is_read_through_its_extra(tmp_path, refused, monkeypatch):
@@ -174,14 +182,14 @@ def test_nomirror_keeps_left_and_right(preprocessing, tmp_path):
             "image_size": 32,
             "model": "tests.networks:Linear",
         }
-        batches = make_plan(ce.make_config(data_dir=root, **settings)).batches
+        batches = Inputs(make_plan(ce.make_config(data_dir=root, **settings))).batches
         row = batches(0)["image"][:, 16, :, 0]
         assert shares[0] <= np.mean(row[:, 8] > row[:, 23]) <= shares[1]
         assert ("mirrored (add --nomirror" in batches.description) == (mirror is None)
 
 
 def test_a_second_start_decodes_only_what_has_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr(checks, "cache_dir", lambda: tmp_path / "cache")
+    monkeypatch.setattr(cache, "cache_dir", lambda: tmp_path / "cache")
     root, opened, open_image = tmp_path / "photos", [], Image.open
     write(root, lambda path, number: Image.new("L", (8, 8), number).save(path), "bmp", 120)
     monkeypatch.setattr(
@@ -190,7 +198,7 @@ def test_a_second_start_decodes_only_what_has_changed(tmp_path, monkeypatch):
 
     def decoded():
         opened.clear()
-        return open_dataset(ce.make_config(data_dir=root)).subsets["train"].fingerprint(), len(set(opened))
+        return open_dataset(ce.make_config(data_dir=root)).subsets["train"].index.fingerprint(), len(set(opened))
 
     first, count = decoded()
     assert (count, decoded()) == (120, (first, 0))
@@ -199,6 +207,6 @@ def test_a_second_start_decodes_only_what_has_changed(tmp_path, monkeypatch):
     os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
     second, count = decoded()
     assert count == 1 and second != first
-    for damaged in (tmp_path / "cache/checks").iterdir():
+    for damaged in (tmp_path / "cache/checks").rglob("*.npz"):
         damaged.write_bytes(damaged.read_bytes()[:-40])
     assert decoded() == (second, 120)

@@ -10,10 +10,8 @@ import pytest
 
 import cifar10_estimator as ce
 from cifar10_estimator.cli.training_flags import parse_training
-from cifar10_estimator.data.contract import Precedent
-from cifar10_estimator.data.labels import texts
-from cifar10_estimator.data.opening import read_dataset
-from tests.helpers import command, encoded, result_of
+from cifar10_estimator.data.opening import open_dataset
+from tests.helpers import as_given, command, encoded, result_of
 
 NAMES = "ant", "bee", "fly"
 KINDS = "Crawling", "Flying", "Flying"
@@ -42,16 +40,11 @@ def lines(pattern, numbers=ALL, header=""):
     return "".join(f"{line}\n" for line in filter(None, [header, *(pattern.format(**fields(n)) for n in numbers)]))
 
 
-def read(root, *flags, precedent=Precedent()):  # noqa: B008
+def read(root, *flags):
     """By shade: the subset that the user gave it, and its label."""
-    dataset = read_dataset(
-        parse_training([f"--data-dir={root}", *flags], "", needs_job_dir=False)[0], "", None, precedent
-    )
-    found = [
-        (int(image[0, 0, 0]), (subset, label))
-        for subset, own in dataset.given.items()
-        for image, label in zip(own.read(np.arange(len(own))), texts(own.labels, dataset.spec.class_names))
-    ]
+    own = as_given(parse_training([f"--data-dir={root}", *flags], "", needs_job_dir=False)[0])
+    shades = own.read(np.arange(len(own)))[:, 0, 0, 0].tolist()
+    found = list(zip(shades, zip(own.index.subsets, own.index.label_texts())))
     assert len(dict(found)) == len(found)
     return dict(found)
 
@@ -235,16 +228,12 @@ def test_an_archive_of_images_is_to_be_unpacked(tmp_path, refused, capsys):
     assert "the split in test.zip is not used" in capsys.readouterr().err
 
 
-def test_a_jobs_classes_choose_the_reading_and_a_released_job_keeps_its_own(tmp_path, capsys):
+def test_a_jobs_classes_choose_the_reading(tmp_path, capsys):
     root = lay_out(tmp_path / "data", "{kind}/{name}/p{n}.png", range(18))
     command(f"--data-dir={root}", f"--job-dir={tmp_path / 'job'}", *LINEAR, "--labels=folders:2")
     other = lay_out(tmp_path / "other", "2024/{half}/{name}/p{n}.png", range(18, 24))
     command("evaluate", f"--job-dir={tmp_path / 'job'}", f"--data-dir={other}")
     assert json.loads(capsys.readouterr().out)["eval_examples"] == 6
-
-    dates = lay_out(tmp_path / "dates", "2024-03-0{half}/p{n}.png", labels_csv=TABLE, val_txt="p0\np1")
-    released = Precedent(("2024-03-01", "2024-03-02"), is_released=True)
-    assert read(dates, precedent=released) == expected("2024-03-0{half}", None)
 
 
 def test_labels_are_left_out_by_name(tmp_path, refused):
@@ -279,7 +268,7 @@ def test_a_group_stays_in_one_subset(column, tmp_path):
 
     def senders(data, **settings):
         config = ce.make_config(data_dir=data, labels="folders:1", **settings)
-        subsets = (dataset := read_dataset(config)).drawn(dataset.draw).subsets
+        subsets = open_dataset(config).subsets
         return [{name.split("/")[1] for name in subsets[subset].ids} for subset in WORDS]
 
     grouped = senders(root, group_column=column)

@@ -60,7 +60,7 @@ def test_a_remembered_index_saves_the_scan_until_the_file_changes(tmp_path, monk
     monkeypatch.setattr(v1.io, "tf_record_iterator", lambda path: scans.append(path) or read(path))
     for version, labels in enumerate(([1, 2], [1, 2, 3]), 1):
         write_records(tmp_path / "file", [{"image": b"x", "label": label} for label in labels])
-        assert [tfrecord.index(tmp_path / "file", True, FeatureNames()).labels.tolist() for _ in range(2)] == [
+        assert [tfrecord.scan(tmp_path / "file", FeatureNames(), True).labels.tolist() for _ in range(2)] == [
             labels
         ] * 2
         assert len(scans) == version
@@ -73,7 +73,7 @@ def test_slim_records_train_as_they_are(tmp_path):
     (tmp_path / "labels.txt").write_text("0:zero\r\n1:one\r\n2:two\r\n\r\n", "utf-8-sig")
     dataset = open_dataset(make_config(data_dir=tmp_path))
     assert (dataset.spec.shape, dataset.spec.class_names) == ((28, 28, 1), ("zero", "one", "two"))
-    np.testing.assert_array_equal(dataset.load("eval").read(np.arange(30))[..., 0], pixels)
+    np.testing.assert_array_equal(dataset.subsets["eval"].read(np.arange(30))[..., 0], pixels)
     command(
         f"--data-dir={tmp_path}",
         f"--job-dir={tmp_path}/job",
@@ -144,7 +144,7 @@ def test_asynchronous_workers_read_disjoint_shards(data_dir):
 
 def test_crop_and_flip_match_one_image_at_a_time():
     images, draws = RNG.integers(0, 256, (200, 32, 32, 3), np.uint8), RNG.random((200, DRAWS))
-    augmented = crop_flip.apply({"image": images.copy()}, Draws(draws, None, None))["image"]
+    augmented = crop_flip.apply({"image": images.copy()}, Draws(draws, None, None, None))["image"]
     for image, row, actual in zip(images, draws, augmented):
         top, left = int(row[0] * 9), int(row[1] * 9)
         crop = np.pad(image, [(4, 4), (4, 4), (0, 0)])[top : top + 32, left : left + 32]

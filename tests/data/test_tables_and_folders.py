@@ -8,7 +8,7 @@ import pytest
 
 from cifar10_estimator import make_config
 from cifar10_estimator.data.opening import open_dataset
-from cifar10_estimator.data.subsets import splits
+from cifar10_estimator.data.subsets import drawing
 from tests.helpers import command, encoded, write_cifar_binary, write_records
 
 NAMES = ("café", "dog, big", "zebra")
@@ -175,7 +175,7 @@ def test_parquet(named, tmp_path, refused):
         parquet.write_table(content, path := tmp_path / f"raw/data/{word}-00000-of-00001.parquet", row_group_size=5)
     dataset = convert(tmp_path, dataset="parquet")
     assert shades_and_classes(dataset, *COUNTS) == expected(*list(COUNTS)[: 2 if named else 3])
-    assert dataset.subsets["validation"].id_of(2) == "data/validation-00000-of-00001.parquet:2"
+    assert dataset.subsets["validation"].ids[2] == "data/validation-00000-of-00001.parquet:2"
     path.write_bytes(path.read_bytes()[:-9])
     assert "not a whole" in refused(
         "convert", "--dataset=parquet", f"--source={path.parent}", f"--data-dir={tmp_path}/b"
@@ -210,17 +210,16 @@ def test_a_hold_out_takes_a_tenth_of_each_class_and_never_a_whole_one(seed):
     rng = np.random.default_rng(seed)
     counts = np.r_[1, 3, rng.integers(1, 300, 8)]
     labels = rng.permutation(np.repeat(np.arange(10), counts))
-    kept, held = splits.hold_out(labels)
+    held = drawing.by_position(labels, ["validation"]) == "validation"
     taken = np.bincount(labels[held], minlength=10)
-    assert sorted([*kept, *held]) == list(range(len(labels)))
     assert (abs(taken - counts / 10) < 1.1).all() and (taken < counts).all() and taken[counts >= 3].all()
 
 
 def as_first_released(folder):
     """No ids unless they are paths, and a manifest with neither source nor kind of hold-out."""
     manifest = json.loads((folder / "manifest.json").read_text())
-    del manifest["source"], manifest["stratified"]
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    kept = {name: manifest[name] for name in ("dataset", "shape", "class_names", "counts", "files", "unreadable")}
+    (folder / "manifest.json").write_text(json.dumps(kept | {"format_version": 1}))
 
 
 def test_an_id_is_the_place_in_the_source_also_in_the_first_releases_records(tmp_path):
@@ -234,7 +233,7 @@ def test_an_id_is_the_place_in_the_source_also_in_the_first_releases_records(tmp
         subsets = open_dataset(make_config(data_dir=tmp_path / "out")).subsets
         for examples in map(subsets.get, COUNTS):
             positions = np.arange(len(examples))
-            assert [int(examples.id_of(n)) for n in positions] == examples.read(positions)[:, 0, 0, 0].tolist()
+            assert [int(examples.ids[n]) for n in positions] == examples.read(positions)[:, 0, 0, 0].tolist()
         return subsets["validation"].ids.tolist()
 
     convert(tmp_path, dataset="mnist")
@@ -278,4 +277,4 @@ def test_records_without_a_manifest_are_replaced_only_by_the_same_examples(data_
         assert "already holds other records" in refused("convert", flag, f"--data-dir={out}")
     assert contents(out) == before
     shutil.copy(data_dir / "eval.tfrecords", out)
-    assert convert(tmp_path, dataset="cifar10").subsets["validation"].id_of(1) == "161"
+    assert convert(tmp_path, dataset="cifar10").subsets["validation"].ids[1] == "161"

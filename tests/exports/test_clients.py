@@ -21,7 +21,7 @@ from PIL import Image
 
 import cifar10_estimator as ce
 from cifar10_estimator.cluster.launcher import free_addresses
-from cifar10_estimator.export import onnx, saved_model
+from cifar10_estimator.exports import onnx, saved_model
 from tests.helpers import MAIN, ROOT, TINY, command, encoded, result_of, wait_until
 
 NAMES = ["blå", "green, dark", "red"]

@@ -1,6 +1,7 @@
 """What record.py recorded of a release still holds. Add a folder for each new release; never rewrite one."""
 
-import hashlib
+import csv
+import dataclasses
 import importlib.util
 import json
 import shutil
@@ -10,20 +11,35 @@ import numpy as np
 import pytest
 
 import cifar10_estimator as ce
+from cifar10_estimator import migrations
 from cifar10_estimator.compat import tf
+from cifar10_estimator.config.recipes import RECIPES
+from cifar10_estimator.data.opening import open_dataset
 from tests.formats import record
 from tests.helpers import MAIN, ROOT, command, result_of, with_slow
 
-V1, SECOND = RELEASES = ROOT / "tests/formats/v1", ROOT / "tests/formats/c4704b1"
+V1, SECOND, THIRD = RELEASES = [ROOT / "tests/formats" / name for name in ("v1", "c4704b1", "b7b76fd")]
 SURFACES = [json.loads((release / "surface.json").read_text()) for release in RELEASES]
 RECORDED = [release / job for release in RELEASES for job in record.JOBS if (release / job).is_dir()]
+USED = [each for each in RECORDED if each.name in record.USED]
+
+
+def name_of(recorded):
+    return f"{recorded.parent.name}-{recorded.name}"
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory):
+def home(tmp_path_factory):
+    """As the folder was that the jobs were recorded in."""
     folder = tmp_path_factory.mktemp("released")
-    record.write_data(folder)
+    record.write_data(folder / "data")
+    (folder / "tests").symlink_to(ROOT / "tests")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def at_home(home, monkeypatch):
+    monkeypatch.chdir(home)
 
 
 def checkpoint(job_dir, step):
@@ -31,91 +47,107 @@ def checkpoint(job_dir, step):
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 
 
-def run(job, data, job_dir):
-    words = record.words_of(job, data, job_dir)
+def assert_is_used_as_it_was(recorded, job_dir, tmp_path):
+    """Equal losses show the same model on the same held-out images."""
+    used = json.loads((recorded / "used.json").read_text())
+    with ce.open_job(job_dir, max(path.stem.partition("-")[2] for path in recorded.glob("*.index"))) as job:
+        job.write_predictions("data/folder/a", tmp_path / "predicted.csv")
+        for subset in ("validation", "eval"):
+            assert job.evaluate(subset=subset)["loss"] == pytest.approx(used[subset], rel=1e-4)
+    now = list(csv.DictReader((tmp_path / "predicted.csv").read_text().splitlines()))
+    for before, row in zip(csv.DictReader(used["predictions"]), now, strict=True):
+        for column, cell in before.items():
+            is_measured = column.startswith(("probability", "unfamiliarity", "weight"))
+            # Unfamiliarity rests on embeddings that the recording processor may have computed in other precision.
+            expected = (
+                pytest.approx(float(cell), abs=1e-3 if column == "unfamiliarity" else 2e-5) if is_measured else cell
+            )
+            assert (float(row[column]) if is_measured else row[column]) == expected, column
+
+
+@pytest.mark.parametrize("recorded", USED, ids=name_of)
+def test_a_released_job_predicts_and_scores_as_it_did(recorded, tmp_path):
+    job_dir = shutil.copytree(recorded, tmp_path / "job")
+    assert_is_used_as_it_was(recorded, job_dir, tmp_path)
+    assert (job_dir / "config.json").read_bytes() == (recorded / "config.json").read_bytes()
+
+
+class FirstState(ce.Callback):
+    def on_start(self, run):
+        np.savez(run.folder / "first-state.npz", **run.read_state())
+
+
+USUAL = [V1 / "pruning", V1 / "held_out", SECOND / "dates", SECOND / "keras", THIRD / "hub", THIRD / "groups"]
+# The later releases store these kinds of state as the first did.
+AS_BEFORE = {name for name in record.JOBS if name not in record.USED and (V1 / name).is_dir()} - {"momentum"}
+FURTHER = [each for each in RECORDED if each not in USUAL and (each.parent == V1 or each.name not in AS_BEFORE)]
+
+
+@pytest.mark.parametrize("recorded", with_slow(USUAL, [each for each in FURTHER if each.name != "probe"]), ids=name_of)
+def test_a_released_job_resumes_with_all_its_state(recorded, tmp_path, capfd):
+    job = recorded.name
+    job_dir = shutil.copytree(
+        recorded, tmp_path / job, ignore=shutil.ignore_patterns(f"*-{record.LAST_STEP}.*", "best")
+    )
+    words = [*record.words_of(job, "data", job_dir), f"--callbacks={__name__}:FirstState"]
     if job != "ray":
         command(*words)
     elif importlib.util.find_spec("ray"):
         subprocess.run([*MAIN, *words], check=True)
     else:
         pytest.skip("needs the ray extra")
+    said = capfd.readouterr().err
+    assert f"Resuming from step {record.SAVED_STEP}." in said
+    assert said.count("Changed since") == said.count("Changed since the last run: --callbacks=") == 1
 
-
-def assert_same_tags(recorded, job_dir):
-    released = json.loads((recorded / "expected.json").read_text())["tags"]
-    added = ["accuracy"] * (recorded.parent == V1 and recorded.name != "gan")
-    assert record.summary_tags(job_dir) == released | {".": sorted(released["."] + added)}
-
-
-def assert_reached(recorded, job_dir, step):
-    actual, expected = checkpoint(job_dir, step), checkpoint(recorded, step)
-    assert {n: (v.shape, v.dtype) for n, v in actual.items()} == {n: (v.shape, v.dtype) for n, v in expected.items()}
-    for name, value in expected.items():
-        # Batch statistics of float16 activations carry float16's rounding.
-        tolerance = 1e-3 if recorded.name == "mixed" and "/moving_" in name else 1e-5
-        np.testing.assert_allclose(actual[name], value, rtol=0, atol=tolerance, err_msg=name)
-
-
-USUAL = [V1 / job for job in ("momentum", "pruning", "gan")] + [
-    SECOND / job for job in ("adamw", "muon", "mixed", "folder", "unsplit", "keras")
-]
-
-
-@pytest.mark.parametrize(
-    "recorded",
-    with_slow(USUAL, [each for each in RECORDED if each not in USUAL]),
-    ids=lambda each: f"{each.parent.name}-{each.name}",
-)
-def test_a_released_job_resumes_to_the_released_weights(recorded, data, tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(ROOT)
-    job = recorded.name
-    job_dir = shutil.copytree(recorded, tmp_path / job, ignore=shutil.ignore_patterns(f"*-{record.LAST_STEP}.*"))
-    run(job, data, job_dir)
-    assert f"Resuming from step {record.SAVED_STEP}." in capfd.readouterr().err
-    assert_reached(recorded, job_dir, record.LAST_STEP)
-    saved, last = (checkpoint(job_dir, step) for step in (record.SAVED_STEP, record.LAST_STEP))
+    saved, last = checkpoint(recorded, record.SAVED_STEP), checkpoint(job_dir, record.LAST_STEP)
+    np.testing.assert_equal(dict(np.load(job_dir / "first-state.npz")), saved)
+    assert {n: (v.shape, v.dtype) for n, v in last.items()} == {n: (v.shape, v.dtype) for n, v in saved.items()}
     assert min(np.abs(last[name] - saved[name]).max() for name in last if name.endswith("/kernel")) > 3e-5
 
-    expected, result = json.loads((recorded / "expected.json").read_text()), result_of(job_dir)
-    assert_same_tags(recorded, job_dir)
-    assert set(expected["result"]) - {"gradient_noise_scale", "suggested_batch_size"} <= set(result)
-    assert result.get("loss", 0) == pytest.approx(expected["loss"] or 0, rel=1e-3 if job == "mixed" else 1e-5)
-    before, now = (json.loads((folder / "config.json").read_text()) for folder in (recorded, job_dir))
-    moved = {"job_dir": str(job_dir), "data_dir": str(data / before["config"]["data_dir"].removeprefix("data/"))}
-    now["history"] = {name: now["history"][name] for name in before.get("history", ())}
-    if recorded.parent == V1:
-        del now["history"], now["data"]["fingerprints"]
-    if "airplane" in before["data"]["class_names"]:  # these records are not CIFAR-10, and no longer get its names
-        before["data"]["class_names"] = list("0123456789")
-    assert now == before | {"config": now["config"] | before["config"] | moved}
+    expected = json.loads((recorded / "expected.json").read_text())
+    assert set(expected["result"]) - {"gradient_noise_scale", "suggested_batch_size"} <= set(result_of(job_dir))
+    tags = record.summary_tags(job_dir)
+    assert all(set(own) <= set(tags[folder]) for folder, own in expected["tags"].items())
+    assert json.loads((job_dir / "config.json").read_text())["format_version"] == migrations.VERSION
+    if recorded in USED:  # with the release's own last checkpoint, now through the index that the job has stored
+        for path in recorded.glob(f"model.ckpt-{record.LAST_STEP}.*"):
+            shutil.copy(path, job_dir)
+        assert_is_used_as_it_was(recorded, job_dir, tmp_path)
 
 
-@pytest.mark.parametrize("job", ["momentum", "gan"])
-def test_a_new_run_gives_the_released_weights(job, data, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    run(job, data, tmp_path)
-    assert_reached(V1 / job, tmp_path, record.LAST_STEP)
+def test_a_released_probe_is_not_fitted_again(tmp_path, capsys):
+    job_dir = shutil.copytree(THIRD / "probe", tmp_path / "job")
+    command(*record.words_of("probe", "data", job_dir))
+    assert "Fitted the head" not in capsys.readouterr().err
+    assert_is_used_as_it_was(THIRD / "probe", job_dir, tmp_path)
 
 
-def test_a_seed_and_a_step_give_the_released_batch(data):
-    assert [record.batch_digests(data)] * len(SURFACES) == [surface["batches"] for surface in SURFACES]
+@pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda each: each.name)
+def test_released_records_open_whole(release):
+    stored = json.loads((release / "converted/manifest.json").read_text())
+    dataset = open_dataset(ce.make_config(data_dir=release / "converted"))
+    assert (list(dataset.spec.shape), list(dataset.spec.class_names)) == (stored["shape"], stored["class_names"])
+    for subset, count in stored["counts"].items():
+        examples = dataset.subsets[subset]
+        assert len(examples.read(np.arange(len(examples)))) == count
+        assert [name[0] for name in examples.ids] == examples.index.label_texts().tolist()
 
 
-@pytest.mark.parametrize(
-    ("settings", "digest"),
-    [
-        ({"recipe": "resnet20"}, "4d6b8a090bc2abe4"),
-        ({"mixup": 0.2}, "ce674789ed96253e"),
-        ({"cutmix": 1, "mixup": 2}, "fb0206479121fbc7"),
-        ({"auto_augment": "randaugment"}, "f217df27e253fe3a"),
-        ({"auto_augment": "trivialaugment"}, "4a5d8f9ebe56fb42"),
-    ],
-    ids=str,
-)
-def test_regularisers_give_the_second_releases_batches(settings, digest, data):
-    batches = ce.make_input_fn(ce.make_config(data_dir=data / "raw", seed=7, train_batch_size=50, **settings))().take(8)
-    content = b"".join(each[name].tobytes() for each, _ in batches.as_numpy_iterator() for name in sorted(each))
-    assert hashlib.sha256(content).hexdigest()[:16] == digest
+@pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
+def test_the_migration_spells_out_every_setting(release):
+    """So a new setting needs a new version, whose migration says what old jobs did."""
+    migrated = migrations.read(release / "momentum/config.json", migrations.JOB, "")
+    assert set(migrated["config"]) == {field.name for field in dataclasses.fields(ce.Config)}
+
+
+def test_a_new_default_changes_no_job_that_has_begun(tmp_path, monkeypatch):
+    settings = {"synthetic": True, "model": "tests.networks:Linear", "recipe": "fast", "job_dir": tmp_path}
+    ce.train(ce.make_config(**settings, train_steps=1, momentum=0.5))
+    monkeypatch.setitem(RECIPES, "fast", RECIPES["fast"] | {"learning_rate": 7, "mixup": 1})
+    resumed, new = ce.make_config(**settings), ce.make_config(**settings | {"job_dir": tmp_path / "new"})
+    assert (resumed.learning_rate, resumed.mixup, resumed.momentum) == (0.2, 0, 0.9)
+    assert (new.learning_rate, new.mixup) == (7, 1)
 
 
 def test_public_functions_keep_their_parameters():

@@ -32,7 +32,7 @@ def test_updates_equal_those_of_fit(build, data_dir):
         reference = build(SHAPE, 10)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=build is builders.steady)
     reference.compile(keras.optimizers.SGD(0.05, momentum=0.9), loss)
-    batches = [steps.plan.batches(step) for step in range(3)]
+    batches = [steps.batches(step) for step in range(3)]
     images, labels = (np.concatenate([batch[name] for batch in batches]) for name in ("image", "label"))
     fitted = reference.fit(np.float32(images), labels, batch_size=10, shuffle=False, verbose=0)
 

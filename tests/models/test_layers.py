@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf
-from cifar10_estimator.export import onnx
+from cifar10_estimator.exports import onnx
 from cifar10_estimator.models.backend import Backend
 from cifar10_estimator.models.contract import Context
 from cifar10_estimator.models.layers import Layers
@@ -184,7 +184,7 @@ def test_freezing_stops_gradients_decay_statistics_and_the_backward_work(cpu_ker
 def test_frozen_batch_norm_uses_its_stored_statistics(data_dir):
     steps = Steps(model="resnet", freeze="moving_mean", data_dir=data_dir, weight_decay=0)
     network, _ = ce.create_network(steps.plan.config)
-    batch = steps.plan.batches(0)
+    batch = steps.batches(0)
     each = ce.per_example_gradients(network, steps.before, batch["image"], batch["label"])
     steps.assert_reached_by(
         {name: steps.before[name] - 0.1 * np.mean(value, 0) for name, value in each.items()}, list(each)

@@ -7,13 +7,14 @@ from cifar10_estimator import create_network, make_config, make_input_fn, train
 from cifar10_estimator.compat import tf
 from cifar10_estimator.config.choices import ExportFormat
 from cifar10_estimator.config.models import MODELS
-from cifar10_estimator.export.checked import Exporter
+from cifar10_estimator.exports.checked import Exporter
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.contract import Context
 from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.recorder import Recorder
 from cifar10_estimator.tasks.contract import Calibration
+from cifar10_estimator.training.trainer import runtime_of
 from tests.helpers import SMOOTH, Steps, infer, logits_of, model_named, serve, untied, with_slow
 
 USUAL = ["resnet", "cifarnet", "sprintnet", "examples.my_net:MyNet"]
@@ -37,7 +38,7 @@ def test_towers_agree_with_one_and_the_export_with_evaluate(settings, data_dir, 
     assert [n for n, spec in specs.items() if spec.trainable and np.array_equal(one.after[n], one.before[n])] == []
 
     plan, examples = three.plan, three.plan.dataset.subsets["eval"]
-    metrics = plan.predictor.evaluate(inference_weights(plan.model, three.after), examples).metrics()
+    metrics = runtime_of(plan).predictor().evaluate(inference_weights(plan.model, three.after), examples).metrics()
     exporter = Exporter(plan.model, plan.dataset.spec)
     export = exporter.export(
         ExportFormat.SAVED_MODEL, three.after, tmp_path / "export", examples.read(np.arange(2)), Calibration()

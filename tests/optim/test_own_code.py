@@ -26,7 +26,7 @@ def squared_error(targets, logits):
 def test_the_loss_with_class_weights_smoothing_and_mixup(loss, given, data_dir):
     settings = {"loss": loss, "class_weights": given, "label_smoothing": 0.1, "mixup": 1, "weight_decay": 0}
     steps = Steps(data_dir=data_dir, gradient_histograms=True, **LINEAR | settings)
-    batch, counts = steps.plan.batches(0), np.bincount(steps.plan.dataset.subsets["train"].labels)
+    batch, counts = steps.batches(0), np.bincount(steps.plan.dataset.subsets["train"].labels)
     by_class = 160 / (10 * counts) if given == "balanced" else np.array(given)
     x, share = (batch["image"] / 128 - 1).mean((1, 2)), batch["other_share"][:, None]
     logits = x @ steps.before["logits/kernel"]
@@ -59,7 +59,7 @@ def test_top_k_and_lion_from_the_command_line_are_saved_and_resume(data_dir, tmp
     weights = {name: np.float64(start.before[name]) for name in NAMES}
     residuals, momenta = dict.fromkeys(NAMES, 0), dict.fromkeys(NAMES, 0)
     for step in range(4):
-        for name, gradient in loss_gradients(weights, start.plan.batches(step), decay=0).items():
+        for name, gradient in loss_gradients(weights, start.batches(step), decay=0).items():
             sent = top_third(gradient + residuals[name])
             residuals[name] = gradient + residuals[name] - sent
             weights[name] = weights[name] - 0.01 * (np.sign(0.9 * momenta[name] + 0.1 * sent) + 0.5 * weights[name])

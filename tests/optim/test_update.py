@@ -35,7 +35,7 @@ def test_optimizers_with_a_gradient_scale(optimizer, data_dir):
     weights = {name: steps.before[name].astype(np.float64) for name in NAMES}
     first, second = dict.fromkeys(NAMES, 0), dict.fromkeys(NAMES, 0)
     for t in (1, 2, 3):
-        for name, gradient in loss_gradients(weights, steps.plan.batches(t - 1), 0.1 * (optimizer != "adamw")).items():
+        for name, gradient in loss_gradients(weights, steps.batches(t - 1), 0.1 * (optimizer != "adamw")).items():
             move = gradient = 2.5 * gradient
             if optimizer.startswith("adam"):
                 first[name] = 0.9 * first[name] + 0.1 * gradient
@@ -51,7 +51,7 @@ def test_optimizers_with_a_gradient_scale(optimizer, data_dir):
 
 def test_histograms_hold_the_gradient_before_and_after_scale_and_clip(data_dir):
     steps = Steps(data_dir=data_dir, gradient_scale=3, clip_gradient_norm=0.1, gradient_histograms=True, **LINEAR)
-    expected = loss_gradients(steps.before, steps.plan.batches(0))
+    expected = loss_gradients(steps.before, steps.batches(0))
     norm = np.sqrt(sum(np.sum(gradient**2) for gradient in expected.values()))
     assert 3 * norm > 0.1
     assert_same(steps.outputs[0].details, {f"{name}_ORG": gradient for name, gradient in expected.items()})
@@ -61,7 +61,7 @@ def test_histograms_hold_the_gradient_before_and_after_scale_and_clip(data_dir):
 
 def test_each_example_is_clipped_before_the_average(data_dir):
     steps = Steps(data_dir=data_dir, per_example_clip=1.1, **LINEAR | {"weight_decay": 0})
-    each = example_gradients(steps.before, steps.plan.batches(0))
+    each = example_gradients(steps.before, steps.batches(0))
     norms = np.sqrt(np.sum(each[NAMES[0]] ** 2, (1, 2)) + np.sum(each[NAMES[1]] ** 2, 1))
     assert norms.min() < 1.1 < norms.max()
     factors = np.minimum(1, 1.1 / norms) / len(norms)
@@ -142,7 +142,7 @@ def test_weight_decay_has_its_own_staircase():
 
 def test_label_smoothing_spreads_its_share_over_all_classes(data_dir):
     steps = Steps(data_dir=data_dir, label_smoothing=0.3, **LINEAR | {"weight_decay": 0})
-    batch = steps.plan.batches(0)
+    batch = steps.batches(0)
     logits = (batch["image"] / 128 - 1).mean((1, 2)) @ steps.before[NAMES[0]] + steps.before[NAMES[1]]
     probabilities = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     targets = np.where(np.eye(10, dtype=bool)[batch["label"]], 0.73, 0.03)
@@ -166,7 +166,7 @@ def test_the_whole_update_compiles_and_changes_nothing_itself(optimizer):
     gradients = {name: rng.standard_normal(spec.shape, np.float32) for name, spec in steps.plan.model.weights.items()}
 
     def whole(state, gradients):
-        step = steps.plan.step(state["global_step"])
+        step = steps.plan.rates.step(state["global_step"])
         return update.apply(state, update.prepare(state, gradients, step).gradients, {}, step).changes
 
     compiled = tf.function(whole, autograph=False, jit_compile=True)

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from cifar10_estimator.probing import cache
+from cifar10_estimator.arrays import cache
 from tests.pretrained.published import publish, write_photos
 
 

@@ -13,12 +13,12 @@ from cifar10_estimator import StepReport
 from cifar10_estimator.auto import budget, samples, search, tuning
 from cifar10_estimator.auto.backbones import Backbone
 from cifar10_estimator.auto.budget import OtherLength, Timekeeper
-from cifar10_estimator.data.examples import from_arrays
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.probing.features import Features
 from cifar10_estimator.tasks.single_label import SingleLabel
 from cifar10_estimator.training.plan import make_plan
-from tests.helpers import assert_same, command, latest, result_of
+from cifar10_estimator.training.trainer import runtime_of
+from tests.helpers import assert_same, command, from_arrays, latest, result_of
 from tests.pretrained.published import write_photos
 
 pytest.importorskip("scipy")
@@ -134,7 +134,8 @@ def test_mirroring_is_kept_only_where_it_helps(column, helps):
         return from_arrays(pixels, np.array(corners)[:, 1 - column])
 
     plan = make_plan(ce.make_config(synthetic=True, model="tests.networks:Linear"))
-    plan.model.task, probe = SingleLabel("ab", plan.config), plan.probe({})
+    plan.model.task = SingleLabel("ab", plan.config)
+    probe = runtime_of(plan).probe({})
     probe.features = lambda own: np.float32(own.read(np.arange(len(own))).reshape(-1, 4))
     train, validation = [(0, 0), (1, 1)] * 20, [(0, 0), (1, 1)] * 20 + [(0, 1), (1, 0)] * 3 * helps
     assert samples.mirroring_helps(plan, probe, examples(train), examples(validation)) == helps

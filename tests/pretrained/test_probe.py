@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 import cifar10_estimator as ce
+from cifar10_estimator.arrays import cache
 from cifar10_estimator.config.schema import LossSettings
-from cifar10_estimator.probing import cache, head
+from cifar10_estimator.probing import head
+from cifar10_estimator.probing.cache import FeatureCache
 from cifar10_estimator.probing.head import Labelled, fit_head
 from cifar10_estimator.tasks.contract import scored
 from cifar10_estimator.tasks.single_label import SingleLabel
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.state import first_weights
+from cifar10_estimator.training.trainer import runtime_of
 from tests.helpers import TINY, assert_same, command, latest, result_of
 from tests.pretrained.published import write_photos
 
@@ -86,7 +89,7 @@ def test_the_cache_tells_apart_all_that_features_depend_on(published, photos, tm
     def computed(change=lambda weights: weights, **settings):
         settings = {"model": published("vit"), "precision": "float32", **settings}
         plan = make_plan(ce.make_config(recipe="probe", data_dir=photos, **settings))
-        probe = plan.probe(change(first_weights(plan)))
+        probe = runtime_of(plan).probe(change(first_weights(plan)))
         probe.features(plan.dataset.subsets["validation"])
         return probe.features.computed
 
@@ -100,10 +103,10 @@ def test_the_cache_tells_apart_all_that_features_depend_on(published, photos, tm
 def test_the_longest_unused_features_make_room(feature_cache, monkeypatch):
     monkeypatch.setattr(cache, "_MOST_BYTES", 10_000)
     for key in "abc":
-        own = cache.FeatureCache(key)
+        own = FeatureCache(key)
         own.known[2**63 + 1] = np.ones(1000, np.float32)
         own.save()
-    assert [list(cache.FeatureCache(key).known) for key in "abc"] == [[], [2**63 + 1], [2**63 + 1]]
+    assert [list(FeatureCache(key).known) for key in "abc"] == [[], [2**63 + 1], [2**63 + 1]]
 
 
 def test_two_passes_give_float32s_classes(published, photos):
@@ -111,14 +114,17 @@ def test_two_passes_give_float32s_classes(published, photos):
     weights, examples = first_weights(plan), plan.dataset.subsets["train"]
     images = examples.read(np.arange(len(examples)))
     # The first two classes are tied on one image, halfway between its two results.
-    gaps = [np.diff(each(weights, images)["logits"][0, :2])[0] for each in (plan.predictor, plan.predictor.rough)]
+    quick = runtime_of(plan).quick
+    gaps = [np.diff(each(weights, images)["logits"][0, :2])[0] for each in (quick, quick.rough)]
     weights = weights | {"logits/bias": weights["logits/bias"] - np.float32([0, np.mean(gaps), 99])}
-    exact = plan.predictor(weights, images)["classes"]
-    assert (plan.predictor.rough(weights, images)["classes"] != exact).any()
-    assert (plan.predictor.predict(weights, images)["classes"] == exact).all()
+    exact = quick(weights, images)["classes"]
+    assert (quick.rough(weights, images)["classes"] != exact).any()
+    assert (quick.predict(weights, images)["classes"] == exact).all()
     confusion = np.bincount(examples.labels * 3 + exact, minlength=9).reshape(3, 3)
     assert (
-        scored(plan.model.task, plan.probe(weights).logits(examples), examples.labels).metrics()["confusion"]
+        scored(plan.model.task, runtime_of(plan).probe(weights).logits(examples), examples.labels).metrics()[
+            "confusion"
+        ]
         == confusion
     ).all()
 

@@ -12,7 +12,7 @@ from PIL import Image
 import cifar10_estimator as ce
 from cifar10_estimator.auto.backbones import int8_megabytes
 from cifar10_estimator.compat import tf
-from cifar10_estimator.export import litert
+from cifar10_estimator.exports import litert
 from cifar10_estimator.kernels import loading
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.backend import Backend

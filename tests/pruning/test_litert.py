@@ -6,11 +6,10 @@ import pytest
 
 from cifar10_estimator import create_network, make_config
 from cifar10_estimator.compat import tf
-from cifar10_estimator.data.examples import from_arrays
-from cifar10_estimator.export import litert
-from cifar10_estimator.export.litert_file import stored_kernels
+from cifar10_estimator.exports import litert
+from cifar10_estimator.exports.litert_file import stored_kernels
 from cifar10_estimator.models.adapters import model_of
-from tests.helpers import command, logits_of
+from tests.helpers import command, from_arrays, logits_of
 
 
 def on_a_device(content, images, folder):

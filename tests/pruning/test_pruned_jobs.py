@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from cifar10_estimator.export import litert
-from cifar10_estimator.export.saved_model import exported_weights
+from cifar10_estimator.exports import litert
+from cifar10_estimator.exports.saved_model import exported_weights
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.pruning.channels import find_links
@@ -62,7 +62,7 @@ def test_channels_that_can_be_cut(model, producers):
 )
 def test_cut_layers_compute_what_masked_ones_do(model):
     steps = Steps(5, model=model, theta_init=0.5, center=True, pruning_hparams=f"{QUICK},sparsity_structure=channel")
-    network, images = steps.plan.model, steps.plan.batches(0)["image"]
+    network, images = steps.plan.model, steps.batches(0)["image"]
     masked, cut = inference_weights(network, steps.after), exported_weights(network, steps.after)
     for link in find_links(network):
         assert cut[link.producer].shape[-1] == masked[link.producer].shape[-1] // 2

@@ -12,7 +12,6 @@ import pytest
 from PIL import Image
 
 import cifar10_estimator as ce
-from cifar10_estimator.data.opening import read_dataset
 from cifar10_estimator.jobs import checkpoints
 from tests import rounding
 from tests.helpers import (
@@ -20,6 +19,7 @@ from tests.helpers import (
     ROOT,
     SMOOTH,
     Steps,
+    as_given,
     assert_same,
     command,
     encoded,
@@ -87,7 +87,7 @@ def test_every_export_gives_what_predict_does(task, job_of, tmp_path):
     by_onnx = dict(zip((each.name for each in session.get_outputs()), session.run(None, {"image": IMAGES})))
     expected = ce.predict(job, IMAGES)
     for found in (exact, by_onnx, serve(result_of(job)["export_dir"], image=IMAGES)):
-        assert found.keys() == expected.keys() - {"labels", "unfamiliarity"} == rough.keys()
+        assert found.keys() == expected.keys() - {"ids", "labels", "unfamiliarity"} == rough.keys()
         assert_same(expected, {name: np.float64(value) for name, value in found.items()}, 1e-4)
     assert np.corrcoef(rough["logits"].ravel(), exact["logits"].ravel())[0, 1] > 0.99
     assert json.loads(zipfile.ZipFile(tmp_path / "tflite").read("task.json"))["kind"] == task
@@ -140,14 +140,10 @@ def test_a_probe_and_then_early_stopping(task, flags_for, tmp_path):
 
 
 def labels_in(data_dir, **settings):
-    dataset = read_dataset(ce.make_config(data_dir=data_dir, **settings))
+    own = as_given(ce.make_config(data_dir=data_dir, **settings))
     order = {encoded(picture(n)): n for n in range(160)}
-    found = {
-        order[encoded(image)]: label
-        for own in dataset.given.values()
-        for image, label in zip(own.read(np.arange(len(own))), own.labels)
-    }
-    return dataset.spec.class_names, np.array([found[n] for n in sorted(found)])
+    found = {order[encoded(image)]: label for image, label in zip(own.read(np.arange(len(own))), own.labels)}
+    return own.index.names, np.array([found[n] for n in sorted(found)])
 
 
 def test_converted_tables_and_parquet_keep_their_labels(labelled, tmp_path, refused):
@@ -197,7 +193,7 @@ def test_a_temperature_divides_the_logits_only_where_it_is_asked_for(job_of, lab
 
     shutil.rmtree(job / "calibration")
     record = json.loads((job / "config.json").read_text())
-    del record["config"]["calibrate"]
+    record["config"]["calibrate"] = False
     (job / "config.json").write_text(json.dumps(record))
     assert_same(ce.predict(job, IMAGES), {"logits": raw})
     rows = predicted(job, labelled, capsys, "--calibrate", "--min-confidence=0.9")

@@ -43,7 +43,7 @@ def test_unsynchronised_towers_differ_but_pool_their_statistics():
 
 def test_the_first_step_sets_the_statistics_to_the_batchs():
     steps = Steps(model=TINY, num_gpus=4)
-    x = np.pad(steps.plan.batches(0)["image"] / 128 - 1, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    x = np.pad(steps.batches(0)["image"] / 128 - 1, [(0, 0), (1, 1), (1, 1), (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))[:, ::2, ::2]
     y = np.einsum("nhwcij,ijck->nhwk", windows, steps.before["conv1/kernel"])
     assert_same(steps.after, {"norm1/moving_mean": y.mean((0, 1, 2)), "norm1/moving_variance": y.var((0, 1, 2))})

@@ -11,6 +11,7 @@ from cifar10_estimator.compat import tf
 from cifar10_estimator.towers.devices import balance, choose_devices, session_config
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.step.calls import Calls
+from cifar10_estimator.training.step.inputs import Inputs
 
 GPUS = [f"/device:GPU:{number}" for number in range(4)]
 
@@ -24,7 +25,7 @@ def build(capability=(8, 0), **settings):
     ):
         devices = choose_devices(config, gpus_found=4)
     plan = make_plan(config, devices)
-    with tf.Graph().as_default() as graph, tf.device(devices.host), contextlib.closing(Calls(plan)) as calls:
+    with tf.Graph().as_default() as graph, tf.device(devices.host), contextlib.closing(Calls(Inputs(plan))) as calls:
         return graph, calls.variables
 
 

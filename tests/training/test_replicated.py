@@ -4,7 +4,6 @@ import dataclasses
 import errno
 import functools
 import os
-import shutil
 import threading
 
 import numpy as np
@@ -17,16 +16,12 @@ from cifar10_estimator.tools.tower_check import replicas_after
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.state import starting_values, state_layout
 from tests import rounding
-from tests.formats import record
-from tests.formats.test_released import V1, assert_reached, assert_same_tags
 from tests.helpers import (
-    ROOT,
     SMOOTH,
     SMOOTH_PLAIN,
     TINY,
     TINY_PLAIN,
     assert_same,
-    command,
     events,
     latest,
     result_of,
@@ -76,30 +71,6 @@ def test_streamed_input_and_other_arrangements_match_the_plain_step(settings, co
     (expected,), actual = replicas_after(plain, 7), replicas_after(replicated, 7)[-1]
     limit = rounding.KINKED if "center" in settings else 7**0.5 * rounding.SMOOTH
     rounding.assert_same_update(actual, expected, starting_values(plain), limit)
-
-
-@pytest.fixture(scope="module")
-def released_data(tmp_path_factory):
-    record.write_data(folder := tmp_path_factory.mktemp("released"))
-    return folder
-
-
-@pytest.mark.parametrize(
-    "job",
-    [
-        pytest.param(job, marks=() if job == "pruning" else pytest.mark.slow)
-        for job in record.JOBS
-        if job != "ray" and (V1 / job).is_dir()
-    ],
-)
-def test_a_released_job_resumes_on_it_to_the_released_weights(job, released_data, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    job_dir = shutil.copytree(V1 / job, tmp_path / job, ignore=shutil.ignore_patterns(f"*-{record.LAST_STEP}.*"))
-    # XLA draws other normal numbers, and rounds less often.
-    compiled = [] if job in ("noise", "gan", "mixed") else ["--xla"]
-    command(*record.words_of(job, released_data, job_dir), "--variable-strategy=replicated", *compiled)
-    assert_reached(V1 / job, job_dir, record.LAST_STEP)
-    assert_same_tags(V1 / job, job_dir)
 
 
 def test_weights_that_are_treated_alike_share_one_vector(config):

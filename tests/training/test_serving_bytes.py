@@ -11,7 +11,7 @@ from PIL import Image, PngImagePlugin
 from cifar10_estimator.compat import tf
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.photos import images
-from cifar10_estimator.export import decoding
+from cifar10_estimator.exports import decoding
 from tests.data.profiles import CURVES, wide_gamut
 
 RNG = np.random.default_rng(0)

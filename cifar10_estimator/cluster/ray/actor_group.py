@@ -4,6 +4,7 @@ The driver moves only references and small state; vectors go from actor to actor
 """
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from cifar10_estimator.cluster.ray.actors import Order, Shard, ShardReport, Work
 from cifar10_estimator.cluster.ray.sharding import Sharding
 from cifar10_estimator.compat import tf
 from cifar10_estimator.config.schema import Config
+from cifar10_estimator.data.subsets.unseen import Seen
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.models.contract import Values, trainable_shapes
@@ -24,9 +26,9 @@ from cifar10_estimator.towers.variables import GLOBAL_STEP
 from cifar10_estimator.training.callbacks.standard import make_loop
 from cifar10_estimator.training.contract import Callback, Run, StepReport
 from cifar10_estimator.training.loop import Validate
-from cifar10_estimator.training.plan import Plan
-from cifar10_estimator.training.state import counter_name, starting_values
+from cifar10_estimator.training.state import counter_name
 from cifar10_estimator.training.step.measures import GRADIENT_SECS, MODIFIED, STALENESS, WAITING_SECS, watched_weights
+from cifar10_estimator.training.trainer import Trainer
 
 
 class Workforce(NamedTuple):
@@ -55,7 +57,9 @@ class _WorkerTimings(Callback):
         self._latest[index] = {GRADIENT_SECS: report.seconds, WAITING_SECS: waited, STALENESS: staleness}
 
     def after_steps(self, run: Run, report: StepReport) -> None:
-        for index, timings in self._latest.items() if report.details is not None else ():
+        if report.details is None:
+            return
+        for index, timings in self._latest.items():
             if index not in self._boards:
                 self._boards[index] = Summaries(run.folder / f"worker-{index}")
             self._boards[index].values(run.step, timings)
@@ -66,12 +70,13 @@ class _WorkerTimings(Callback):
 
 
 class ActorGroup:
-    def __init__(self, plan: Plan, sharding: Sharding, workforce: Workforce) -> None:
+    def __init__(self, trainer: Trainer, sharding: Sharding, workforce: Workforce) -> None:
+        self._trainer, plan = trainer, trainer.plan
         self._plan, self._sharding, self._timings = plan, sharding, _WorkerTimings()
         newest = checkpoints.newest_whole(plan.job_dir.path)
-        values = starting_values(plan, newest[1] if newest else None)
+        values = trainer.starting_values(newest[1] if newest else None)
         self._state = sharding.on_driver(values)
-        same_for_all = sharding.update, Sums(plan.model.objectives[0], plan.model.weights), plan.rate_factors
+        same_for_all = sharding.update, Sums(plan.model.objectives[0], plan.model.weights), plan.rates.factors
         shard = ray.remote(Shard).options(num_cpus=0)
         self._shards = [
             shard.remote(
@@ -84,9 +89,10 @@ class ActorGroup:
             )
             for number, pieces in enumerate(sharding.pieces)
         ]
+        history = dataclasses.replace(plan.history, data=plan.dataset.settled(), seen=Seen())  # they score nothing
         worker = ray.remote(Worker).options(num_cpus=1, num_gpus=workforce.gpus_each)
         self._workers = [
-            worker.remote(config, index, plan.strategy.batch_sizes, sharding.cuts, workforce.environment, plan.history)
+            worker.remote(config, index, plan.strategy.batch_sizes, sharding.cuts, workforce.environment, history)
             for index, config in enumerate(workforce.configs)
         ]
         self._weights = [shard.weights.remote() for shard in self._shards]
@@ -150,14 +156,16 @@ class ActorGroup:
             if extension.is_due(taken):
                 state = tf.nest.map_structure(tf.constant, self._read())
                 weights = {name: state[name] for name in trainable_shapes(plan.model)}
-                self._state |= tf.nest.map_structure(np.array, extension.update(state, weights, plan.step(taken - 1)))
+                self._state |= tf.nest.map_structure(
+                    np.array, extension.update(state, weights, plan.rates.step(taken - 1))
+                )
                 self._share_state()
 
     def _take_step(self, detailed: bool) -> tuple[dict[str, float], Values | None]:
         plan, config, indexes = self._plan, self._plan.config, self._next_workers(detailed)
         pending = [self._pending.pop(index) for index in indexes]
         sizes = np.array(plan.strategy.batch_sizes, np.float32)[indexes]
-        shares, rate = sizes / sizes.sum(), float(plan.step(self._step).learning_rate)
+        shares, rate = sizes / sizes.sum(), float(plan.rates.step(self._step).learning_rate)
         reports, shards = self._apply(pending, Order(self._step, rate, shares, detailed and config.gradient_histograms))
         for index, each, report in zip(indexes, pending, reports):
             self._timings.add(index, report, self._step - each.step)
@@ -191,7 +199,7 @@ class ActorGroup:
 
     def train(self, validate: Validate) -> None:
         self._wait_until_up()
-        with contextlib.closing(make_loop(self._plan, self._step, self._read, validate, [self._timings])) as loop:
+        with contextlib.closing(make_loop(self._trainer, self._step, self._read, validate, [self._timings])) as loop:
             loop.start()
             while loop.goes_on:
                 detailed = loop.before_steps()

@@ -1,5 +1,6 @@
 """A whole run on Ray, which starts again from its last checkpoint when an actor dies."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -18,10 +19,12 @@ from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import original
 from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.towers.devices import choose_devices
-from cifar10_estimator.training.plan import Plan, make_plan
+from cifar10_estimator.training.announcing import announce
+from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.results import Results
-from cifar10_estimator.training.run import announce, guarded, has_steps_left, prepare, refuse_probe, require_kind
+from cifar10_estimator.training.run import guarded, has_steps_left, prepare, refuse_probe, require_kind
 from cifar10_estimator.training.strategy import Strategy
+from cifar10_estimator.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +46,9 @@ def train_on_ray(
     require_kind(plan.model, gan=False)
     sharding = Sharding(plan.model, plan.update, shards)
     tf.config.set_visible_devices([], "GPU")
-    with plan.job_dir.in_use():
-        step, results = prepare(plan), Results(plan)
+    with contextlib.closing(Trainer(plan)) as trainer, plan.job_dir.in_use():
+        step = prepare(trainer)
+        results = Results(trainer)
         # What an eager network prints is shown. Our signal handlers go on top of Ray's.
         with (
             connected(address, workers, show_output=config.eager == Execution.EAGER) as environment,
@@ -52,7 +56,7 @@ def train_on_ray(
         ):
             gpus = int(ray.cluster_resources().get("GPU", 0))
             gpus_each = config.num_gpus if choose_devices(config, gpus and max(1, gpus // workers)).on_gpus else 0
-            announce(dataclasses.replace(plan, devices=choose_devices(config, gpus_each, warn=False)), step)
+            announce(trainer, step, choose_devices(config, gpus_each, warn=False))
             threads = 0 if address else max(1, count_cores() // workers)
             worker_config = dataclasses.replace(
                 config,
@@ -64,14 +68,15 @@ def train_on_ray(
             )
             configs = [dataclasses.replace(worker_config, gradient_scale=scale) for scale in scales]
             if has_steps_left(plan, step, results):
-                _train_through_failures(plan, sharding, Workforce(configs, gpus_each, environment), results)
+                _train_through_failures(trainer, sharding, Workforce(configs, gpus_each, environment), results)
             results.finish()
 
 
-def _train_through_failures(plan: Plan, sharding: Sharding, workforce: Workforce, results: Results) -> None:
+def _train_through_failures(trainer: Trainer, sharding: Sharding, workforce: Workforce, results: Results) -> None:
+    plan = trainer.plan
     failures, saved = 0, plan.job_dir.saved_steps()
-    while not saved or saved[-1] < plan.total_steps:
-        actors = ActorGroup(plan, sharding, workforce)
+    while not saved or saved[-1] < plan.length.total_steps:
+        actors = ActorGroup(trainer, sharding, workforce)
         try:
             actors.train(results.validate)
             return

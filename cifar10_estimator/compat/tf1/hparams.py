@@ -41,7 +41,8 @@ class HParams:
         kind, is_list = self._kinds[name]
         items, is_untyped = value if isinstance(value, list) else [value], kind is type(None)
         if is_list != isinstance(value, list) or not (is_untyped or all(_fits(kind, item) for item in items)):
-            raise ValueError(f"{name} cannot be {value!r}; give {'a list of ' * is_list}{kind.__name__}.")
+            wanted = f"a list of {kind.__name__}" if is_list else kind.__name__
+            raise ValueError(f"{name} cannot be {value!r}; give {wanted}.")
         cast = [item if is_untyped or type(item) is kind else kind(item) for item in items]
         setattr(self, name, cast if is_list else cast[0])
 
@@ -66,8 +67,9 @@ class HParams:
             if name not in self._kinds or name in found:
                 raise ValueError(f"The hparam {name} is {'given twice' if name in found else 'not known'}; correct it.")
             kind = self._kinds[name][0]
+            texts = [item] if items is None else re.findall("[^ ,]+", items)
             try:
-                each = [_from_text(kind, text) for text in ([item] if items is None else re.findall("[^ ,]+", items))]
+                each = [_from_text(kind, text) for text in texts]
             except ValueError:
                 raise ValueError(f"The hparam {name} cannot be {item or items!r}; give {kind.__name__}.") from None
             found[name] = each[0] if items is None else each

@@ -67,15 +67,17 @@ def _import_version_1(version_1: Any, usual_import: Any, parts: Sequence[str], n
     if not parts or parts[0] == "contrib":
         try:
             found = functools.reduce(getattr, parts, version_1)
-            for name in set(names) - {"*"} if parts else ():
-                getattr(found, name)
+            if parts:
+                for name in set(names) - {"*"}:
+                    getattr(found, name)
         except NotProvided as error:
             raise NotProvidedModule(str(error)) from None
     elif parts[:2] == ["python", "estimator"]:
         found = usual_import(".".join(["tensorflow_estimator", *parts]), fromlist=names)
     else:
         is_public = parts[0] not in ("compat", "lite") and hasattr(v1, parts[0])
-        found = usual_import(".".join(["tensorflow", *["compat", "v1"] * is_public, *parts]), fromlist=names)
+        package = "tensorflow.compat.v1" if is_public else "tensorflow"
+        found = usual_import(".".join([package, *parts]), fromlist=names)
     return found if names else version_1
 
 

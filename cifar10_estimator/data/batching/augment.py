@@ -1,6 +1,5 @@
 """Augmentation of whole uint8 batches. config/tables.py gives each augmentation its --preprocessing name."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from cifar10_estimator.data.contract import IMAGE, Batch, DataSpec
 from cifar10_estimator.data.photos.images import Box, central_box
 from cifar10_estimator.kernels import photos
 
-# The columns of `Draws.common`. Another count would change every seed's batches.
+# The columns of `Draws.common`.
 DRAWS = 8
 TOP, LEFT, MIRROR, _SIZE, _ASPECT, _BRIGHTNESS, _CONTRAST, _SATURATION = range(DRAWS)
 # A change of colour's column, and the ends of its range.
@@ -29,6 +28,7 @@ class Draws:
     common: np.ndarray  # DRAWS uniform numbers, which the built-in augmentations share out
     alternating: np.ndarray  # a boolean that changes each time the example comes round
     uniform: Callable[[str, int], np.ndarray]  # (a name, a count) → that many more numbers, independent by name
+    beta: Callable[[str, float], np.ndarray]  # (a name, alpha) → one number from Beta(alpha, alpha)
 
 
 @dataclass(frozen=True)
@@ -146,26 +146,31 @@ def _crop_of_area(least: float) -> Callable[[int, int, Sequence[float]], tuple[f
     return size
 
 
-def _flip_and_recolour(batch: Batch, draws: Draws, recolours: bool = True) -> Batch:
+def _flip_photos(batch: Batch, draws: Draws) -> Batch:
     pixels, flips = batch[IMAGE], (draws.common[:, MIRROR] < 0.5).tolist()
-    saturation = _between(draws, *SATURATION).ravel() if recolours else np.ones(len(pixels), np.float32)
-    brightness = _between(draws, *BRIGHTNESS).ravel() * recolours
 
     def change(row: int) -> None:
-        if not (recolours or flips[row]):
-            return
-        if not photos.flip_and_recolour(pixels[row], flips[row], saturation[row], brightness[row]):
-            image = pixels[row, :, ::-1] if flips[row] else pixels[row]
-            grey = image.mean(2, np.float32, keepdims=True) if recolours else None
-            pixels[row] = (
-                image if grey is None else _to_pixels(grey + (image - grey) * saturation[row] + brightness[row])
-            )
+        if flips[row] and not photos.flip_and_recolour(pixels[row], True, 1, 0):  # false without the kernel
+            pixels[row] = pixels[row, :, ::-1]
 
     threads.for_each_image(pixels, change)
     return batch
 
 
-_flip_photos = functools.partial(_flip_and_recolour, recolours=False)
+def _flip_and_recolour(batch: Batch, draws: Draws) -> Batch:
+    pixels, flips = batch[IMAGE], (draws.common[:, MIRROR] < 0.5).tolist()
+    saturation, brightness = _between(draws, *SATURATION).ravel(), _between(draws, *BRIGHTNESS).ravel()
+
+    def change(row: int) -> None:
+        if not photos.flip_and_recolour(pixels[row], flips[row], saturation[row], brightness[row]):
+            image = pixels[row, :, ::-1] if flips[row] else pixels[row]
+            grey = image.mean(2, np.float32, keepdims=True)
+            pixels[row] = _to_pixels(grey + (image - grey) * saturation[row] + brightness[row])
+
+    threads.for_each_image(pixels, change)
+    return batch
+
+
 vgg = Augmentation(_flip_photos, _vgg_crop, "cropped to 44 to 88 % of their short side", mirrors=True)
 inception = Augmentation(
     _flip_and_recolour, _crop_of_area(0.05), "cropped to 5 to 100 % of their area, recoloured", True

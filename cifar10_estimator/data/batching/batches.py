@@ -60,9 +60,10 @@ class Batches:
         self.mixes = bool(self.settings.mixup or self.settings.cutmix)
         self.augmentation = dataset.augmentation if distort else unchanged
         examples, crops = dataset.subsets[subset], self.augmentation.crop_size
-        self.photos = Photos(examples, self.spec, room) if crops and examples.visit else None
-        self.examples = examples if crops else dataset.load(subset, room.memory)
-        self._seed, self._mirrors = seed, dataset.mirrors
+        self.photos = Photos(examples, self.spec, room) if crops and examples.are_resized else None
+        self.are_resized = examples.are_resized
+        self.examples = examples if crops else dataset.in_memory_if_small(examples, room.memory)
+        self._seed, self._mirrors = seed, dataset.settings.mirror is not False
         self.trims = bool(crops and self.spec.resize != Resize.CROP)
         self._box = functools.partial(box_of_nearly_all, self.spec) if self.trims else self.augmentation.box
         self._own = np.arange(shard.part, len(examples), shard.parts)
@@ -89,7 +90,7 @@ class Batches:
             "mirrored (add --nomirror if left and right differ)": augmentation.mirrors and self._mirrors,
         }
         *others, last = [words for words, is_done in changes.items() if words and is_done] or ["left as they are"]
-        return f"Training images are {', '.join(others)}{' and ' * bool(others)}{last}."
+        return f"Training images are {', '.join(others)} and {last}." if others else f"Training images are {last}."
 
     def _positions(self, steps: range, rows: range) -> tuple[np.ndarray, np.ndarray]:
         firsts = np.maximum(0, np.array(steps) * self.shard.total + self.shard.skipped)
@@ -107,18 +108,19 @@ class Batches:
         """The positions of these rows of the whole batch, and their randomness, one step after another."""
         positions, epochs = self._positions(steps, rows)
 
-        def drawn(count: int, purpose: int, *name: int) -> np.ndarray:
-            return np.concatenate(
-                [self._rng(purpose, n, *name).random((rows.stop, count))[rows.start :] for n in steps]
-            )
+        def drawn(draw: Callable[[np.random.Generator], np.ndarray], purpose: int, name: str = "") -> np.ndarray:
+            """Each step draws for the rows before these too, so that a row gets the same numbers on any worker."""
+            generators = (self._rng(purpose, step, zlib.crc32(name.encode())) for step in steps)
+            return np.concatenate([draw(generator)[rows.start :] for generator in generators])
 
-        common = drawn(DRAWS, _AUGMENTATION)
+        common = drawn(lambda generator: generator.random((rows.stop, DRAWS)), _AUGMENTATION)
         if not self._mirrors:
             common[:, MIRROR] = 0.5
         return positions, Draws(
             common,
-            ((self._parity[positions] + epochs) % 2 == 1) & self._mirrors,
-            lambda name, count: drawn(count, _NAMED_DRAWS, zlib.crc32(name.encode())),
+            alternating=((self._parity[positions] + epochs) % 2 == 1) & self._mirrors,
+            uniform=lambda name, count: drawn(lambda rng: rng.random((rows.stop, count)), _NAMED_DRAWS, name),
+            beta=lambda name, alpha: drawn(lambda rng: rng.beta(alpha, alpha, rows.stop), _NAMED_DRAWS, name),
         )
 
     def boxes(self, draws: Draws) -> list[ChooseBox]:

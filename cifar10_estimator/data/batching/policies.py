@@ -63,7 +63,7 @@ def _round(choices: np.ndarray, strengths: np.ndarray, limits: _Limits, sides: S
     operations, (height, width) = (choices * len(Operation)).astype(int), sides
 
     def strength(operation: Operation) -> np.ndarray:
-        return strengths * (operations == operation)
+        return np.where(operations == operation, strengths, 0)
 
     angle = -np.radians(strength(Operation.ROTATE) * limits.degrees % 360)
     cosine, sine, x, y = np.cos(angle).round(15), np.sin(angle).round(15), width / 2, height / 2
@@ -107,5 +107,6 @@ def apply(batch: Batch, draws: Draws, settings: RegulariserSettings) -> Batch:
                 image = image.transform(image.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
         pixels[row] = np.asarray(image).reshape(pixels.shape[1:])
 
-    threads.for_each(len(pixels) if chosen else 0, change)
+    if chosen:
+        threads.for_each(len(pixels), change)
     return batch

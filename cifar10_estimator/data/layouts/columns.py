@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cifar10_estimator.config.choices import TaskKind
 from cifar10_estimator.data.labels import Cells, is_number, plain, tag_splitter
 from cifar10_estimator.data.layouts.table import YES, Columns, Row, Table
-from cifar10_estimator.errors import UserError, listed
+from cifar10_estimator.errors import UserError, listed, plural
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +29,8 @@ def _rows_cells(part: Part, task: str) -> list[Cells | None]:
         return [own if all(own) and _NO_LABEL.isdisjoint(map(str.lower, own)) else None for own in rows]
     are_tags = task == TaskKind.MULTI_LABEL and any(map(any, rows))
     if len(columns) > 1:
-        for column in (n for n in columns if not table.is_yes_or_no(n)):
-            raise UserError(f"The column {table.title(column)} of {table.origin} is not all 0 and 1; name one column.")
+        if others := [table.title(column) for column in columns if not table.is_yes_or_no(column)]:
+            raise UserError(f"The column {others[0]} of {table.origin} is not all 0 and 1; name one column.")
         names = [plain(table.title(column)) for column in columns]
         found = [tuple(name for name, cell in zip(names, own) if plain(cell).lower() in YES) for own in rows]
     elif are_tags and len({row.image for row in table.rows}) == len(rows):  # else each tag has a row
@@ -50,22 +50,22 @@ class _Checker:
     def check(self, part: Part, row: Row, cells: Cells) -> None:
         table, place, text = part.table, part.table.place(row.line), "".join(map(row.line.cell, part.columns))
         if "\n" in text or (table.header and any(row.line.cells[len(table.header) :])):
-            raise UserError(f"{place} has a stray quote or separator; put quotes around the whole cell.")
+            raise UserError(f"Line {place} has a stray quote or separator; put quotes around the whole cell.")
         if re.search(r"[\x00-\x1f]", text):
-            raise UserError(f"{place} has a control character in its label, {text[:40]!r}; remove it.")
+            raise UserError(f"Line {place} has a control character in its label, {text[:40]!r}; remove it.")
         if self._task == TaskKind.SINGLE_LABEL and len(cells) > 1:
-            raise UserError(f"{place} marks {listed(cells)}; mark one class, or train with --task=multi_label.")
+            raise UserError(f"Line {place} marks {listed(cells)}; mark one class, or train with --task=multi_label.")
         earlier, there = self._by_image.setdefault(row.image, (cells, place))
         if earlier != cells and self._task != TaskKind.MULTI_LABEL:
             raise UserError(
-                f"{place} gives {row.image} another label than l{there[1:]}; keep one, choose the tables with "
+                f"Line {place} gives {row.image} another label than line {there}; keep one, choose the tables with "
                 "--labels, or train with --task=multi_label."
             )
         for name in (name for name in cells if not is_number(name)):
             plainly = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
             alike, there = self._spellings.setdefault(plainly, (name, place))
             if alike != name:
-                raise UserError(f"{place} has {name!r}, and l{there[1:]} {alike!r}; spell a class one way.")
+                raise UserError(f"Line {place} has {name!r}, and line {there} {alike!r}; spell a class one way.")
 
 
 def cells_in(parts: Sequence[Part], task: str, checks: bool = False) -> dict[str, Cells]:
@@ -84,7 +84,7 @@ def cells_in(parts: Sequence[Part], task: str, checks: bool = False) -> dict[str
         if checks:
             count, titles = len(table.rows) - len(unlabelled), listed([*map(repr, map(table.title, part.columns))])
             logger.info(
-                f"{table.origin} labels {count:,} images by its column{'s' * (len(part.columns) > 1)} {titles}."
+                f"{table.origin} labels {count:,} images by its {plural(len(part.columns), 'column')} {titles}."
             )
             for numbers, fault in ((table.absent, "name no image that is there"), (unlabelled, "have no label")):
                 if numbers:

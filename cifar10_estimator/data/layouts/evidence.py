@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cifar10_estimator.config.schema import LabelSettings
-from cifar10_estimator.data.contract import Precedent
 from cifar10_estimator.data.labels import plain
 from cifar10_estimator.data.layouts import sheets
 from cifar10_estimator.data.layouts.finder import ImageFinder
@@ -15,7 +14,7 @@ from cifar10_estimator.data.layouts.folders import Folders, Place, places_of, wr
 from cifar10_estimator.data.layouts.sheets import Line, sample_of
 from cifar10_estimator.data.layouts.table import Origin, Row, Table, images_named
 from cifar10_estimator.data.photos import images
-from cifar10_estimator.data.subsets.splits import SUBSET_OF, words_of
+from cifar10_estimator.data.subsets.names import SUBSET_OF, words_of
 from cifar10_estimator.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -37,9 +36,9 @@ def subsets_in_name(name: str) -> set[str]:
 
 
 class Evidence:
-    def __init__(self, root: Path, settings: LabelSettings, precedent: Precedent) -> None:
-        self.root, self.settings, self.precedent = root, settings, precedent
-        files = list(images.names_under(root))
+    def __init__(self, root: Path, files: Sequence[str], settings: LabelSettings, known_names: Sequence[str]) -> None:
+        """`files` are all that are under `root`, and `known_names` the classes of a job that is about to use them."""
+        self.root, self.settings, self.known_names = root, settings, known_names
         self.others = [name for name in files if not images.is_image(name)]
         folders = {name: tuple(name.split("/")[:-1]) for name in files if images.is_image(name)}
         self.images = list(folders)
@@ -81,7 +80,7 @@ class Evidence:
             return
         for name, lines in found:
             if count(origin := self._origin(path, name), lines) and (is_given or not self._is_by_chance(origin, lines)):
-                yield Table(origin, lines, self._finder, self.settings, self.precedent.is_released)
+                yield Table(origin, lines, self._finder, self.settings)
 
     def _may_be_table(self, path: Path) -> bool:
         """Not a competition's sample, whose labels are made up, nor Excel's lock, nor a note on a single image."""
@@ -124,16 +123,24 @@ class Evidence:
     @functools.cached_property
     def subsets(self) -> dict[str, str]:
         """Of the images that the user gave one. A table's columns count most, and then whatever holds an image out."""
-        said: dict[str, tuple[str, Table, Row]] = {}
-        for table, row in ((each, own) for each in self.tables for own in each.rows):
-            own = table.origin.subset
-            subset = row.subset or (self.folder_subsets.get(row.image, own) if own == "train" else own)
-            if subset and (earlier := said.setdefault(row.image, (subset, table, row)))[0] != subset:
-                raise UserError(
-                    f"{table.place(row.line)} gives {row.image} another subset than "
-                    f"l{earlier[1].place(earlier[2].line)[1:]}; keep one, or choose the tables with --labels."
-                )
+        said: dict[str, tuple[str, Table, Row]] = {}  # by image: its subset, and where that was first said
+        for table in self.tables:
+            for row in table.rows:
+                if not (subset := row.subset or self._subset_by_place(table, row)):
+                    continue
+                first_subset, first_table, first_row = said.setdefault(row.image, (subset, table, row))
+                if first_subset != subset:
+                    raise UserError(
+                        f"Line {table.place(row.line)} gives {row.image} another subset than "
+                        f"line {first_table.place(first_row.line)}; keep one, or choose the tables with --labels."
+                    )
         return self.folder_subsets | {image: subset for image, (subset, _, _) in said.items()}
+
+    def _subset_by_place(self, table: Table, row: Row) -> str | None:
+        """A table for training may also list images that their folders hold out."""
+        if table.origin.subset == "train":
+            return self.folder_subsets.get(row.image, "train")
+        return table.origin.subset
 
     def class_folders(self, subsets: dict[str, str], with_aside: bool) -> dict[str, Folders]:
         """By image, those that may be its class. Where the user made a training set, only images in a subset count."""
@@ -146,7 +153,7 @@ class Evidence:
         }
         for subset, folders in counted.values():
             by_subset[subset].add(folders)
-        depths = wrapper_depths(by_subset, self.precedent.class_names)
+        depths = wrapper_depths(by_subset, self.known_names)
         return {image: own for image, (subset, folders) in counted.items() if (own := folders[depths[subset] :])}
 
     def groups(self, must_exist: bool) -> dict[str, str]:

@@ -56,6 +56,7 @@ class ImageFinder:
             lambda each: each.name == name,
             lambda each: any(other.casefold() in each.folders[:1] for other in row),
         ]
-        for fits in preferences if len(found) > 1 else ():
-            found = list(filter(fits, found)) or found
+        for fits in preferences:
+            if len(found) > 1:
+                found = list(filter(fits, found)) or found
         return [each.id for each in found]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cifar10_estimator.data.subsets.splits import split_word_in, subset_named, subsets_of_words, words_of
+from cifar10_estimator.data.subsets.names import split_word_in, subset_named, subsets_of_words, words_of
 from cifar10_estimator.errors import UserError
 
 Folders = tuple[str, ...]  # from the outermost on

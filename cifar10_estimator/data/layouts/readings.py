@@ -14,7 +14,7 @@ from cifar10_estimator.data.layouts.columns import Part, cells_in
 from cifar10_estimator.data.layouts.evidence import FOLDERS, Evidence, level_in
 from cifar10_estimator.data.layouts.folders import holds_the_images
 from cifar10_estimator.data.layouts.table import FEW_CLASSES, Columns, Table
-from cifar10_estimator.errors import UserError, listed
+from cifar10_estimator.errors import UserError, counted, listed
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ class Reading:
     parts: list[Part] = field(default_factory=list)  # none if it is by folders
     is_likely: bool = False  # its table offers it as the labels
     doubt: str = ""  # what speaks against it
+    is_overruled: bool = False  # it is by folders, and a table says otherwise
 
     @functools.cached_property
     def trained(self) -> list[Cells]:
@@ -49,9 +50,7 @@ class Reading:
         if self.is_numbered and not all(map(str.isdecimal, self.names)):
             what = f"numbers such as {listed(self.names[:2])}"
         else:
-            what = (
-                f"{len(self.names):,} label{'s' * (len(self.names) != 1)} ({listed([n[:30] for n in self.names], 3)})"
-            )
+            what = f"{counted(len(self.names), 'label')} ({listed([name[:30] for name in self.names], 3)})"
         return f"{self.flag} gives {what}{f', but {self.doubt}' if self.doubt else ''}"
 
     def shares_names(self, other: "Reading") -> bool:
@@ -126,11 +125,13 @@ def _chosen_by_flags(evidence: Evidence, task: str, least: int) -> Reading | Non
                 f"The images of {evidence.root} are in no folders of classes; drop --labels={FOLDERS}{level}."
             )
         return readings[:level][-1]
-    for table in evidence.tables if settings.label_column else ():
+    if not settings.label_column:
+        return None
+    for table in evidence.tables:
         if columns := table.columns_named(settings.label_column):
             reading = _by_columns(evidence, task, table, columns)
             return reading if reading.trained or least == 1 else None  # it may be for the held-out images alone
-    if settings.label_column and (evidence.tables or least > 1):
+    if evidence.tables or least > 1:
         fix = f"give it {evidence.tables[0].choices}" if evidence.tables else "drop it, or give --labels a table"
         raise UserError(f"No table of {evidence.root} has --label-column={settings.label_column}; {fix}.")
     return None
@@ -164,7 +165,7 @@ def _weigh(readings: Sequence[Reading], task: str) -> None:
             reading.doubt = "" if is_believed else "few images share one"
     for table in (each for each in readings if each.parts and each.is_likely):
         for folders in (each for each in readings if not (each.parts or each.doubt or each.agrees_with(table))):
-            folders.doubt = f"{table.parts[0].table.origin} says otherwise"
+            folders.doubt, folders.is_overruled = f"{table.parts[0].table.origin} says otherwise", True
             if (
                 not table.doubt
                 and table.shares_names(folders)
@@ -191,19 +192,9 @@ def _refusal(evidence: Evidence, readings: Sequence[Reading], may_change_task: b
     )
 
 
-def _as_released(evidence: Evidence) -> Reading | None:
-    """Released jobs took the outermost folders wherever those gave classes, whatever else there was."""
-    for reading in by_folders(evidence, evidence.folder_subsets, 2, with_aside=True)[:1]:
-        if reading.names == evidence.precedent.class_names:
-            return reading
-    return None
-
-
 def choose(evidence: Evidence, task: str, is_for_training: bool) -> Reading:
-    least, known = 1 + is_for_training, set(evidence.precedent.class_names)
+    least = 2 if is_for_training else 1  # labels
     if chosen := _chosen_by_flags(evidence, task, least):
-        return chosen
-    if evidence.precedent.is_released and not evidence.settings.labels and (chosen := _as_released(evidence)):
         return chosen
     tables, grouping = list(_by_tables(evidence, task)), f"--labels={evidence.settings.group_column}"
     is_by_tables = any(each.trained for each in tables) and (evidence.settings.labels or task != TaskKind.SINGLE_LABEL)
@@ -212,35 +203,49 @@ def choose(evidence: Evidence, task: str, is_for_training: bool) -> Reading:
     readings = readings if task == TaskKind.REGRESSION else _distinct(readings)  # numbers are not names
     _weigh(readings, task)
     # A job's classes decide. But a table that has been added to its own data is not ignored.
-    fitting = [each for each in readings if (known.__eq__ if is_for_training else known.issuperset)(set(each.names))]
+    known = set(evidence.known_names)
+    if is_for_training:
+        fitting = [each for each in readings if known == set(each.names)]
+    else:
+        fitting = [each for each in readings if known >= set(each.names)]
     if len(fitting) == 1 and not (is_for_training and any(each.is_likely for each in readings)):
         return fitting[0]
     unopposed = [each for each in fitting or readings if not each.doubt]
     taken = [each for each in unopposed if each.is_likely] or unopposed
     if len(taken) != 1 or (taken[0].parts and not taken[0].is_likely):
         raise _refusal(evidence, readings, is_for_training and task == TaskKind.SINGLE_LABEL)
-    for other in (each for each in readings if taken[0].parts and not each.parts and each.doubt.endswith("otherwise")):
-        logger.warning(f"the folders ({listed(other.names, 3)}) are not the classes; {other.flag} would make them so.")
+    for other in readings:
+        if taken[0].parts and other.is_overruled:
+            logger.warning(
+                f"the folders ({listed(other.names, 3)}) are not the classes; {other.flag} would make them so."
+            )
     return taken[0]
 
 
 def _held_out_labels(reading: Reading, evidence: Evidence, task: str) -> Iterator[tuple[dict[str, Cells], Part | None]]:
     """Other labels, each with its table's columns if that offers them as its own."""
-    for table in evidence.tables if not reading.parts else ():
-        offered = table.columns_named(evidence.settings.label_column) or (
-            table.likely[0] if len(table.likely) == 1 else ()
-        )
-        for columns in [offered] if offered else table.possible[:_MOST_COLUMNS_TRIED]:
-            yield cells_in([Part(table, columns)], task), Part(table, offered) if offered else None
-    for other in by_folders(evidence, reading.subsets, 1) if reading.parts and task == TaskKind.SINGLE_LABEL else ():
-        yield other.cells, None
+    if reading.parts:
+        if task == TaskKind.SINGLE_LABEL:
+            yield from ((other.cells, None) for other in by_folders(evidence, reading.subsets, 1))
+        return
+    for table in evidence.tables:
+        offered = table.columns_named(evidence.settings.label_column)
+        if not offered and len(table.likely) == 1:
+            offered = table.likely[0]
+        if offered:
+            yield cells_in([Part(table, offered)], task), Part(table, offered)
+        else:
+            for columns in table.possible[:_MOST_COLUMNS_TRIED]:
+                yield cells_in([Part(table, columns)], task), None
 
 
 def completed(reading: Reading, evidence: Evidence, task: str) -> Reading:
     """A whole subset may be labelled in another way than the training images are, by the same classes."""
     lacking = set(reading.subsets.values()) - {reading.subsets.get(image, "train") for image in reading.cells}
+    if not lacking:
+        return reading
     names, added = {spelling(name): name for name in reading.names}, dict[str, Cells]()
-    for cells, part in _held_out_labels(reading, evidence, task) if lacking else ():
+    for cells, part in _held_out_labels(reading, evidence, task):
         found = {image: own for image, own in cells.items() if reading.subsets.get(image) in lacking}
         are_ours = all(spelling(each) in names for own in found.values() for each in own)
         if found and part:

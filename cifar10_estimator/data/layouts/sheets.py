@@ -97,8 +97,12 @@ def _of_json(content: Any) -> Iterator[Sheet]:
     """A list of records, such lists by name, or a mapping between images and labels either way round."""
     entries = content.items() if isinstance(content, dict) else ()
     lists = {key: own for key, own in entries if isinstance(own, list) and own and isinstance(own[0], dict)}
-    pairs = [[key, each] for key, own in entries for each in (own if isinstance(own, list) else [own])]
-    for name, records in (lists or {"": content if isinstance(content, list) else pairs}).items():
+    if isinstance(content, list):
+        lists = {"": content}
+    elif not lists:
+        listed = {key: own if isinstance(own, list) else [own] for key, own in entries}
+        lists = {"": [[key, each] for key, own in listed.items() for each in own]}
+    for name, records in lists.items():
         yield Sheet(name, _of_records(list(enumerate(records, 1))))
 
 
@@ -107,7 +111,7 @@ def _of_workbook(path: Path) -> Iterator[Sheet]:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
             for name in book.sheet_names:
                 rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                yield Sheet(name * (len(book.sheet_names) > 1), _lines(enumerate(rows, 1)))
+                yield Sheet(name if len(book.sheet_names) > 1 else "", _lines(enumerate(rows, 1)))
     except python_calamine.CalamineError as error:
         raise UserError(f"{path} is not a whole workbook ({first_line(error)}); save it again, or as CSV.") from None
 

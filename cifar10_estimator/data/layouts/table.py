@@ -12,7 +12,7 @@ from cifar10_estimator.config.schema import LabelSettings
 from cifar10_estimator.data.labels import is_number, plain
 from cifar10_estimator.data.layouts.finder import ImageFinder
 from cifar10_estimator.data.layouts.sheets import MOST_COLUMNS, Line, sample_of
-from cifar10_estimator.data.subsets.splits import subset_named, words_of
+from cifar10_estimator.data.subsets.names import subset_named, words_of
 from cifar10_estimator.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -68,9 +68,7 @@ def images_named(finder: ImageFinder, origin: Origin, lines: Sequence[Line]) -> 
 
 
 class Table:
-    def __init__(
-        self, origin: Origin, lines: list[Line], finder: ImageFinder, settings: LabelSettings, is_released: bool
-    ) -> None:
+    def __init__(self, origin: Origin, lines: list[Line], finder: ImageFinder, settings: LabelSettings) -> None:
         """Some column of `lines` names images."""
         self.origin, self._finder, self._settings = origin, finder, settings
         self._named = images_named(finder, origin, sample_of(lines))
@@ -79,14 +77,15 @@ class Table:
         self._images = self._image_column()
         # What the columns hold is judged without such rows as totals.
         lines, self._lines = self._lines, [line for line in self._lines if finder.candidates(line.cell(self._images))]
-        self._splits = {n: by_cell for n in range(len(self._named)) if (by_cell := self._subsets_in(n, is_released))}
+        self._splits = {n: by_cell for n in range(len(self._named)) if (by_cell := self._subsets_in(n))}
         self.rows: list[Row] = []
         for line in self._lines:
             self._add(line)
         self.absent = sorted({line.number for line in lines} - {row.line.number for row in self.rows})
 
     def place(self, line: Line) -> str:
-        return f"Line {line.number} of {self.origin}"
+        """It goes on from the word "line"."""
+        return f"{line.number} of {self.origin}"
 
     def title(self, column: int) -> str:
         """As --label-column takes it."""
@@ -151,12 +150,12 @@ class Table:
             )
         return columns[0]
 
-    def _subsets_in(self, column: int, is_released: bool) -> dict[str, str | None]:
+    def _subsets_in(self, column: int) -> dict[str, str | None]:
         """What each cell of a column says of the subset, if that is what it is for."""
         if column == self._images or column in self.columns_named(self._settings.label_column.replace(ONE_HOT, "")):
             return {}
         cells, words = {line.cell(column) for line in self._lines}, words_of(self.title(column))
-        flagged = subset_named(" ".join(words[1:])) if words[:1] == ["is"] and not is_released else None
+        flagged = subset_named(" ".join(words[1:])) if words[:1] == ["is"] else None
         if flagged and self.is_yes_or_no(column):
             otherwise = "eval" if flagged == "train" else None
             return {cell: flagged if plain(cell).lower() in YES else otherwise for cell in cells}
@@ -164,15 +163,18 @@ class Table:
             return {}
         subsets = {cell: subset_named(cell) for cell in cells}
         named = set(subsets.values())
-        if not (any(named) and (is_headed or (len(named) > 1 and not is_released))):
+        if not (any(named) and (is_headed or len(named) > 1)):
             if is_headed:
                 logger.warning(
                     f"the column {self.title(column)} of {self.origin} is not taken as a split; for that, write train, "
                     "validation or test in it."
                 )
             return {}
-        for line in (line for line in self._lines if not subsets[line.cell(column)]):
-            raise UserError(f"{self.place(line)} has the split {line.cell(column)!r}; write train, validation or test.")
+        for line in self._lines:
+            if not subsets[line.cell(column)]:
+                raise UserError(
+                    f"Line {self.place(line)} has the split {line.cell(column)!r}; write train, validation or test."
+                )
         return subsets
 
     def _add(self, line: Line) -> None:
@@ -182,7 +184,7 @@ class Table:
             found = self._find(line, self._images)
         if len(found) > 1:
             raise UserError(
-                f"{self.place(line)} names {line.cell(self._images)!r}, which may be {found[0]} or {found[1]}; "
+                f"Line {self.place(line)} names {line.cell(self._images)!r}, which may be {found[0]} or {found[1]}; "
                 "write its path."
             )
         self.rows += [Row(image, subset, line) for image in found]
@@ -214,6 +216,9 @@ class Table:
         hot = tuple(filter(self.is_yes_or_no, self._others))
         return hot if len(hot) > 1 and self.header and self._settings.task != TaskKind.REGRESSION else ()
 
+    def _headed(self, pattern: re.Pattern[str]) -> list[Columns]:
+        return [(column,) for column in self._others if self._has_header(column, pattern)]
+
     def flag_value(self, columns: Columns) -> str:
         return ONE_HOT if columns == self._hot else ",".join(map(self.title, columns))
 
@@ -222,16 +227,18 @@ class Table:
         """Those that the table itself offers as its labels: by their header, or by being all that there is."""
         if self._hot and list(self._hot) == self._others:
             return [self._hot]
-        patterns = [_TAG_HEADERS] * (self._settings.task == TaskKind.MULTI_LABEL) + [_LABEL_HEADERS]
-        if headed := next(filter(None, ([n for n in self._others if self._has_header(n, p)] for p in patterns)), None):
-            return [(n,) for n in headed]
+        are_tags = self._settings.task == TaskKind.MULTI_LABEL
+        if are_tags and (headed := self._headed(_TAG_HEADERS)):
+            return headed
+        if headed := self._headed(_LABEL_HEADERS):
+            return headed
         if len(self._others) != 1:
             return []
         (column,) = self._others
         is_free_text = not (self._repeats(column) or any(map(is_number, self._values(column))))  # such as captions
         # A competition's test table has other columns, but no labels.
         is_other = self.origin.subset == "eval" or self._has_header(column, _SIZE_HEADERS)
-        is_other |= is_free_text and self._settings.task != TaskKind.MULTI_LABEL
+        is_other |= is_free_text and not are_tags
         return [] if self.header and is_other else [(column,)]
 
     @property

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.data.batching import generators, policies
+from cifar10_estimator.data.batching import policies
 from cifar10_estimator.data.batching.augment import Draws
 from cifar10_estimator.data.batching.batches import Batches
 from cifar10_estimator.data.batching.regularisers import erased_boxes
@@ -30,8 +30,10 @@ class DeviceBatches:
         longest = crops.MOST_ELONGATION * shape[0]
         if photos and room_for_photos and shape[0] == shape[1]:
             self.images, self._places = photos.end_to_end(room_for_photos, longest) or (None, None)
-        elif len(examples) * math.prod(shape) <= max(room, room_for_photos if examples.visit else 0) and not photos:
-            self.images = examples.read(np.arange(len(examples)))
+        elif not photos:
+            most_bytes = max(room, room_for_photos) if batches.are_resized else room
+            if len(examples) * math.prod(shape) <= most_bytes:
+                self.images = examples.read(np.arange(len(examples)))
         self.stays = self.images is not None
         self._widths = [part.shape[1] for part in self._choose(*batches.draws(range(1), batches.rows))]
 
@@ -49,8 +51,7 @@ class DeviceBatches:
         parts = [source, np.c_[draws.common, draws.alternating]]
         parts += [np.column_stack(each) for each in policies.rounds(draws, sides, batches.settings)]
         if probability := batches.settings.random_erasing:
-            boxes, seeds = erased_boxes(draws, sides, probability)
-            parts.append(np.c_[boxes, generators.states(seeds)])
+            parts.append(np.column_stack(erased_boxes(draws, sides, probability)))
         return parts
 
     def _unmixed(self, steps: range, rows: range, is_blank: bool) -> tuple[Batch, Draws]:
@@ -87,7 +88,7 @@ class DeviceBatches:
         images = changes.AUGMENTATIONS[batches.augmentation](images, draws)
         for chosen in rounds:
             images = apply_round(images, chosen)
-        return images if erasing is None else changes.erase(images, erasing[:, :4], erasing[:, 4:])
+        return images if erasing is None else changes.erase(images, erasing[:, :4], erasing[:, 4])
 
     def batch(self, given: Batch, images: Tensor | None) -> Batch:
         """From some rows of a chunk's step, and the `images` if they stay."""

@@ -1,14 +1,13 @@
 """batching/augment.py's and regularisers.py's changes to uint8 images, as tensors. All are gathers or element-wise."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.data.batching import augment, generators
+from cifar10_estimator.data.batching import augment
 from cifar10_estimator.data.batching.augment import LEFT, MIRROR, TOP, Augmentation
-from cifar10_estimator.data.batching.regularisers import most_erased
+from cifar10_estimator.data.batching.regularisers import NOISE
 
 ALTERNATING = augment.DRAWS  # the column that follows the common draws
 
@@ -97,15 +96,11 @@ def _in_boxes(images: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
     return inside, (rows - top) * (right - left) + columns - left
 
 
-def erase(images: Tensor, boxes: Tensor, states: Tensor) -> Tensor:
-    """The noise is the bytes of each generator's outputs, the lowest first."""
-    count, channels = images.shape[0], images.shape[3]
-    length = math.ceil(most_erased(images.shape[1:3]) * channels / 8)
-    noise = tf.cast(generators.outputs(tf.cast(states, tf.uint64), range(length), tf.bitwise), tf.int64)
+def erase(images: Tensor, boxes: Tensor, starts: Tensor) -> Tensor:
+    channels = images.shape[3]
     inside, pixels = _in_boxes(images, boxes)
-    places = tf.where(inside, pixels, tf.zeros([], tf.int64)) * channels + np.arange(channels)
-    words = tf.gather(tf.reshape(noise, [-1]), np.arange(count).reshape(-1, 1, 1, 1) * length + places // 8)
-    return tf.where(inside, tf.cast(tf.bitwise.right_shift(words, places % 8 * 8) & 255, tf.uint8), images)
+    places = per_image(starts, tf.int64) + pixels * channels + np.arange(channels)
+    return tf.where(inside, tf.gather(NOISE, places % len(NOISE)), images)
 
 
 def mix(images: Tensor, others: Tensor, blended: Tensor, boxes: Tensor) -> Tensor:

@@ -86,7 +86,6 @@ class Photos:
     """A crop has the same pixels wherever its photo was kept, or if it was not."""
 
     def __init__(self, examples: Examples, data: DataSpec, room: Room) -> None:
-        assert examples.visit
         self._examples, self._visit, self._data, self._room = examples, examples.visit, data, room
         self._sizes = np.zeros((len(examples), 2), np.int32)
         self._lock = threading.Lock()

@@ -1,77 +1,66 @@
-"""Decodes each image file of a folder once, and remembers what it found until the file changes."""
+"""Decodes each image file once, so that a fault shows before training and not hours into it."""
 
 import contextlib
-import hashlib
-import logging
 import os
-import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from cifar10_estimator import console
+from cifar10_estimator.arrays.cache import Cache
+from cifar10_estimator.console import ProgressBar
 from cifar10_estimator.data import threads
+from cifar10_estimator.data.index import digest_of, text_column
 from cifar10_estimator.data.photos import images
-from cifar10_estimator.data.subsets.copies import digest_of
-from cifar10_estimator.files import cache_dir, replacing, stamp
+from cifar10_estimator.files import stamp
 
-logger = logging.getLogger(__name__)
-
-# The shape is zeros if it cannot be read, and the extent NaN if it has 8 bits.
-CHECK = np.dtype([("stamp", "i8", 3), ("checksum", "u4"), ("digest", "u8"), ("shape", "i4", 3), ("extent", "f8", 3)])
+# The extent is NaN for an image of 8 bits.
+_CHECK = np.dtype([("checksum", "u4"), ("digest", "u8"), ("shape", "i4", 3), ("extent", "f8", 3)])
 _LEAST_REMEMBERED = 100  # files; fewer take no time
+Content = Callable[[str], bytes]  # of the file with this id
 
 
-class Checks:
-    def __init__(self, root: Path, reads_heic: bool) -> None:
-        self._root, self._reads_heic, self.last_fault = os.path.join(root, ""), reads_heic, ""
-        self._path = cache_dir() / "checks" / f"{hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:32]}.npz"
+class Checks(NamedTuple):
+    found: np.ndarray  # a _CHECK for each file. Its shape is zeros if it cannot be read
+    faults: dict[str, str]  # by id
 
-    def _remembered(self) -> tuple[dict[str, int], np.ndarray]:
-        failures = OSError, ValueError, LookupError, EOFError, zipfile.BadZipFile
-        with contextlib.suppress(*failures), np.load(self._path) as stored:
-            if stored["checks"].dtype == CHECK:
-                ids = os.fsdecode(stored["ids"].tobytes()).split("\0")
-                return dict(zip(ids, range(len(stored["checks"])), strict=True)), stored["checks"]
-        return {}, np.zeros(0, CHECK)
 
-    def _decode(self, name: str, check: np.void) -> None:
-        check["shape"], check["extent"] = 0, np.nan
+def check_files(ids: Sequence[str] | np.ndarray, content_of: Content) -> Checks:
+    found, faults = np.zeros(len(ids), _CHECK), {}
+
+    def check(row: int) -> None:
         try:
-            content = Path(self._root + name).read_bytes()
-            check["checksum"], check["digest"] = zlib.crc32(content), digest_of(content)
-            if self._passes_over(name):
-                raise images.UnreadableImage("this job began without its HEIC files")
-            images.cut_out(content, lambda width, height: (0, 0, width, height), np.empty((8, 8, 3), np.uint8))
-            check["extent"] = images.extent(content) or np.nan
-            check["shape"] = images.peek(content)
+            content = content_of(ids[row])
+            images.check_decodes(content)
+            extent = images.extent(content) or (np.nan,) * 3
+            found[row] = zlib.crc32(content), digest_of(content), images.peek(content), extent
         except (images.UnreadableImage, OSError) as error:
-            logger.warning(f"cannot read {self._root + name}, so it is passed over: {error}")
-            self.last_fault = str(error)
+            faults[row] = str(error)
+        progress.update()
 
-    def _passes_over(self, name: str) -> bool:
-        return not self._reads_heic and name.lower().endswith(images.HEIC)
+    with ProgressBar("Checking the images", len(ids)) as progress:
+        threads.for_each(len(ids), check)
+    return Checks(found, {ids[row]: faults[row] for row in sorted(faults)})
 
-    def of(self, ids: Sequence[str]) -> np.ndarray:
-        """A file that could not be read is tried again."""
-        checks, (places, earlier) = np.zeros(len(ids), CHECK), self._remembered()
-        for number, name in enumerate(ids):
-            with contextlib.suppress(OSError):
-                checks["stamp"][number] = stamp(os.stat(self._root + name))
-        found = np.array([-1 if self._passes_over(name) else places.get(name, -1) for name in ids])
-        earlier = np.append(earlier, np.zeros(1, CHECK))[found]
-        is_known = (earlier["stamp"] == checks["stamp"]).all(1) & earlier["shape"].all(1)
-        checks[is_known] = earlier[is_known]
-        new, status_line = np.flatnonzero(~is_known).tolist(), console.StatusLine(quiet_at_first=True)
 
-        def check(number: int) -> None:
-            self._decode(ids[new[number]], checks[new[number]])
-            status_line.show(f"Checking the images: {number:,} of {len(new):,}")
+def check_folder(root: Path, ids: np.ndarray) -> Checks:
+    """It remembers what it found until a file changes. One that could not be read is tried again."""
+    cache, prefix = Cache("checks", root.resolve(), _CHECK), os.path.join(root, "")
+    found, stamps = np.zeros(len(ids), _CHECK), np.zeros((len(ids), 3), np.int64)
+    for row, name in enumerate(ids):
+        with contextlib.suppress(OSError):  # it is named when it is read
+            stamps[row] = stamp(os.stat(prefix + name))
 
-        threads.for_each(len(new), check)
-        if len(ids) >= _LEAST_REMEMBERED and checks["shape"][new].any():
-            with contextlib.suppress(OSError), replacing(self._path) as scratch:  # a read-only home only costs time
-                np.savez(scratch, ids=np.frombuffer(os.fsencode("\0".join(ids)), np.uint8), checks=checks)
-        return checks
+    if earlier := cache.load(["ids", "stamps", "found"]):
+        rows_then = {name: row for row, name in enumerate(earlier["ids"])}
+        rows = np.array([rows_then.get(name, -1) for name in ids], int)
+        is_unchanged = (rows >= 0) & (earlier["stamps"][rows] == stamps).all(1)
+        found[is_unchanged] = earlier["found"][rows[is_unchanged]]
+
+    is_new = ~found["shape"].all(1)
+    found[is_new], faults = check_files(ids[is_new], lambda name: Path(prefix + name).read_bytes())
+    if len(ids) >= _LEAST_REMEMBERED and found["shape"][is_new].any():
+        cache.save({"ids": text_column(ids), "stamps": stamps, "found": found})
+    return Checks(found, faults)

@@ -3,7 +3,7 @@
 import functools
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,12 +30,12 @@ def extent_of(values: np.ndarray) -> Extent | None:
     return Extent(float(finite.min()), float(finite.max()), values.dtype.kind == "f") if finite.size else None
 
 
-def range_for(given: Sequence[float], extents: Iterable[Extent | None]) -> Range | None:
+def range_for(extents: Iterable[Extent | None]) -> Range | None:
     """One for all images, so that their brightness can still be compared. A usual one stays as more are added."""
-    if given or not (found := [each for each in extents if each]):
-        return (given[0], given[1]) if given else None
+    if not (found := [each for each in extents if each]):
+        return None
     low, high = min(each.low for each in found), max(each.high for each in found)
-    whites = [1] * all(each.are_floats for each in found) + _USUAL_WHITES
+    whites = [1, *_USUAL_WHITES] if all(each.are_floats for each in found) else _USUAL_WHITES
     white = next((each for each in whites if high <= each), None)
     if white and low >= 0 and (high - low >= _LEAST_FILLED * white or low == high):
         return 0.0, float(white)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import logging
 import math
 import os
 import warnings
@@ -19,8 +18,6 @@ from cifar10_estimator.data.contract import DataSpec, Shape
 from cifar10_estimator.data.photos import colours
 from cifar10_estimator.errors import UserError, first_line, import_extra
 from cifar10_estimator.kernels import photos
-
-logger = logging.getLogger(__name__)
 
 PIXEL_LIMIT = 64_000_000
 HEIC = ".heic", ".heif"
@@ -40,10 +37,6 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # PI
 
 class UnreadableImage(Exception):
     pass
-
-
-def none_readable(subset: str, reason: object) -> UserError:
-    return UserError(f"No {subset} image could be read ({reason}); mend that, or replace the files named above.")
 
 
 def is_hidden(name: str) -> bool:
@@ -185,20 +178,6 @@ def central_box(data: DataSpec, width: int, height: int) -> Box:
     return left, top, width - left, height - top
 
 
-def kept_by_crops(stored: Sequence[Shape], shape: Shape) -> np.ndarray:
-    """The share of each image that a box with these proportions can hold."""
-    aspects = np.array([rows / columns for rows, columns, _ in stored]) * shape[1] / shape[0]
-    return np.minimum(aspects, 1 / aspects)
-
-
-def warn_of_crops(kept: np.ndarray) -> None:
-    if (is_long := kept <= 0.5).sum() > len(kept) / 4:
-        logger.warning(
-            f"{is_long.mean():.0%} of the images are so long that a crop keeps about {np.median(kept[is_long]):.0%} "
-            "of them; add --resize=pad or --resize=squash to keep all, or --resize=crop if the middle is enough."
-        )
-
-
 def is_inside(box: Box, size: tuple[int, int]) -> bool:
     return min(box) >= 0 and box[2] <= size[0] and box[3] <= size[1]
 
@@ -245,6 +224,10 @@ def _is_plain_jpeg(image: Image.Image) -> bool:
 def shrunken_side(data: DataSpec) -> int:
     """The short side that a large photo keeps. Few crops of it are then enlarged, and its middle never is."""
     return round(max(data.shape[:2]) * max(1.5, 1.25 / data.crop_fraction))
+
+
+def _least_decoded(data: DataSpec) -> int:
+    return shrunken_side(data) if data.shrinks else 0
 
 
 def _kept_size(size: tuple[int, int], data: DataSpec, shrinks: bool) -> tuple[int, int]:
@@ -323,7 +306,7 @@ def cut_out(
     if _from_jpeg(stored, choose_box, out, data, size):
         colours.to_srgb(out, profile)
     else:
-        _from_image(decode(stored, out.shape[2], data, data.shrinks * shrunken_side(data)), choose_box, out, data)
+        _from_image(decode(stored, out.shape[2], data, _least_decoded(data)), choose_box, out, data)
 
 
 def cut_out_pixels(pixels: np.ndarray, choose_box: ChooseBox, out: np.ndarray, data: DataSpec) -> None:
@@ -333,15 +316,20 @@ def cut_out_pixels(pixels: np.ndarray, choose_box: ChooseBox, out: np.ndarray, d
 
 
 def load(source: Path | bytes | Image.Image, data: DataSpec) -> np.ndarray:
-    out, image = np.empty(data.shape, np.uint8), decode(source, data.shape[2], data, data.shrinks * shrunken_side(data))
+    out = np.empty(data.shape, np.uint8)
+    image = decode(source, data.shape[2], data, _least_decoded(data))
     _from_image(image, functools.partial(central_box, data), out, data)
     return out
 
 
+def check_decodes(content: bytes) -> None:
+    """A JPEG file is read to its end even where it is decoded at an eighth of its size."""
+    decode(content, 1, _AS_STORED, 1)
+
+
 def as_png_or_jpeg(content: bytes, data: DataSpec) -> bytes:
-    """The file itself, once it is known to decode, or a PNG file of its pixels."""
-    image = decode(content, peek(content)[2], data)
+    """The file itself, or a PNG file of its pixels."""
     if content.startswith((b"\x89PNG", b"\xff\xd8")):
         return content
-    image.save(encoded := io.BytesIO(), "PNG")
+    decode(content, peek(content)[2], data).save(encoded := io.BytesIO(), "PNG")
     return encoded.getvalue()

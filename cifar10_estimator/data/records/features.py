@@ -10,7 +10,8 @@ from google.protobuf.message import DecodeError
 
 from cifar10_estimator.compat import tensor_proto, tf
 from cifar10_estimator.config.choices import TaskKind
-from cifar10_estimator.data.subsets.copies import digest_of, group_digests
+from cifar10_estimator.config.schema import DataSettings
+from cifar10_estimator.data.index import digest_of, group_digest
 from cifar10_estimator.errors import listed
 
 MOST_NAME_LENGTH = 1000
@@ -34,6 +35,10 @@ class FeatureNames(NamedTuple):
     label: str = ""
     group: str = ""
     task: str = TaskKind.SINGLE_LABEL  # that the label is for
+
+    @classmethod
+    def of(cls, settings: DataSettings, task: str) -> "FeatureNames":
+        return cls(settings.image_feature, settings.label_feature, settings.group_column, task)
 
 
 class Encoding(IntEnum):
@@ -64,7 +69,9 @@ def _values(feature: Any) -> Sequence[Any]:
 
 
 def _choose(features: Mapping[str, Any], given: str, usual: Sequence[str], flag: str) -> str | None:
-    present = [name for name in ([given] if given else usual) if name in features]
+    if given:
+        return given if given in features else None
+    present = [name for name in usual if name in features]
     if len(present) > 1 and present[0] not in usual[:2]:
         raise Misfit(f"has both {present[0]!r} and {present[1]!r}; choose one with {flag}")
     return present[0] if present else None
@@ -115,7 +122,7 @@ def _label_of(features: Mapping[str, Any], names: FeatureNames) -> tuple[int, st
 
 def _group(features: Mapping[str, Any], name: str) -> int:
     if name in features:
-        return int(group_digests([str(_text(next(iter(_values(features[name])), "")))])[0])
+        return group_digest(str(_text(next(iter(_values(features[name])), ""))))
     stored = _first(features, [SOURCE_GROUP])
     return int.from_bytes(stored) if isinstance(stored, bytes) and len(stored) == 8 else 0
 

@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cifar10_estimator import console
 from cifar10_estimator.config.choices import AUTO, DataFormat
+from cifar10_estimator.config.schema import DataSettings
+from cifar10_estimator.console import ProgressBar
 from cifar10_estimator.data.contract import DataSpec, Shape
-from cifar10_estimator.data.examples import Examples, of_any_size
+from cifar10_estimator.data.examples import Pixels, resized_pixels
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.photos.colours import Extent
 from cifar10_estimator.data.records import tfrecord
@@ -39,6 +40,15 @@ def _as_image(content: bytes, shape: Sequence[int], planar: bool) -> np.ndarray:
     return values.reshape(channels, rows, columns).transpose(1, 2, 0) if planar else values.reshape(shape)
 
 
+def given_shape(settings: DataSettings) -> Shape | None:
+    if not settings.image_shape:
+        return None
+    if len(settings.image_shape) != 3:
+        raise UserError("--image-shape needs rows, columns and channels; write it like --image-shape=28,28,1.")
+    rows, columns, channels = settings.image_shape
+    return rows, columns, channels
+
+
 def _roughness(image: np.ndarray) -> int:
     return sum(int(np.abs(np.diff(image.astype(np.int16), axis=axis)).sum()) for axis in (0, 1))
 
@@ -46,23 +56,23 @@ def _roughness(image: np.ndarray) -> int:
 class RecordFiles:
     def __init__(self, paths: Sequence[Path], names: FeatureNames) -> None:
         self._paths = paths
-        large = sum(path.stat().st_size for path in paths if os.path.isfile(path)) > _REMEMBER_INDEX_ABOVE_BYTES
-        self._unpacked, self._stamps, indexes, status = [], [], [], console.StatusLine()
-        for number, path in enumerate(paths, 1):
-            if large:
-                status.show(f"Indexing {path.name}: file {number} of {len(paths)}", last=number == len(paths))
-            self._unpacked.append(tfrecord.unpacked(path))
-            self._stamps.append(stamp(self._unpacked[-1].stat()))
-            indexes.append(tfrecord.index(path, large, names))
-            if not len(indexes[-1].labels):
-                raise UserError(f"{path} is empty; {tfrecord.REMAKE}.")
-        self._starts = np.cumsum([0] + [len(index.labels) for index in indexes])
-        self.index = tfrecord.Index(*map(np.concatenate, zip(*indexes)))
+        sizes = [path.stat().st_size if os.path.isfile(path) else 0 for path in paths]
+        self._unpacked, self._stamps, scans = [], [], []
+        with ProgressBar("Indexing the records", sum(sizes), unit="B", unit_scale=True) as progress:
+            for path, size in zip(paths, sizes):
+                self._unpacked.append(tfrecord.unpacked(path))
+                self._stamps.append(stamp(self._unpacked[-1].stat()))
+                scans.append(tfrecord.scan(path, names, remember=sum(sizes) > _REMEMBER_INDEX_ABOVE_BYTES))
+                if not len(scans[-1].labels):
+                    raise UserError(f"{path} is empty; {tfrecord.REMAKE}.")
+                progress.update(size)
+        self._starts = np.cumsum([0] + [len(scan.labels) for scan in scans])
+        self.scan = tfrecord.Scan.joined(scans)
         # By the majority, as raw pixels now and then begin as a JPEG file does.
-        self.encoded = bool(np.mean(self.index.encodings == Encoding.FILE) > 0.5)
+        self.encoded = bool(np.mean(self.scan.encodings == Encoding.FILE) > 0.5)
 
     def __len__(self) -> int:
-        return len(self.index.labels)
+        return len(self.scan.labels)
 
     def _file_of(self, positions: np.ndarray | int) -> np.ndarray:
         return np.asarray(np.searchsorted(self._starts, positions, side="right") - 1)
@@ -78,11 +88,11 @@ class RecordFiles:
     # Bytes.
 
     def _read(self, file: int, positions: np.ndarray) -> list[bytes]:
-        places = zip(self.index.lengths[positions].tolist(), self.index.offsets[positions].tolist())
+        places = zip(self.scan.lengths[positions].tolist(), self.scan.offsets[positions].tolist())
         with io.FileIO(self._unpacked[file]) as stream:
             payloads = [os.pread(stream.fileno(), *place) for place in places]
             is_touched = stamp(os.fstat(stream.fileno())) != self._stamps[file]
-        if is_touched and list(map(zlib.crc32, payloads)) != self.index.checksums[positions].tolist():
+        if is_touched and list(map(zlib.crc32, payloads)) != self.scan.checksums[positions].tolist():
             raise UserError(f"{self._paths[file]} was changed during the run; put it back, or start another job.")
         return payloads
 
@@ -105,14 +115,15 @@ class RecordFiles:
 
     def raw_shapes(self, usual: Shape | None) -> np.ndarray:
         """Each raw image's. `usual` is for the records that state none; without it, the images must be square."""
-        shapes, lengths = self.index.shapes.copy(), self.index.lengths
+        shapes, lengths = self.scan.shapes.copy(), self.scan.lengths
         is_stated = shapes[:, :2].all(1)
         if not is_stated.all():
             shapes[~is_stated] = usual or self._square_shape(int(np.argmin(is_stated)))
         pixels = shapes[:, 0] * shapes[:, 1]
         shapes[:, 2] = np.where(shapes[:, 2], shapes[:, 2], np.where(lengths == pixels, 1, 3))
         sizes = shapes.prod(1, np.float64)
-        for position in np.flatnonzero((lengths != sizes) | ~np.isin(shapes[:, 2], (1, 3)))[:1]:
+        if (is_wrong := (lengths != sizes) | ~np.isin(shapes[:, 2], (1, 3))).any():
+            position = int(is_wrong.argmax())
             shape, length = "×".join(map(str, shapes[position])), lengths[position]
             if length in (sizes[position], 2 * sizes[position], 4 * sizes[position], 8 * sizes[position]):
                 raise UserError(
@@ -126,7 +137,7 @@ class RecordFiles:
         return shapes
 
     def _square_shape(self, position: int) -> Shape:
-        length, advice = int(self.index.lengths[position]), "give --image-shape=ROWS,COLUMNS,CHANNELS"
+        length, advice = int(self.scan.lengths[position]), "give --image-shape=ROWS,COLUMNS,CHANNELS"
         for channels in (3, 1):
             if (side := math.isqrt(length // channels)) and side * side * channels == length:
                 if (side, side, channels) != CIFAR10_SHAPE:
@@ -142,26 +153,26 @@ class RecordFiles:
             with self._decoding(position):
                 yield look(self._payloads(np.array([position]))[0])
 
-    def stored_shapes(self) -> list[Shape]:
+    def stored_shapes(self) -> np.ndarray:
         """The shapes of a sample of the PNG or JPEG images."""
-        return list(self._look_at(self._sample, images.peek))
+        return np.array(list(self._look_at(self._sample, images.peek)))
 
     def extents(self) -> list[Extent | None]:
         """Of all those images, if any in the sample has more than 8 bits."""
-        is_deep = any(self._look_at(self._sample, images.extent))
-        return list(self._look_at(np.arange(len(self) * is_deep), images.extent))
+        if not any(self._look_at(self._sample, images.extent)):
+            return []
+        return list(self._look_at(np.arange(len(self)), images.extent))
 
     def is_planar(self, shapes: np.ndarray, byte_order: str) -> bool:
         """Whether raw images are stored a colour at a time. Read the wrong way, pictures are rougher."""
-        if byte_order != AUTO or (shapes[:, 2] == 1).all() or self.index.encodings[0] == Encoding.TENSOR:
+        if byte_order != AUTO or (shapes[:, 2] == 1).all() or self.scan.encodings[0] == Encoding.TENSOR:
             return byte_order == DataFormat.CHANNELS_FIRST
-        sample, usual = (
-            list(zip(self._payloads(self._sample), shapes[self._sample])),
-            bool(self.index.encodings[0] == Encoding.ORIGINAL),
-        )
+        sample = list(zip(self._payloads(self._sample), shapes[self._sample]))
+        usual = bool(self.scan.encodings[0] == Encoding.ORIGINAL)
         as_usual, otherwise = (sum(_roughness(_as_image(*each, way)) for each in sample) for way in (usual, not usual))
-        planar = usual != (as_usual > _CLEARLY_ROUGHER * otherwise)
-        chosen, other = (DataFormat.CHANNELS_FIRST, DataFormat.CHANNELS_LAST)[:: 1 if planar else -1]
+        planar = not usual if as_usual > _CLEARLY_ROUGHER * otherwise else usual
+        chosen = DataFormat.CHANNELS_FIRST if planar else DataFormat.CHANNELS_LAST
+        other = DataFormat.CHANNELS_LAST if planar else DataFormat.CHANNELS_FIRST
         if planar != usual:
             logger.info(f"The images in {self._paths[0]} look right as --byte-order={chosen}, and are read so.")
         elif otherwise <= _CLEARLY_ROUGHER * as_usual:
@@ -171,42 +182,53 @@ class RecordFiles:
             )
         return planar
 
-    # Labels and examples.
+    # Labels and pixels.
+
+    @property
+    def _lacks_label(self) -> np.ndarray:
+        return (self.scan.labels == NO_LABEL) & (self.scan.label_names == "")
 
     @property
     def is_unlabelled(self) -> bool:
-        return bool((self.index.labels == NO_LABEL).all() and (self.index.label_names == "").all())
+        return bool(self._lacks_label.all())
 
     def _refuse_unlabelled(self) -> None:
-        for position in np.flatnonzero((self.index.labels == NO_LABEL) & (self.index.label_names == ""))[:1]:
-            raise UserError(f"{self.describe(position)} has no label; correct it, or name it with --label-feature.")
+        if len(lacking := np.flatnonzero(self._lacks_label)):
+            raise UserError(f"{self.describe(lacking[0])} has no label; correct it, or name it with --label-feature.")
 
     def label_values(self) -> list[list[Any]]:
         """Of tags or numbers."""
         self._refuse_unlabelled()
-        return list(map(json.loads, self.index.label_names.tolist()))
+        return list(map(json.loads, self.scan.label_names))
+
+    def label_texts(self) -> list[str]:
+        """Of classes: each one's name, or else its number."""
+        return [name or str(number) for name, number in zip(self.scan.label_names, self.scan.labels.tolist())]
 
     def checked_labels(self, offset: int, names: Sequence[str]) -> np.ndarray:
-        stored, texts = self.index.labels, self.index.label_names
         self._refuse_unlabelled()
-        if (texts != "").any():
-            numbers, texts = {name: n for n, name in enumerate(names)}, np.where(texts == "", stored.astype(str), texts)
-            for position in np.flatnonzero(~np.isin(texts, names))[:1]:
-                raise UserError(
-                    f"{self.describe(position)} has the class {str(texts[position])!r}, which neither labels.txt "
-                    "nor the training records name; correct it, or list every class in labels.txt."
-                )
-            return np.array([numbers[text] for text in texts.tolist()], np.int32)
-        for position in np.flatnonzero((stored < offset) | (stored >= offset + len(names)))[:1]:
+        if (self.scan.label_names != "").any():
+            numbers, texts = {name: number for number, name in enumerate(names)}, self.label_texts()
+            for position, text in enumerate(texts):
+                if text not in numbers:
+                    raise UserError(
+                        f"{self.describe(position)} has the class {text!r}, which neither labels.txt "
+                        "nor the training records name; correct it, or list every class in labels.txt."
+                    )
+            return np.array([numbers[text] for text in texts], np.int32)
+        stored = self.scan.labels
+        if len(outside := np.flatnonzero((stored < offset) | (stored >= offset + len(names)))):
             raise UserError(
-                f"{self.describe(position)} has label {stored[position]}, outside the range {offset} to "
+                f"{self.describe(outside[0])} has label {stored[outside[0]]}, outside the range {offset} to "
                 f"{offset + len(names) - 1}; correct the records or --labels-offset."
             )
         return (stored - offset).astype(np.int32)
 
-    def examples(
-        self, labels: np.ndarray, data: DataSpec, raw: np.ndarray | None = None, planar: bool = True
-    ) -> Examples:
+    def ids(self, others: Sequence[object] = ()) -> list[str]:
+        """A record without an id gets one of the `others`, or else its position."""
+        return [own or str(other) for own, other in zip(self.scan.ids, others or range(len(self)))]
+
+    def pixels(self, data: DataSpec, raw: np.ndarray | None = None, planar: bool = True) -> Pixels:
         """`raw` is what `raw_shapes` gave, unless the images are files."""
         rows, columns, channels = data.shape
 
@@ -215,13 +237,12 @@ class RecordFiles:
             with self._decoding(position):
                 return work(payload if raw is None else _as_image(payload, raw[position], planar))
 
-        def read_raw(positions: np.ndarray) -> np.ndarray:
+        def read_as_stored(positions: np.ndarray) -> np.ndarray:
             values = np.frombuffer(b"".join(self._payloads(positions)), np.uint8)
             if not planar:
                 return values.reshape(-1, *data.shape).copy()
             return np.stack(list(values.reshape(-1, channels, rows, columns).swapaxes(0, 1)), axis=-1)
 
-        is_as_stored = raw is not None and (raw == data.shape).all()
-        read, to_crop = (read_raw, None) if is_as_stored else (of_any_size(visit, len(self), data), visit)
-        groups = self.index.groups if self.index.groups.any() else None
-        return Examples(labels, self.index.ids, read, to_crop, self.index.checksums, self.index.digests, groups)
+        if raw is not None and (raw == data.shape).all():
+            return Pixels(read_as_stored, visit, np.zeros(len(self), bool))
+        return resized_pixels(visit, len(self), data)

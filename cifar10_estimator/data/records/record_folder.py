@@ -5,15 +5,13 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
-
 from cifar10_estimator.data.contract import Shape
 from cifar10_estimator.data.labels import MOST_CLASSES
 from cifar10_estimator.data.photos.images import is_hidden
 from cifar10_estimator.data.records.features import NO_LABEL, Encoding
 from cifar10_estimator.data.records.manifest import CIFAR10_CLASSES, CIFAR10_SHAPE
 from cifar10_estimator.data.records.record_files import RecordFiles
-from cifar10_estimator.data.subsets.splits import check_shards, split_word_in, subset_named, subsets_of_words
+from cifar10_estimator.data.subsets.names import check_shards, split_word_in, subset_named, subsets_of_words
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.files import read_text
 
@@ -123,20 +121,19 @@ def listed_names(root: Path, label_feature: str, offset: int = 0, largest: int =
 def class_names(
     root: Path, files: dict[str, RecordFiles], shape: Shape, label_feature: str, offset: int
 ) -> tuple[str, ...]:
-    indexes = {subset: each.index for subset, each in files.items()}
-    largest = max(int(index.labels.max()) for index in indexes.values())
+    scans = {subset: each.scan for subset, each in files.items()}
+    largest = max(int(scan.labels.max()) for scan in scans.values())
     if names := listed_names(root, label_feature, offset, largest):
         return names
-    train = indexes["train"]
+    train = scans["train"]
     if (train.label_names != "").any():
-        named = np.where(train.label_names == "", train.labels.astype(str), train.label_names)
-        return tuple(sorted(set(named.tolist()) - {str(NO_LABEL)}))
+        return tuple(sorted(set(files["train"].label_texts()) - {str(NO_LABEL)}))
     starts = [
-        indexes[subset].labels[:10].tolist() == start for subset, start in _CIFAR10_STARTS.items() if subset in files
+        scans[subset].labels[:10].tolist() == start for subset, start in _CIFAR10_STARTS.items() if subset in files
     ]
     if shape == CIFAR10_SHAPE and any(starts) and largest < len(CIFAR10_CLASSES):
         return CIFAR10_CLASSES[offset:]
     count = max(largest + 1, int(train.one_hot_lengths.max()))
     if shape == CIFAR10_SHAPE and train.encodings[0] == Encoding.ORIGINAL and not train.one_hot_lengths.any():
-        count = max(count, len(CIFAR10_CLASSES))  # the first release's jobs on such records have ten outputs
+        count = max(count, len(CIFAR10_CLASSES))  # so that TensorFlow 1's jobs on such records fit
     return tuple(map(str, range(offset, min(count, MOST_CLASSES + offset))))

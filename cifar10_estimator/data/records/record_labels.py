@@ -10,6 +10,7 @@ from cifar10_estimator.config.choices import TaskKind
 from cifar10_estimator.config.schema import DataSettings
 from cifar10_estimator.data import labels
 from cifar10_estimator.data.contract import Shape
+from cifar10_estimator.data.label_kinds import KINDS
 from cifar10_estimator.data.labels import MOST_CLASSES, Cells
 from cifar10_estimator.data.records import record_folder
 from cifar10_estimator.data.records.manifest import Manifest
@@ -53,7 +54,7 @@ def labels_of(
     names: Sequence[str] = manifest.spec.class_names[offset:] if manifest else ()
     if task == TaskKind.SINGLE_LABEL:
         names = names if manifest else record_folder.class_names(root, files, shape, feature, offset)
-        labels.check_count(task, names, root, _FIX)
+        KINDS[task].check_count(names, root, _FIX)
         return tuple(names), {subset: own.checked_labels(offset, names) for subset, own in files.items()}
     values: Values = {subset: own.label_values() for subset, own in files.items()}
     width, features = len(values["train"][0]), (feature or "label").split(",")
@@ -62,10 +63,10 @@ def labels_of(
         names, values = _tags(values, names, offset, may_be_hot=not manifest)
     elif len(names) != width:
         names = features if width == 1 else [f"{features[0]}_{number}" for number in range(width)]
-    labels.check_count(task, names, root, _FIX)
+    KINDS[task].check_count(names, root, _FIX)
 
     def encoded(subset: str) -> np.ndarray:
         cells: list[Cells] = [tuple(map(str, own)) for own in values[subset]]
-        return labels.encoded(task, cells, names, files[subset].describe)
+        return KINDS[task].encoded(cells, names, files[subset].describe)
 
     return tuple(names), {subset: encoded(subset) for subset in files}

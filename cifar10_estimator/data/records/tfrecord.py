@@ -5,15 +5,15 @@ import hashlib
 import logging
 import os
 import shutil
-import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
+from cifar10_estimator.arrays.cache import Cache
 from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.data.records import features
 from cifar10_estimator.data.records.features import FeatureNames
@@ -28,10 +28,10 @@ _ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 REMAKE = "copy it again, or convert the data again"
 
 
-class Index(NamedTuple):
-    """One file's examples, parsed once, so that a batch is only a read of known byte ranges."""
+class Scan(NamedTuple):
+    """Records that have been parsed once, so that a batch is only a read of known byte ranges."""
 
-    offsets: np.ndarray  # of each image's bytes within the file
+    offsets: np.ndarray  # of each image's bytes within its file
     lengths: np.ndarray
     checksums: np.ndarray
     # The rest are as in features.Fields.
@@ -44,29 +44,33 @@ class Index(NamedTuple):
     digests: np.ndarray
     groups: np.ndarray
 
+    @classmethod
+    def joined(cls, scans: Iterable["Scan"]) -> "Scan":
+        return cls(*map(np.concatenate, zip(*scans)))
 
-_KINDS = (np.int64, np.int64, np.uint32, np.int8, np.int64, np.int64, np.str_, np.int32, np.str_, *[np.uint64] * 2)
+
+_TYPES = np.int64, np.int64, np.uint32, np.int8, np.int32, np.int64, object, np.int32, object, np.uint64, np.uint64
+
+
+def planes_of(image: np.ndarray) -> bytes:
+    """As our records hold bare pixels: a colour at a time."""
+    return image.transpose(2, 0, 1).tobytes()
 
 
 def serialize(
-    image: np.ndarray | bytes,
-    label: Any,
-    example_id: str | None = None,
-    digest: int | None = None,
-    group: int | None = None,
+    image: bytes, label: list[int] | list[float], example_id: str | None = None, digest: int = 0, group: int = 0
 ) -> bytes:
-    """`label` is one example's, as in labels.py. Tags are written as a list of their numbers."""
     example = tf.train.Example()
     feature = example.features.feature
-    feature["image"].bytes_list.value.append(image if isinstance(image, bytes) else image.transpose(2, 0, 1).tobytes())
-    if (label := np.asarray(label)).dtype.kind == "f":
-        feature["label"].float_list.value.extend(label.tolist())
+    feature["image"].bytes_list.value.append(image)
+    if label and isinstance(label[0], float):
+        feature["label"].float_list.value.extend(label)
     else:
-        feature["label"].int64_list.SetInParent()
-        feature["label"].int64_list.value.extend(np.flatnonzero(label).tolist() if label.ndim else [int(label)])
+        feature["label"].int64_list.SetInParent()  # an image may have no tag
+        feature["label"].int64_list.value.extend(label)
     if example_id is not None:
         feature["id"].bytes_list.value.append(example_id.encode(errors="backslashreplace"))
-    if digest is not None:
+    if digest:
         feature[features.SOURCE_DIGEST].bytes_list.value.append(digest.to_bytes(8))
     if group:
         feature[features.SOURCE_GROUP].bytes_list.value.append(group.to_bytes(8))
@@ -109,7 +113,10 @@ def unpacked(path: Path) -> Path:
             outdated.unlink(missing_ok=True)
         try:
             with replacing(copy) as scratch, scratch.open("wb") as plain, path.open("rb") as packed:
-                shutil.copyfileobj(gzip.GzipFile(fileobj=packed), plain) if start == _GZIP else _inflate(packed, plain)
+                if start == _GZIP:
+                    shutil.copyfileobj(gzip.GzipFile(fileobj=packed), plain)
+                else:
+                    _inflate(packed, plain)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise UserError(f"{path} is truncated or corrupt ({first_line(error)}); {REMAKE}.") from None
     return copy
@@ -129,7 +136,7 @@ def _checked_records(path: Path) -> Iterator[bytes]:
         raise UserError(f"{path} is truncated at record {count}; {REMAKE}.")
 
 
-def _scan(path: Path, names: FeatureNames) -> Index:
+def _scan(path: Path, names: FeatureNames) -> Scan:
     rows, position = [], 0
     for number, record in enumerate(_checked_records(path)):
         try:
@@ -138,17 +145,16 @@ def _scan(path: Path, names: FeatureNames) -> Index:
             raise UserError(f"Record {number} of {path} {misfit}.") from None
         rows.append((position + _HEADER_BYTES + record.index(image), len(image), zlib.crc32(image), *rest))
         position += _HEADER_BYTES + len(record) + _FOOTER_BYTES
-    return Index(*(np.array([row[i] for row in rows], kind) for i, kind in enumerate(_KINDS)))
+    return Scan(*(np.array([row[column] for row in rows], dtype) for column, dtype in enumerate(_TYPES)))
 
 
-def index(path: Path, remember: bool, names: FeatureNames) -> Index:
+def scan(path: Path, names: FeatureNames, remember: bool = False) -> Scan:
     """Reads the file once, checking every checksum. `remember` keeps the result until the file changes."""
     if not (remember and path.is_file()):
         return _scan(path, names)
-    cached = cache_dir() / "indexes" / f"{_digest(path.resolve(), stamp(path.stat()), names)}.npz"
-    with suppress(OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile), np.load(cached) as stored:
-        return Index(**stored)
+    cache = Cache("indexes", path.resolve(), stamp(path.stat()), names, _TYPES)
+    if stored := cache.load(Scan._fields):
+        return Scan(**stored)
     scanned = _scan(path, names)
-    with suppress(OSError), replacing(cached) as scratch:  # a read-only home only costs time
-        np.savez(scratch, **scanned._asdict())
+    cache.save(scanned._asdict())
     return scanned

@@ -3,15 +3,15 @@
 import io
 import pickle
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.data.contract import DataSpec
-from cifar10_estimator.data.records.manifest import CIFAR10_CLASSES, CIFAR10_SHAPE
-from cifar10_estimator.data.sources.source import RawSubset, Source, read_files
+from cifar10_estimator.data.records.manifest import CIFAR10_CLASSES
+from cifar10_estimator.data.sources.archives import read_files
+from cifar10_estimator.data.sources.arrays import Part, published
+from cifar10_estimator.data.sources.source import Source
 from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.files import decode_text
 
@@ -56,7 +56,7 @@ def _unpickle(name: str, content: bytes, *keys: str) -> list[Any]:
         raise UserError(f"{name} is not a CIFAR file ({first_line(error)}); download it again.") from None
 
 
-def _batch(files: dict[str, bytes], source: Path, name: str, label_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+def _batch(files: dict[str, bytes], source: Path, name: str, label_bytes: int) -> Part:
     if f"{name}.bin" in files:
         content, row = files[f"{name}.bin"], label_bytes + _IMAGE_BYTES
         if not content or len(content) % row:
@@ -70,7 +70,11 @@ def _batch(files: dict[str, bytes], source: Path, name: str, label_bytes: int) -
             raise UserError(f"{name} does not hold one 3,072-byte image for each label; download it again.")
     else:
         raise UserError(f"{source} has no {name} or {name}.bin; check --source and --dataset.")
-    return planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels.astype(np.int64).ravel()
+    return Part(planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels.astype(np.int64).ravel())
+
+
+def _joined(batches: list[Part]) -> Part:
+    return Part(np.concatenate([each.pixels for each in batches]), np.concatenate([each.labels for each in batches]))
 
 
 def _names(files: dict[str, bytes], text_file: str, pickled_file: str, key: str) -> tuple[str, ...]:
@@ -88,20 +92,14 @@ def read_cifar10(source: Path) -> Source:
         "validation": ["data_batch_5"],
         "eval": ["test_batch"],
     }
-    subsets = {
-        subset: RawSubset.of_arrays(*map(np.concatenate, zip(*(_batch(files, source, name, 1) for name in names))))
-        for subset, names in batches.items()
-    }
-    subsets["validation"] = replace(subsets["validation"], first_place=len(subsets["train"].labels))
+    subsets = {subset: _joined([_batch(files, source, name, 1) for name in names]) for subset, names in batches.items()}
+    subsets["validation"] = subsets["validation"]._replace(first_id=len(subsets["train"].labels))
     names = _names(files, "batches.meta.txt", "batches.meta", "label_names")
-    return Source(DataSpec(CIFAR10_SHAPE, names or CIFAR10_CLASSES), subsets)
+    return published(names or CIFAR10_CLASSES, subsets)
 
 
 def read_cifar100(source: Path) -> Source:
     files = read_files(source, _CIFAR100_FILE.fullmatch)
-    subsets = {
-        subset: RawSubset.of_arrays(*_batch(files, source, name, 2))
-        for subset, name in (("train", "train"), ("eval", "test"))
-    }
+    subsets = {subset: _batch(files, source, name, 2) for subset, name in (("train", "train"), ("eval", "test"))}
     names = _names(files, "fine_label_names.txt", "meta", "fine_label_names")
-    return Source(DataSpec(CIFAR10_SHAPE, names or tuple(map(str, range(100)))), subsets)
+    return published(names or tuple(map(str, range(100))), subsets)

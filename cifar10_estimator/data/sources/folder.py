@@ -1,16 +1,25 @@
 """Image files, labelled by their folders or by tables."""
 
+import hashlib
 import logging
-from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 
-from cifar10_estimator.config.choices import TaskKind
-from cifar10_estimator.data.layouts import readings
+from cifar10_estimator.config.schema import LabelSettings
+from cifar10_estimator.data.index import Index
+from cifar10_estimator.data.label_kinds import NUMBERS
+from cifar10_estimator.data.layouts import readings, sheets
 from cifar10_estimator.data.layouts.columns import cells_in
 from cifar10_estimator.data.layouts.evidence import Evidence, subsets_in_name
 from cifar10_estimator.data.layouts.readings import Reading
-from cifar10_estimator.data.sources.image_files import Entry, Found, labelled, with_pixels
-from cifar10_estimator.data.sources.source import ReadOptions, Source, refuse_archives
+from cifar10_estimator.data.photos import images
+from cifar10_estimator.data.photos.checks import check_files, check_folder
+from cifar10_estimator.data.settled import Settled
+from cifar10_estimator.data.sources.archives import refuse_archives
+from cifar10_estimator.data.sources.image_files import Entry, ImageFiles, index_of
+from cifar10_estimator.data.sources.source import ReadOptions
 from cifar10_estimator.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -21,8 +30,6 @@ def _name_the_unused(evidence: Evidence, reading: Reading) -> None:
         logger.warning(
             f"passing over {len(unused):,} images that have no label or no subset, such as {evidence.root / unused[0]}."
         )
-    if evidence.precedent.is_released:
-        return
     read = {table.origin.path.absolute() for table in evidence.tables}
     others = [name for name in evidence.others if (evidence.root / name).absolute() not in read]
     made = {"train", *reading.subsets.values()}
@@ -35,22 +42,55 @@ def _name_the_unused(evidence: Evidence, reading: Reading) -> None:
         logger.info(f"Files that are not images: {listed(others, 3)}.")
 
 
-def find_labels(source: Path, options: ReadOptions) -> Found:
+def index_by(reading: Reading, evidence: Evidence, options: ReadOptions) -> Index:
     """It opens no image."""
-    evidence, task = Evidence(source, options.settings, options.precedent), options.task
-    if not evidence.images:
-        refuse_archives([source, *(source / name for name in evidence.others)])
-        raise UserError(f"{source} holds no image files; give a folder with a folder of images for each class.")
-    reading = readings.completed(readings.choose(evidence, task, options.is_for_training), evidence, task)
-    cells_in(reading.parts, task, checks=True)
+    reading = readings.completed(reading, evidence, options.task)
+    cells_in(reading.parts, options.task, checks=True)
     _name_the_unused(evidence, reading)
-    groups, entries = evidence.groups(options.is_for_training), defaultdict(list)
-    for image, cells in reading.cells.items():
-        entries[reading.subsets.get(image, "train")].append(Entry(image, cells, groups.get(image, "")))
-    columns = [part.table.title(n) for part in reading.parts[:1] for n in part.columns]
-    names = (columns or ["value"]) if task == TaskKind.REGRESSION else ()
-    return labelled(source, entries, options, lambda image: (source / image).read_bytes(), names)
+    groups = evidence.groups(must_exist=options.is_for_training)
+    entries = [
+        Entry(image, reading.subsets.get(image, "train"), cells, groups.get(image, ""))
+        for image, cells in reading.cells.items()
+    ]
+    if options.kind is not NUMBERS:
+        return index_of(evidence.root, entries, options)
+    headers = [part.table.title(column) for part in reading.parts[:1] for column in part.columns]
+    return index_of(evidence.root, entries, options, headers or ["value"])
 
 
-def read_folder(source: Path, options: ReadOptions) -> Source:
-    return with_pixels(find_labels(source, options), options)
+def find_labels(root: Path, files: Sequence[str], options: ReadOptions) -> Index:
+    evidence = Evidence(root, files, options.settings, options.known_names)
+    if not evidence.images:
+        refuse_archives([root, *(root / name for name in evidence.others)])
+        raise UserError(f"{root} holds no image files; give a folder with a folder of images for each class.")
+    return index_by(readings.choose(evidence, options.task, options.is_for_training), evidence, options)
+
+
+def digest_of_reading(root: Path, files: Sequence[str], options: ReadOptions) -> str:
+    """Of all that could change the labels: the images' names, whatever may be a table, and the settings."""
+    settings = [getattr(options.settings, field.name) for field in fields(LabelSettings) if field.name != "task"]
+    pictures = [name for name in files if images.is_image(name)]
+    digest = hashlib.sha256(ascii((options.task, settings, pictures)).encode())
+    for name in (*(name for name in files if name.lower().endswith(sheets.SUFFIXES)), *options.settings.labels):
+        with suppress(OSError), (root / name).open("rb") as file:  # --labels may also be folders:N
+            digest.update(ascii(name).encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+class Folder(ImageFiles):
+    def __init__(self, root: Path, listed: Index, reading: str) -> None:
+        super().__init__(root, listed, lambda name: (root / name).read_bytes(), check_folder(root, listed.ids))
+        self.folder, self.reading = root, reading
+
+
+def read_folder(root: Path, options: ReadOptions, settled: Settled | None = None) -> Folder:
+    """A job's labels are looked up, unless anything that they were read from has changed."""
+    files = list(images.names_under(root))
+    reading = digest_of_reading(root, files, options)
+    if settled and settled.reading == reading:
+        faults = check_files(settled.unreadable, lambda name: (root / name).read_bytes()).faults
+        if len(faults) == len(settled.unreadable):  # none of them has been mended
+            folder = Folder(root, settled.index.as_given(), reading)
+            folder.unreadable = {**faults, **folder.unreadable}
+            return folder
+    return Folder(root, find_labels(root, files, options), reading)

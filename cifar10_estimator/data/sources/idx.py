@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.labels import MOST_CLASSES
-from cifar10_estimator.data.sources.source import RawSubset, Source, read_files
+from cifar10_estimator.data.sources.archives import read_files
+from cifar10_estimator.data.sources.arrays import Part, published
+from cifar10_estimator.data.sources.source import Source
 from cifar10_estimator.errors import UserError, first_line
 
 IDX_FILE = re.compile(r"(?:.*[-_])?(train|t10k|test|val|validation)[-_](images|labels)[-._]idx\d?(?:-\w+)?(?:\.gz)?")
@@ -55,7 +56,7 @@ def read_idx(source: Path) -> Source:
         if labels.ndim not in (1, 2) or len(labels) != len(pixels) or not labels.size:
             raise UserError(f"The {subset} set has {len(pixels)} images and {labels.size} labels; pair them up.")
         # Extended label files, such as QMNIST's, keep the class in the first column.
-        subsets[subset] = RawSubset.of_arrays(pixels, labels.reshape(len(labels), -1)[:, 0].astype(np.int64))
+        subsets[subset] = Part(pixels, labels.reshape(len(labels), -1)[:, 0].astype(np.int64))
         shapes.add(pixels.shape[1:])
     if len(shapes) > 1:
         raise UserError(f"{source} mixes the image shapes {sorted(shapes)}; keep one data set in a folder.")
@@ -64,4 +65,4 @@ def read_idx(source: Path) -> Source:
         raise UserError(
             f"{source} has the label {classes - 1:,}, but the limit is {MOST_CLASSES:,} classes; check the files."
         )
-    return Source(DataSpec(shapes.pop(), tuple(map(str, range(classes)))), subsets)
+    return published(tuple(map(str, range(classes))), subsets)

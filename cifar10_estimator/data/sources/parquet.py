@@ -17,9 +17,10 @@ from cifar10_estimator.config.choices import TaskKind
 from cifar10_estimator.data.contract import SUBSETS
 from cifar10_estimator.data.labels import Cells, tag_splitter
 from cifar10_estimator.data.photos import images
-from cifar10_estimator.data.sources.image_files import Entry, labelled, with_pixels
+from cifar10_estimator.data.photos.checks import check_files
+from cifar10_estimator.data.sources.image_files import Entry, ImageFiles, index_of
 from cifar10_estimator.data.sources.source import ReadOptions, Source
-from cifar10_estimator.data.subsets.splits import (
+from cifar10_estimator.data.subsets.names import (
     SUBSET_OF,
     check_shards,
     split_word_in,
@@ -166,36 +167,40 @@ def _listed_names(files: Sequence[_File], task: str) -> tuple[str, ...]:
     return tuple(first.label_columns) if is_by_columns else first.class_names
 
 
-def read_parquet(source: Path, options: ReadOptions) -> Source:
-    files = {subset: [_File(path, options) for path in paths] for subset, paths in _files_by_subset(source).items()}
-    names = _listed_names(
-        [file for subset in sorted(files, key="train".__ne__) for file in files[subset]], options.task
-    )
-    base, rows, entries = source if source.is_dir() else source.parent, dict[str, tuple[_File, int]](), {}
-    for subset, own in files.items():
-        places = {
-            f"{file.path.relative_to(base)}:{row}": (file, row) for file in own for row in range(len(file.stored))
-        }
-        entries[subset] = [
-            Entry(name, cells, "" if file.groups[row] is None else str(file.groups[row]))
-            for (name, (file, row)), cells in zip(places.items(), _cells(own, options.task, names))
-            if cells is not None
-        ]
-        for entry in (e for e in entries[subset] if len(e.cells) != 1 and options.task == TaskKind.SINGLE_LABEL):
+def _entries(files: Sequence[_File], subset: str, base: Path, task: str, names: Sequence[str]) -> list[Entry]:
+    rows = [(file, row) for file in files for row in range(len(file.stored))]
+    entries = []
+    for (file, row), cells in zip(rows, _cells(files, task, names)):
+        if cells is None:
+            continue
+        if task == TaskKind.SINGLE_LABEL and len(cells) != 1:
             raise UserError(
-                f"{base / entry.id} has {len(entry.cells)} labels; add --task=multi_label or --task=regression, or "
+                f"{file.path}:{row} has {len(cells)} labels; add --task=multi_label or --task=regression, or "
                 "choose another --label-column."
             )
-        if unlabelled := len(places) - len(entries[subset]):
-            logger.warning(f"passing over {unlabelled:,} {subset} images that have no label.")
-        rows |= places
+        group = "" if file.groups[row] is None else str(file.groups[row])
+        entries.append(Entry(f"{file.path.relative_to(base)}:{row}", subset, cells, group))
+    if unlabelled := len(rows) - len(entries):
+        logger.warning(f"passing over {unlabelled:,} {subset} images that have no label.")
+    return entries
+
+
+def read_parquet(source: Path, options: ReadOptions) -> Source:
+    files = {subset: [_File(path, options) for path in paths] for subset, paths in _files_by_subset(source).items()}
+    base = source if source.is_dir() else source.parent
+    by_name = {str(file.path.relative_to(base)): file for own in files.values() for file in own}
+    names = _listed_names(list(by_name.values()), options.task)
+    entries = [entry for subset, own in files.items() for entry in _entries(own, subset, base, options.task, names)]
+
     # Examples are converted in order, so each group of rows is read about once for each subset that it feeds.
     group_of, lock = functools.lru_cache(2)(_File.files), threading.Lock()
 
     def content(name: str) -> bytes:
-        file, row = rows[name]
+        file_name, _, number = name.rpartition(":")
+        file, row = by_name[file_name], int(number)
         group = int(np.searchsorted(file.starts, row, side="right") - 1)
         with lock:
             return group_of(file, group)[row - file.starts[group]]
 
-    return with_pixels(labelled(base, entries, options, content, names), options)
+    index = index_of(base, entries, options, names)
+    return ImageFiles(base, index, content, check_files(index.ids, content))

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from cifar10_estimator.data.contract import DataSpec
-from cifar10_estimator.data.records.manifest import CIFAR10_SHAPE
-from cifar10_estimator.data.sources.source import RawSubset, Source
+from cifar10_estimator.data.sources.arrays import Part, published
+from cifar10_estimator.data.sources.source import Source
 
 _NAMES = ("disc", "ring", "square", "frame", "diamond", "triangle", "plus", "cross", "bar", "post")
 
 
-def _draw(count: int, rng: np.random.Generator) -> RawSubset:
+def _draw(count: int, rng: np.random.Generator) -> Part:
     labels = rng.permutation(np.arange(count) % len(_NAMES))
     radius = rng.uniform(7, 11, (count, 1, 1))
     y = np.broadcast_to((np.arange(32)[:, None] - rng.uniform(12, 20, (count, 1, 1))) / radius, (count, 32, 32))
@@ -29,10 +28,10 @@ def _draw(count: int, rng: np.random.Generator) -> RawSubset:
     ]
     inside = np.stack(figures)[labels, np.arange(count)][..., None]
     colours = np.where(inside, rng.uniform(130, 255, (count, 1, 1, 3)), rng.uniform(0, 110, (count, 1, 1, 3)))
-    return RawSubset.of_arrays(np.clip(colours + rng.normal(0, 12, colours.shape), 0, 255).astype(np.uint8), labels)
+    return Part(np.clip(colours + rng.normal(0, 12, colours.shape), 0, 255).astype(np.uint8), labels)
 
 
 def draw_shapes() -> Source:
     rng = np.random.default_rng(0)
     counts = {"train": 4000, "validation": 500, "eval": 500}
-    return Source(DataSpec(CIFAR10_SHAPE, _NAMES), {subset: _draw(count, rng) for subset, count in counts.items()})
+    return published(_NAMES, {subset: _draw(count, rng) for subset, count in counts.items()})

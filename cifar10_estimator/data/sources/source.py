@@ -1,118 +1,52 @@
-"""What every raw-format reader hands to the converter."""
+"""What every reader gives: an index, and a way to its images. Nothing after the readers asks which one it was."""
 
-import functools
-import gzip
-import tarfile
-import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
 from cifar10_estimator.config.choices import AUTO, TaskKind
 from cifar10_estimator.config.schema import DataSettings
-from cifar10_estimator.data.contract import DataSpec, Precedent
-from cifar10_estimator.data.photos.images import files_under, is_hidden, is_image
-from cifar10_estimator.data.subsets.copies import digest_of
-from cifar10_estimator.errors import UserError, first_line
-
-AS_THEY_ARE = 0, 0, 0  # the shape of records that hold whole files
-LARGEST_KEPT_SIDE = 256
-ARCHIVES = (".tar.gz", ".tgz", ".tar", ".zip", ".tar.bz2", ".tar.xz")
+from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.data.examples import Pixels
+from cifar10_estimator.data.index import Index
+from cifar10_estimator.data.label_kinds import KINDS, LabelKind
+from cifar10_estimator.data.photos.colours import Extent
+from cifar10_estimator.data.subsets.drawing import HELD_OUT
 
 
-@dataclass(frozen=True)
-class RawSubset:
-    labels: np.ndarray
-    image: Callable[[int], np.ndarray | bytes]  # pixels, or a whole file; may raise UnreadableImage
-    ids: Sequence[str] | None = None  # where there are none, an example goes by its place in the source's file
-    first_place: int = 0
-    file: Callable[[int], bytes] | None = None  # where each image is a file
-    groups: np.ndarray | None = None  # as in Examples
+class Source(ABC):
+    index: Index  # with the subsets that the user made
+    stored_shapes: np.ndarray  # [images, rows and columns and channels], of the training images or a sample of them
+    is_encoded = False  # whether the images are PNG, JPEG or other files, and not bare pixels
+    has_whole_files = False  # whether those are as a camera made them, and so may be of any size
+    converted: DataSpec | None = None  # what `convert` did to the image files that these were
+    may_hold_out: Sequence[str] = HELD_OUT  # the subsets that are drawn if it lacks them
+    is_published = False  # a set that never grows, so it is drawn by position
+    folder: Path | None = None  # if it is one of image files
+    reading = ""  # the digest of all that such a folder's labels were read from
+    unreadable: Mapping[str, str] = {}  # why, by id. The index has no row for these
 
-    @classmethod
-    def of_arrays(cls, pixels: np.ndarray, labels: np.ndarray) -> "RawSubset":
-        return cls(labels, pixels.__getitem__)
+    @abstractmethod
+    def pixels(self, data: DataSpec) -> Pixels: ...
 
-    @functools.cached_property
-    def digests(self) -> np.ndarray | None:
-        if not self.file:
-            return None
-        digests = np.zeros(len(self.labels), np.uint64)
-        for position in range(len(digests)):
-            with suppress(OSError):  # named when it is converted
-                digests[position] = digest_of(self.file(position))
-        return digests
-
-
-@dataclass(frozen=True)
-class Source:
-    spec: DataSpec
-    subsets: dict[str, RawSubset]
+    def extents(self) -> Sequence[Extent | None]:
+        """Of the training images that have more than 8 bits."""
+        return ()
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """For sources of image files."""
-
     settings: DataSettings = field(default_factory=DataSettings)
-    keeps_size: bool = False
-    precedent: Precedent = Precedent()
+    known_names: tuple[str, ...] = ()  # a job's classes, which decide between the readings of a folder
     is_for_training: bool = True  # images that are only scored may be of one class, and have no training subset
 
     @property
     def task(self) -> str:
         return TaskKind.SINGLE_LABEL.value if self.settings.task == AUTO else self.settings.task
 
-
-def refuse_archives(paths: Iterable[Path]) -> None:
-    for path in paths:
-        if path.name.lower().endswith((*ARCHIVES, ".rar", ".7z")) and path.is_file():
-            raise UserError(f"{path} is an archive, and images are read from folders; unpack it, and give that folder.")
-
-
-def _archive_members(path: Path, wanted: Callable[[str], object]) -> Iterator[tuple[str, bytes]]:
-    """Reads members straight into memory: nothing is unpacked, so their paths cannot matter."""
-
-    kinds: list[bool] = []
-
-    def is_wanted(member: str) -> bool:
-        name = PurePosixPath(member).name
-        kinds.append(is_image(name))
-        return bool(wanted(name)) and not is_hidden(name)
-
-    try:
-        if tarfile.is_tarfile(path) or not zipfile.is_zipfile(path):
-            with tarfile.open(path) as tar:
-                for member in tar:
-                    if member.isfile() and is_wanted(member.name) and (file := tar.extractfile(member)):
-                        yield member.name, file.read()
-        else:
-            with zipfile.ZipFile(path) as archive:
-                for entry in archive.infolist():
-                    if not entry.is_dir() and is_wanted(entry.filename):
-                        yield entry.filename, archive.read(entry)
-    except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise UserError(f"{path} is not a whole tar or zip archive ({first_line(error)}); get it again.") from None
-    if sum(kinds) > len(kinds) / 2:
-        refuse_archives([path])
-
-
-def read_files(source: Path, wanted: Callable[[str], object]) -> dict[str, bytes]:
-    """The wanted files by base name, from a folder, an archive, or archives in a folder, at any depth."""
-    if not source.exists():
-        raise UserError(f"{source} does not exist; give --source an archive or a folder.")
-    paths = list(files_under(source)) if source.is_dir() else [source]
-    loose = [path for path in paths if wanted(path.name)]
-    found = [(str(path), path.read_bytes()) for path in loose]
-    for path in paths:
-        if not found and (path == source or path.name.lower().endswith(ARCHIVES)):
-            found = list(_archive_members(path, wanted))
-    contents: dict[str, bytes] = {}
-    for place, content in found:
-        if contents.setdefault(PurePosixPath(place).name, content) != content:
-            raise UserError(f"{source} holds two different files named like {place}; point --source at one set.")
-    return contents
+    @property
+    def kind(self) -> LabelKind:
+        return KINDS[self.task]

@@ -44,8 +44,8 @@ class Unseen(NamedTuple):
 
 def without_seen(examples: Examples, seen: Seen, kind: str) -> Unseen:
     """`kind` names the examples in messages, as "test images" does. None may be left."""
-    is_trained = examples.among(seen.trained)
-    is_validated = examples.among(seen.validated) & ~is_trained
+    is_trained = examples.index.among(seen.trained)
+    is_validated = examples.index.among(seen.validated) & ~is_trained
     kept, uses = np.flatnonzero(~(is_trained | is_validated)), {"training": is_trained, "validation": is_validated}
     where = ", ".join(f"{own.sum():,} in {use}" for use, own in uses.items() if own.any())
     left_out = len(examples) - len(kept)
@@ -53,7 +53,7 @@ def without_seen(examples: Examples, seen: Seen, kind: str) -> Unseen:
         f"the accuracy on the {kind} may be too high: {listed(seen.untraced)} kept no list of its training images, "
         "and its data has changed or gone."
     )
-    whose = "which" if examples.groups is None else "which or whose group"
+    whose = "which or whose group" if examples.index.groups.any() else "which"
     note = f"Leaving out {left_out:,} of the {len(examples):,} {kind}, {whose} the model has seen: {where}."
     unseen = Unseen(examples.select(kept), left_out, note, "") if left_out else Unseen(examples, 0, "", "")
     return unseen._replace(caveat=caveat) if seen.untraced else unseen
@@ -68,12 +68,9 @@ def _even_so(examples: Examples, kind: str) -> Unseen:
 def unseen_subsets(dataset: DataSet, seen: Seen) -> dict[str, Unseen]:
     """The validation and the test subset. Where no test image is left, the validation's stand in."""
     whole_validation, whole_test = dataset.subsets["validation"], dataset.subsets["eval"]
-    if (groups := dataset.subsets["train"].groups) is not None:
-        seen |= Seen(groups[groups > 0])
+    seen |= Seen(dataset.subsets["train"].index.groups)
     validation = without_seen(whole_validation, seen._replace(validated=NO_DIGESTS), "validation images")
-    validated = (
-        NO_DIGESTS if whole_test is whole_validation or whole_validation.digests is None else whole_validation.digests
-    )
+    validated = NO_DIGESTS if whole_test is whole_validation else whole_validation.index.digests
     test = without_seen(whole_test, seen._replace(validated=validated), "test images")
     if not len(test.examples) and len(validation.examples):
         note = f"{test.note} So the final result is measured on the validation images."

@@ -23,7 +23,6 @@ from cifar10_estimator.models.contract import Applied, Context, Model, RandomCon
 from cifar10_estimator.models.declaration import ops_with_gradient
 from cifar10_estimator.models.keras.template import Pass, Template, only_output
 from cifar10_estimator.tasks.contract import LOGITS, PENALTY, Task
-from cifar10_estimator.tasks.single_label import SingleLabel
 
 _NEED_OUR_LAYERS = ("per_example_clip", "activation_summaries", "batch_norm_epsilon")
 _RESHAPE_OR_AVERAGE = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape", "Pack", "ConcatV2"}
@@ -58,8 +57,9 @@ class KerasModel(Model):
 
     def __init__(self, model: Any, config: Config, shape: Shape, task: Task) -> None:
         self._config, self.name, self.shape, self.task = config, config.model, shape, task
-        for name in (name for name in _NEED_OUR_LAYERS if getattr(config, name) != getattr(Config, name)):
-            raise UserError(f"{flag_name(name)} does not apply to a Keras model; drop it.")
+        for name in _NEED_OUR_LAYERS:
+            if getattr(config, name) != getattr(Config, name):
+                raise UserError(f"{flag_name(name)} does not apply to a Keras model; drop it.")
         size = "×".join(map(str, shape))
         with as_users_fault(f"--model={self.name} fails on {size} images", "correct the model, or --image-size"):
             if not model.built:
@@ -97,13 +97,16 @@ class KerasModel(Model):
 
     def _check(self, traced: Pass) -> None:
         is_one = tf.is_tensor(traced.output)
-        allowed = [[2, self.task.outputs], *[[2, 1]] * (self.task.outputs == 2 and isinstance(self.task, SingleLabel))]
+        allowed = [[2, self.task.outputs]]
+        if self.task.has_classes and self.task.outputs == 2:  # one logit can tell two classes apart
+            allowed.append([2, 1])
         if not (is_one and traced.output.shape.rank == 2 and list(traced.output.shape) in allowed):
             found = f"shape {traced.output.shape[1:]} for each image" if is_one else "several outputs"
             raise UserError(
                 f"--model={self.name} gives {found}; make it give one logit for each of {self.task.outputs} classes."
             )
-        for name in traced.assigned:
+        if traced.assigned:
+            name = min(traced.assigned)
             raise UserError(
                 f"A layer of --model={self.name} changes {name} by itself, which towers cannot share; remove it."
             )

@@ -100,7 +100,7 @@ DESIGNS = {
 def _in_eights(channels: float) -> int:
     """The nearest multiple of eight that loses at most a tenth."""
     rounded = max(8, int(channels + 4) // 8 * 8)
-    return rounded + 8 * (rounded < 0.9 * channels)
+    return rounded + 8 if rounded < 0.9 * channels else rounded
 
 
 def _hard_sigmoid(x: Tensor) -> Tensor:

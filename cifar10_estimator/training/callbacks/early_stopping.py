@@ -13,10 +13,10 @@ logger = logging.getLogger(__name__)
 
 def has_stalled(plan: Plan, step: int) -> bool:
     """Ask once this step has been validated."""
-    patience, pace = plan.config.early_stopping_patience, plan.steps_per_evaluation
+    patience, pace = plan.config.early_stopping_patience, plan.length.steps_per_evaluation
     best = read_best(plan.job_dir) if patience else None
     opens = plan.update.variant.settled_step
-    if not (patience and pace and best and step < plan.total_steps and best["global_step"] >= opens):
+    if not (patience and pace and best and step < plan.length.total_steps and best["global_step"] >= opens):
         return False
     return step // pace - best["global_step"] // pace >= patience
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from cifar10_estimator.compat import tf
 from cifar10_estimator.config.schema import Config
-from cifar10_estimator.export.checked import Exporter
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.reporting.meters import Meters
 from cifar10_estimator.reporting.summaries import Summaries
@@ -20,11 +19,11 @@ from cifar10_estimator.training.callbacks.skips import SkippedSteps
 from cifar10_estimator.training.callbacks.tensorboard import InputPicture, Samples, TensorBoard
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.loop import Loop, Saving, Validate
-from cifar10_estimator.training.plan import Plan
+from cifar10_estimator.training.trainer import Trainer
 
 
 def make_loop(
-    plan: Plan,
+    trainer: Trainer,
     step: int,
     read: Callable[[], Values],
     validate: Validate,
@@ -37,23 +36,29 @@ def make_loop(
 
     `writes_beside` says that no Estimator of the user's reads a checkpoint as soon as it is saved.
     """
-    config, folder, meters = plan.config, folder or plan.job_dir.path, Meters(plan.examples_per_step)
+    plan, users = trainer.plan, [*trainer.callbacks, *others]
+    config, folder, meters = plan.config, folder or plan.job_dir.path, Meters(plan.length.examples_per_step)
     callbacks: list[Callback] = [SkippedSteps(meters)] if plan.devices.backend.dtype == tf.float16 else []
     callbacks.append(Progress(meters))
     if config.save_summary_steps:
         summaries = Summaries(folder)
         callbacks.append(TensorBoard(summaries, meters, config.save_summary_steps, dataclasses.asdict(config), graph))
-        callbacks.append(InputPicture(summaries, plan.batches, plan.dataset.spec.class_names))
-        if plan.model.task.samples:
-            callbacks.append(Samples(summaries, Exporter(plan.model, plan.dataset.spec).samples))
-    if config.profile_range:
-        callbacks.append(Profile(*config.profile_range))
-    callbacks += [*plan.callbacks, *others]
+        callbacks.append(InputPicture(summaries, trainer.inputs.batches))
+        if plan.model.task.makes_images:
+            callbacks.append(Samples(summaries, trainer.runtime.exporter.samples))
+    if profiled := config.profile_range():
+        callbacks.append(Profile(*profiled))
+    callbacks += users
     if plan.strategy.is_chief:
         rows = TrainingRows(folder, plan.model.task, config.save_summary_steps or Config.save_summary_steps)
-        callbacks += [rows, Totals(meters), EarlyStopping(plan), SaveAndEvaluate(config, plan.steps_per_evaluation)]
+        callbacks += [
+            rows,
+            Totals(meters),
+            EarlyStopping(plan),
+            SaveAndEvaluate(config, plan.length.steps_per_evaluation),
+        ]
     # The user's code may look for a validated step's files. On CPUs, the writing would only take the steps' cores.
-    is_watched = any(type(each).after_evaluation != Callback.after_evaluation for each in (*plan.callbacks, *others))
+    is_watched = any(type(each).after_evaluation != Callback.after_evaluation for each in users)
     is_beside_steps = writes_beside and plan.devices.is_replicated and not is_watched
     saving = Saving(plan.job_dir, folder, config.keep_checkpoint_max, plan.strategy.is_chief, is_beside_steps)
-    return Loop(callbacks, saving, range(step, plan.total_steps), read, validate)
+    return Loop(callbacks, saving, range(step, plan.length.total_steps), read, validate)

@@ -1,13 +1,12 @@
 """What a run writes for TensorBoard."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from cifar10_estimator.data.batching.batches import Batches
 from cifar10_estimator.data.contract import IMAGE, LABEL
-from cifar10_estimator.data.labels import occurring
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.reporting import pictures
 from cifar10_estimator.reporting.meters import Meters
@@ -64,8 +63,8 @@ class TensorBoard(Callback):
 class InputPicture(Callback):
     """Shows the first batch, as the network gets it."""
 
-    def __init__(self, summaries: Summaries, batches: Batches, class_names: Sequence[str]) -> None:
-        self._summaries, self._batches, self._class_names = summaries, batches, class_names
+    def __init__(self, summaries: Summaries, batches: Batches) -> None:
+        self._summaries, self._batches = summaries, batches
 
     def next_due(self, run: Run) -> int | None:
         return run.step + 1 if run.step == run.first_step else None
@@ -73,9 +72,9 @@ class InputPicture(Callback):
     def after_steps(self, run: Run, report: StepReport) -> None:
         if _is_first(run, report):
             batch = self._batches(run.step - 1)
-            labels, names = batch[LABEL][:_INPUTS_SHOWN], self._class_names
-            self._summaries.class_key(run.step, names, np.flatnonzero(occurring(labels, len(names))).tolist())
-            sheet = pictures.sheet(batch[IMAGE][:_INPUTS_SHOWN], pictures.captions_of(labels, names))
+            labels, kind, names = batch[LABEL][:_INPUTS_SHOWN], self._batches.spec.kind, self._batches.spec.class_names
+            self._summaries.class_key(run.step, names, np.flatnonzero(kind.occurring(labels, len(names))).tolist())
+            sheet = pictures.sheet(batch[IMAGE][:_INPUTS_SHOWN], pictures.captions_of(labels, kind, names))
             self._summaries.picture(run.step, "inputs", sheet)
 
 

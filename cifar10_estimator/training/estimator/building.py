@@ -32,6 +32,7 @@ from cifar10_estimator.training.estimator.validation import Validation
 from cifar10_estimator.training.loop import Loop
 from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.step.calls import Calls
+from cifar10_estimator.training.trainer import Trainer
 
 
 class OwnFeed(NamedTuple):
@@ -53,29 +54,30 @@ class _OwnInput:
 
 
 def model_fn_of(
-    plan: Plan, callbacks: Sequence[Callback] = (), own: OwnFeed | None = None
+    trainer: Trainer, callbacks: Sequence[Callback] = (), own: OwnFeed | None = None
 ) -> Callable[..., EstimatorSpec]:
+    plan = trainer.plan
     last_step, cleanup, writes_beside, validation = own or (math.inf, None, False, None)
 
     def model_fn(features: Batch, labels: Tensor, mode: str, config: Any) -> EstimatorSpec:
         if mode != ModeKeys.TRAIN:
-            with tf.device(plan.predictor.devices.host):
-                return inference_spec(plan.predictor, features, labels, mode)
+            with tf.device(trainer.predictor.devices.host):
+                return inference_spec(trainer.predictor, features, labels, mode)
         folder, graph = unaliased(Path(config.model_dir)), v1.get_default_graph()
         with tf.device(plan.devices.host):
-            calls = Calls(plan, None if own else {**features, LABEL: labels})
+            calls = Calls(trainer.inputs, None if own else {**features, LABEL: labels})
             if validation:
                 validation.attach(calls.variables)
 
         def loop_of(step: int, read: Any, validate: Any) -> Loop:
-            loop = make_loop(plan, step, read, validate, callbacks, folder, graph, writes_beside)
+            loop = make_loop(trainer, step, read, validate, callbacks, folder, graph, writes_beside)
             plan.strategy.watch(loop.flush)
             if cleanup:
                 cleanup.callback(loop.close)
                 cleanup.callback(calls.close)
             return loop
 
-        return training_spec(plan, calls, LoopHook(folder, calls, loop_of, validation, last_step))
+        return training_spec(trainer, calls, LoopHook(folder, calls, loop_of, validation, last_step))
 
     return model_fn
 
@@ -93,9 +95,10 @@ def training_estimator(plan: Plan, model_fn: Callable[..., EstimatorSpec]) -> Es
     return estimator
 
 
-def users_estimator(plan: Plan) -> Estimator:
+def users_estimator(trainer: Trainer) -> Estimator:
     """On our own input_fn and with no hooks, nothing can tell one step from the next, so GPUs take many in a call."""
-    estimator: Any = training_estimator(plan, model_fn_of(plan))
+    plan = trainer.plan
+    estimator: Any = training_estimator(plan, model_fn_of(trainer))
     usual = estimator.train
 
     def train(
@@ -105,15 +108,12 @@ def users_estimator(plan: Plan) -> Estimator:
         max_steps: int | None = None,
         saving_listeners: Any = None,
     ) -> Estimator:
-        if (
-            hooks
-            or plan.steps_per_call == 1
-            or not (isinstance(input_fn, _OwnInput) and input_fn.config == plan.config)
-        ):
+        is_own_input = isinstance(input_fn, _OwnInput) and input_fn.config == plan.config
+        if hooks or plan.steps_per_call == 1 or not is_own_input:
             return usual(input_fn, hooks, steps, max_steps, saving_listeners)
         last_step = max_steps or max(plan.job_dir.saved_steps(), default=0) + (steps or math.inf)
         with contextlib.ExitStack() as cleanup:
-            own = training_estimator(plan, model_fn_of(plan, own=OwnFeed(last_step, cleanup, not saving_listeners)))
+            own = training_estimator(plan, model_fn_of(trainer, own=OwnFeed(last_step, cleanup, not saving_listeners)))
             own.train(no_input, None, steps, max_steps, saving_listeners)
         return estimator
 
@@ -126,16 +126,17 @@ def no_input() -> Batch:
     return {}
 
 
-def training_input_fn(plan: Plan) -> Callable[[], Any]:
+def training_input_fn(trainer: Trainer) -> Callable[[], Any]:
     def input_fn() -> Any:
         step = v1.train.get_global_step()  # read when the iterator starts, which is after the checkpoint is restored
-        return training_input(plan.batches, 0 if step is None else step.read_value())
+        return training_input(trainer.inputs.batches, 0 if step is None else step.read_value())
 
-    return _OwnInput(input_fn, plan.config)
+    return _OwnInput(input_fn, trainer.plan.config)
 
 
-def evaluation_input_fn(plan: Plan, subset: str) -> Callable[[], Any]:
+def evaluation_input_fn(trainer: Trainer, subset: str) -> Callable[[], Any]:
     def input_fn() -> Any:
-        return evaluation_input(plan.to_score(subset), plan.config.eval_batch_size, plan.dataset.spec.shape)
+        plan = trainer.plan
+        return evaluation_input(trainer.to_score(subset), plan.config.eval_batch_size, plan.dataset.spec.shape)
 
     return input_fn

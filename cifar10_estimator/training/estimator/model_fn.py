@@ -14,9 +14,8 @@ from cifar10_estimator.towers.inference import Predictor
 from cifar10_estimator.towers.variables import GLOBAL_STEP, Variables
 from cifar10_estimator.towers.vectors import Vector
 from cifar10_estimator.training.estimator.hooks import LoopHook
-from cifar10_estimator.training.plan import Plan
-from cifar10_estimator.training.state import starting_values
 from cifar10_estimator.training.step.calls import Calls
+from cifar10_estimator.training.trainer import Trainer
 
 
 class _Restorer(v1.train.Saver):
@@ -41,11 +40,11 @@ def _scaffold(saved: dict[str, Any], load: Callable[[Any, Values | None], None])
     )
 
 
-def training_spec(plan: Plan, calls: Calls, hook: LoopHook) -> EstimatorSpec:
+def training_spec(trainer: Trainer, calls: Calls, hook: LoopHook) -> EstimatorSpec:
     variables = calls.variables
 
     def load(session: Any, stored: Values | None) -> None:
-        plan.strategy.start(session, lambda: variables.write(starting_values(plan, stored), session))
+        trainer.plan.strategy.start(session, lambda: variables.write(trainer.starting_values(stored), session))
 
     return EstimatorSpec(
         ModeKeys.TRAIN,

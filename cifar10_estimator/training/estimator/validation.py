@@ -11,8 +11,8 @@ from cifar10_estimator.models.contract import Values
 from cifar10_estimator.towers.live import LivePredictor
 from cifar10_estimator.towers.variables import GLOBAL_STEP, Variables
 from cifar10_estimator.training.loop import Metrics
-from cifar10_estimator.training.plan import Plan
-from cifar10_estimator.training.results import Logits, Results
+from cifar10_estimator.training.results import Live, Results
+from cifar10_estimator.training.trainer import Trainer
 
 
 class Validation(Exporter):
@@ -20,10 +20,10 @@ class Validation(Exporter):
 
     name = "best"
 
-    def __init__(self, plan: Plan, results: Results) -> None:
-        self._plan, self._results, self._stored = plan, results, Values()
+    def __init__(self, trainer: Trainer, results: Results) -> None:
+        self._trainer, self._plan, self._results, self._stored = trainer, trainer.plan, results, Values()
         self._live: LivePredictor | None = None
-        self._logits: Logits | None = None
+        self._logits: Live | None = None
 
     def spec_for(self, estimator: Estimator) -> EvalSpec:
         """The loop decides when to evaluate, so Estimator does not throttle."""
@@ -37,11 +37,9 @@ class Validation(Exporter):
     def attach(self, variables: Variables) -> None:
         """Adds its ops to the training graph."""
         if (plan := self._plan).devices.is_replicated:
-            to_weights, count = (
-                functools.partial(inference_weights, plan.model),
-                len(plan.unseen["validation"].examples),
-            )
-            self._live = LivePredictor(plan.validator, variables, to_weights, count)
+            to_weights = functools.partial(inference_weights, plan.model)
+            count = len(plan.unseen[Subset.VALIDATION].examples)
+            self._live = LivePredictor(self._trainer.validator, variables, to_weights, count)
 
     def offer(self, session: Any, stored: Values) -> None:
         self._stored, self._logits = stored, functools.partial(self._live.logits, session) if self._live else None
@@ -49,4 +47,4 @@ class Validation(Exporter):
     def export(
         self, estimator: Any, export_path: str, checkpoint_path: str, eval_result: Metrics, is_the_final_export: bool
     ) -> None:
-        self._results.keep_if_best(eval_result, self._stored)
+        self._results.keep_if_best()

@@ -14,11 +14,11 @@ from cifar10_estimator.towers.averaging import sum_onto
 from cifar10_estimator.towers.repeat import repeat
 from cifar10_estimator.towers.replica import Handles, Replica, beside, is_spread
 from cifar10_estimator.towers.variables import Variables, fed_variable
-from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.state import counter_name
 from cifar10_estimator.training.step import measures
 from cifar10_estimator.training.step.feed import Sources
 from cifar10_estimator.training.step.functions import Applied, Contribution, Message, StepFunctions
+from cifar10_estimator.training.step.inputs import Inputs
 
 
 class _Fixed(NamedTuple):
@@ -60,25 +60,25 @@ class Taken(NamedTuple):
 
 
 class TrainingStep:
-    def __init__(self, plan: Plan, variables: Variables, loops: bool = False) -> None:
+    def __init__(self, inputs: Inputs, variables: Variables, loops: bool = False) -> None:
         """One that `loops` can take up to the plan's `steps_per_call` at once."""
+        plan = inputs.plan
         self._plan, self._devices, self.variables = plan, plan.devices, variables
         spread = is_spread(variables.handles[0])
-        self.functions = [StepFunctions(plan, each, variables.layout, spread) for each in plan.model.objectives]
+        self.functions = [StepFunctions(inputs, each, variables.layout, spread) for each in plan.model.objectives]
         homes = self._devices.towers if self._devices.is_replicated else [self._devices.host]
         self._homes = homes[: len(variables.replicas)]  # where each replica's number and message go
         self.logs: list[list[Any]] = [[] for _ in self.functions]
-        for (logs, functions), home in itertools.product(zip(self.logs, self.functions), self._homes if loops else ()):
-            with tf.device(home):
-                logs.append(fed_variable("log", (plan.steps_per_call, functions.most_tags), tf.float32))
+        if loops:
+            for (logs, functions), home in itertools.product(zip(self.logs, self.functions), self._homes):
+                with tf.device(home):
+                    logs.append(fed_variable("log", (plan.steps_per_call, functions.most_tags), tf.float32))
         self._tags: list[str] = []  # of `Outputs.scalars`
 
     def _fixed(self, sources: Sources, first: Tensor) -> _Fixed:
         logs = [[log.handle for log in own] or [None] * len(self._homes) for own in self.logs]
-        inputs, weights = (
-            self._plan.step_inputs(first, self._plan.steps_per_call if any(self.logs) else 1),
-            list[Tensor](),
-        )
+        inputs = self._plan.rates.inputs(first, self._plan.steps_per_call if any(self.logs) else 1)
+        weights: list[Tensor] = []
         for home in self._homes:
             with tf.device(home):
                 weights.append(tf.constant(0.0 if weights else 1.0))
@@ -99,12 +99,12 @@ class TrainingStep:
         for turn in range(len(fixed.sources[0])):
             # A round of gradient accumulation waits for the one before, whose activations are then free.
             sources, results = [own[turn] for own in fixed.sources if turn < len(own)], []
-            if self._plan.synchronises_batch_norm:
+            if self._plan.split.synchronises_batch_norm:
                 after = [total[0] if total else number for total, number in zip(totals, numbers)]
                 results = functions.synchronised_towers(devices, list(zip(states, sources, numbers)), after)
             for tower, source in enumerate(sources):
                 with tf.device(devices[tower]), tf.control_dependencies(totals[tower]):
-                    if not self._plan.synchronises_batch_norm:
+                    if not self._plan.split.synchronises_batch_norm:
                         results.append(functions.tower(states[tower], source, numbers[tower]))
                     message = [tf.identity(part) for part in results[tower][0]]
                     totals[tower] = functions.accumulate(totals[tower], message, source.tower) if turn else message
@@ -130,6 +130,21 @@ class TrainingStep:
         with beside(fixed.replicas[0]):
             return functions.prepare(fixed.replicas[0], message, numbers[0], fixed.inputs[0]), activations
 
+    def _own_updates(
+        self,
+        functions: StepFunctions,
+        logs: list[Tensor | None],
+        messages: list[Message],
+        numbers: list[Tensor],
+        fixed: _Fixed,
+    ) -> list[Applied]:
+        """Where the messages hold the whole batch's sum already."""
+        results = []
+        for handles, log, message, number, inputs in zip(fixed.replicas, logs, messages, numbers, fixed.inputs):
+            with beside(handles), tf.name_scope("update"):
+                results.append(functions.update(handles, log, message, number, inputs))
+        return results
+
     def _shared_updates(
         self,
         functions: StepFunctions,
@@ -145,7 +160,8 @@ class TrainingStep:
                 sent.append(functions.send(handles, *given))
         homes = [*(fixed.replicas[0][name].device for name in functions.sent), self._devices.host]
         with tf.name_scope("average"):
-            totals = strategy.reduce_sum([parts[functions.halves_gradients :] for parts, _ in sent], homes)
+            in_full = [parts[1:] if functions.halves_gradients else parts for parts, _ in sent]
+            totals = strategy.reduce_sum(in_full, homes)
             if functions.halves_gradients:  # they follow the rest, which tells all workers one scale for them
                 halves = []
                 for handles, (parts, _), (rest,) in zip(fixed.replicas, sent, totals):
@@ -160,15 +176,15 @@ class TrainingStep:
 
     def _step(self, numbers: list[Tensor], fixed: _Fixed) -> tuple[list[Tensor], list[Applied], Tensors, Message]:
         """Each replica has the step's number, and gives the next. All else is the first replica's."""
-        is_shared = self._plan.shard.size < self._plan.shard.total and not self._plan.strategy.joined_towers
+        is_shared = self._plan.split.shard.size < self._plan.split.shard.total and not self._plan.strategy.joined_towers
         applied, activations = [], Tensors()
         senders = 1 if is_shared and not self._plan.strategy.devices_meet else len(numbers)
         for functions, logs in zip(self.functions, fixed.logs):  # a GAN's second update sees its first
             messages, measured = self._towers_sum(functions, numbers, fixed, senders)
-            results = self._shared_updates(functions, logs, messages, numbers, fixed) if is_shared else []
-            for handles, *given in () if is_shared else zip(fixed.replicas, logs, messages, numbers, fixed.inputs):
-                with beside(handles), tf.name_scope("update"):
-                    results.append(functions.update(handles, *given))
+            if is_shared:
+                results = self._shared_updates(functions, logs, messages, numbers, fixed)
+            else:
+                results = self._own_updates(functions, logs, messages, numbers, fixed)
             numbers, activations = [result.number for result in results], activations | measured
             applied.append(results[0])
         return numbers, applied, activations, messages[0]
@@ -184,7 +200,7 @@ class TrainingStep:
             for source in sources[tower]:
                 given = self.variables.handles[tower], source, numbers[tower]
                 with tf.device(device := devices.towers[tower]):
-                    if self._plan.synchronises_batch_norm:
+                    if self._plan.split.synchronises_batch_norm:
                         calls += functions.synchronised_towers([device], [given], [numbers[tower]])
                     else:
                         calls.append(functions.tower(*given))
@@ -197,7 +213,7 @@ class TrainingStep:
             with beside(handles):
                 state = Replica(self.variables.layout, handles, merged=False)
                 weights = {name: state[name] for name in trainable_shapes(self._plan.model)}
-                writes = state.write(extension.update(state, weights, self._plan.step(taken - 1)))
+                writes = state.write(extension.update(state, weights, self._plan.rates.step(taken - 1)))
             with tf.control_dependencies(writes):
                 return tf.identity(taken)
 
@@ -255,8 +271,9 @@ class TrainingStep:
         for functions, rows in zip(self.functions, outputs.rows):
             for scalars, row in zip(history, rows[(outputs.first + np.arange(count)) % len(rows)].tolist()):
                 scalars.update(zip(functions.tags, row))
-        for scalars in history if "loss" not in history[0] else ():
-            scalars["loss"] = sum(scalars[each.objective.prefix + "loss"] for each in self.functions)
+        if "loss" not in history[0]:  # a GAN has one for each network
+            for scalars in history:
+                scalars["loss"] = sum(scalars[each.objective.prefix + "loss"] for each in self.functions)
         history[-1] |= {measures.GRADIENT_SECS: seconds / count} | dict(zip(self._tags, outputs.scalars.tolist()))
         if not outputs.details:
             return Taken(int(outputs.step), history, None)

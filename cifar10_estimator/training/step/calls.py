@@ -10,25 +10,26 @@ import numpy as np
 from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.data.contract import Batch
 from cifar10_estimator.towers.variables import assign_arrays
-from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.state import counter_name, create_variables
 from cifar10_estimator.training.step.assembly import Taken, TrainingStep
 from cifar10_estimator.training.step.feed import Feed, sources_of
+from cifar10_estimator.training.step.inputs import Inputs
 
 _LONGEST_CALL_SECS = 1.0  # so that Ctrl-C, progress and timed checkpoints are never kept waiting
 
 
 class Calls:
-    def __init__(self, plan: Plan, batch: Batch | None = None) -> None:
+    def __init__(self, inputs: Inputs, batch: Batch | None = None) -> None:
         """With a `batch` from an input_fn, a call is one step on that. Otherwise it feeds itself."""
+        plan = inputs.plan
         self.variables = variables = create_variables(plan)
         self._strategy = plan.strategy
         plan.strategy.attach(variables)
         self._counter = variables.saved.get(counter_name(plan.strategy.index))
-        self._feed = None if batch else Feed(plan, self._counter)
-        sources = self._feed.sources if self._feed else sources_of(plan, batch or {})
+        self._feed = None if batch else Feed(inputs, self._counter)
+        sources = self._feed.sources if self._feed else sources_of(inputs, batch or {})
         self._most = plan.steps_per_call if self._feed else 1
-        self._step = TrainingStep(plan, variables, loops=self._most > 1)
+        self._step = TrainingStep(inputs, variables, loops=self._most > 1)
         self._compilations = self._step.first_calls(sources) if self._feed else []
         self._count = v1.placeholder_with_default(np.int64(1), [])
         self._outputs = self._step(sources, self._count)
@@ -52,8 +53,10 @@ class Calls:
         if self._compilations:
             session.run(self._compilations)
             self._compilations = []
-        due = [int(steps.argmax()) + 1 for steps in (session.run(self._due) if self._due else ()) if steps.any()]
-        return min(self._most, at_hand, max(1, int(_LONGEST_CALL_SECS / self._secs_per_step)), *due)
+        limits = [self._most, at_hand, max(1, int(_LONGEST_CALL_SECS / self._secs_per_step))]
+        if self._due:
+            limits += [int(is_due.argmax()) + 1 for is_due in session.run(self._due) if is_due.any()]
+        return min(limits)
 
     def agreement(self, session: Any) -> Callable[[int], int] | None:
         """Where all workers must take equally many steps in a call."""

@@ -12,6 +12,7 @@ from cifar10_estimator.data.contract import Batch
 from cifar10_estimator.data.on_device.batches import CHOICES, OTHER_IMAGE
 from cifar10_estimator.towers.variables import assign_arrays, fed_variable
 from cifar10_estimator.training.plan import Plan
+from cifar10_estimator.training.step.inputs import Inputs
 
 _MOST_CHUNK_BYTES = 2**25
 _MOST_SHARED_STEPS, _MOST_SHARED_BYTES = 10, 2**22  # where towers share the host's memory, more gains nothing
@@ -31,21 +32,21 @@ class Source(NamedTuple):
 Sources = list[list[Source]]  # for each tower, one for each round of gradient accumulation
 
 
-def batch_of(plan: Plan, source: Source, step: Tensor) -> Batch:
+def batch_of(inputs: Inputs, source: Source, step: Tensor) -> Batch:
     """On the tower: its slice of the batch that follows `step` others."""
-    batch, template = {}, plan.batches.template
+    batch, template = {}, inputs.batches.template
     for name, entry in source.chunk.items():
         steps, number = entry.shape[0], step if source.number is None else source.number
         own = entry[0] if steps == 1 else tf.gather(entry, number % steps)
         batch[name] = tf.cast(own, template[name].dtype) if own.dtype == tf.int64 and name in template else own
-    return plan.device_batches.batch(batch, source.images) if CHOICES in batch and plan.device_batches else batch
+    return inputs.on_device.batch(batch, source.images) if CHOICES in batch and inputs.on_device else batch
 
 
 def _sources(plan: Plan, chunk: Batch, moved: Callable[[str, Tensor], Tensor] = lambda name, part: part) -> Sources:
     """`moved` is called on a tower's device, with its part of an entry."""
 
     def source(tower: int, rows: slice) -> Source:
-        from_end = slice(plan.shard.size - rows.stop, plan.shard.size - rows.start)
+        from_end = slice(plan.split.shard.size - rows.stop, plan.split.shard.size - rows.start)
         with tf.device(plan.devices.host):
             parts = {name: x[:, from_end if name == OTHER_IMAGE else rows] for name, x in chunk.items()}
             # TensorFlow keeps int32 on the host.
@@ -54,12 +55,12 @@ def _sources(plan: Plan, chunk: Batch, moved: Callable[[str, Tensor], Tensor] = 
             own = {name: moved(name, part) for name, part in parts.items()}
             return Source(own, None, *(tf.constant(each, tf.int64) for each in (tower, rows.start, plan.seed)))
 
-    return [[source(tower, rows) for rows in own] for tower, own in enumerate(plan.tower_rows)]
+    return [[source(tower, rows) for rows in own] for tower, own in enumerate(plan.split.tower_rows)]
 
 
-def sources_of(plan: Plan, batch: Batch) -> Sources:
+def sources_of(inputs: Inputs, batch: Batch) -> Sources:
     """For one step on a batch that is given. Entries that the plan's batches lack are ignored."""
-    template = plan.batches.template
+    plan, template = inputs.plan, inputs.batches.template
     with tf.device(plan.devices.host):
         chunk = {
             name: tf.ensure_shape(batch[name], each.shape)[None] for name, each in template.items() if name in batch
@@ -70,12 +71,14 @@ def sources_of(plan: Plan, batch: Batch) -> Sources:
 class Feed:
     """Chunk c holds the batches from c × `steps` on."""
 
-    def __init__(self, plan: Plan, counter: Any = None) -> None:
+    def __init__(self, inputs: Inputs, counter: Any = None) -> None:
         """`counter` is the variable that numbers the batches, if the steps do not."""
-        devices, self._batches, self._on_device = plan.devices, plan.batches, plan.device_batches
-        self._host, on_device = devices.host, self._on_device
-        template = {n: x[0] for n, x in on_device.chunk(range(1), True).items()} if on_device else plan.batches.template
-        most_steps = plan.steps_per_call if plan.steps_per_call > 1 or not plan.towers_gather else _MOST_SHARED_STEPS
+        plan, devices, on_device = inputs.plan, inputs.plan.devices, inputs.on_device
+        self._host, self._batches, self._on_device = devices.host, inputs.batches, on_device
+        template = (
+            {n: x[0] for n, x in on_device.chunk(range(1), True).items()} if on_device else self._batches.template
+        )
+        most_steps = plan.steps_per_call if plan.steps_per_call > 1 or not devices.towers_gather else _MOST_SHARED_STEPS
         most_bytes = _MOST_CHUNK_BYTES if devices.are_apart else _MOST_SHARED_BYTES
         self.steps = max(1, min(most_steps, most_bytes // sum(array.nbytes for array in template.values())))
 

@@ -21,8 +21,8 @@ from cifar10_estimator.towers.stages import Staged, SumOverTowers
 from cifar10_estimator.towers.step import Slice, TowerInput, TowerStep
 from cifar10_estimator.towers.sums import Sums
 from cifar10_estimator.towers.vectors import concatenated, in_shapes, on_device_of, squared_norm
-from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.step.feed import Source, batch_of
+from cifar10_estimator.training.step.inputs import Inputs
 from cifar10_estimator.training.step.measures import MODIFIED, ORIGINAL, activation_details, noise_terms, with_loss
 
 _MOST_OWN_SCALARS = 12  # besides an objective's metrics
@@ -49,7 +49,8 @@ class Applied(NamedTuple):
 
 
 class StepFunctions:
-    def __init__(self, plan: Plan, objective: Objective, layout: Layout, is_spread: bool = False) -> None:
+    def __init__(self, inputs: Inputs, objective: Objective, layout: Layout, is_spread: bool = False) -> None:
+        self._inputs, plan = inputs, inputs.plan
         config, model, devices = plan.config, plan.model, plan.devices
         self._plan, self.objective, self._layout = plan, objective, layout
         self._shapes = trainable_shapes(model, objective.prefix)
@@ -57,12 +58,11 @@ class StepFunctions:
         self.sums = Sums(objective, model.weights)
         factors = clip_factors(model, devices.backend, config.per_example_clip) if config.per_example_clip else None
         vectors, joined = list(self._trained.values()), plan.strategy.joined_towers
-        self._sizes = [
-            size for own in joined or [plan.tower_sizes] for size in own
-        ]  # of the towers that meet in one sum
+        # Of the towers that meet in one sum.
+        self._sizes = [size for own in joined for size in own] if joined else plan.split.tower_sizes
         self._first_tower = sum(map(len, joined[: plan.strategy.index]))
         self._tower = TowerStep(
-            model, objective, vectors, self.sums, devices.backend, plan.shard, sum(self._sizes), factors
+            model, objective, vectors, self.sums, devices.backend, plan.split.shard, sum(self._sizes), factors
         )
         self._parts = [*(vector.shape for vector in vectors), (self.sums.size,), (), (len(self._sizes),)]
         self.tags: list[str] = []  # of a row's scalars, once `apply` is traced
@@ -112,8 +112,12 @@ class StepFunctions:
         self, given: TowerInput, source: Source, summed: SumOverTowers | None = None
     ) -> tuple[Message, Tensors]:
         """One slice's message, and its activations' measures. Towers that share their batch norm give `summed`."""
-        own = Slice(batch_of(self._plan, source, given.step), source.start, source.seed)
-        pool = sync_batch_norm.pooling(summed, source.tower, len(self._plan.tower_rows), own.size) if summed else None
+        own = Slice(batch_of(self._inputs, source, given.step), source.start, source.seed)
+        pool = (
+            sync_batch_norm.pooling(summed, source.tower, len(self._plan.split.tower_rows), own.size)
+            if summed
+            else None
+        )
         output = self._tower(given, own, pool)
         message = self._message(output.gradients, output.sums, output.penalty, source.tower)
         return message, activation_details(self._plan.config.activation_summaries, output.activations)
@@ -162,7 +166,9 @@ class StepFunctions:
 
     def _prepare(self, handles: Handles, message: Message, number: Tensor, inputs: Tensor) -> Contribution:
         with tf.control_dependencies(message):
-            return self.prepared(Replica(self._layout, handles, merged=True), message, self._plan.step(number, inputs))
+            return self.prepared(
+                Replica(self._layout, handles, merged=True), message, self._plan.rates.step(number, inputs)
+            )
 
     def _apply(
         self, handles: Handles, log: Tensor | None, total: Contribution, number: Tensor, inputs: Tensor
@@ -170,7 +176,7 @@ class StepFunctions:
         """Writes the new state. Where a call takes many steps, each also writes its scalars to a row of `log`."""
         plan, state = self._plan, Replica(self._layout, handles, merged=True)
         with tf.control_dependencies([*total.gradients.values(), total.sums]):
-            updated = self.applied(state, total, plan.step(number, inputs))
+            updated = self.applied(state, total, plan.rates.step(number, inputs))
             self.tags, row = list(updated.scalars), tf.stack(list(updated.scalars.values()))
         with tf.control_dependencies([row]):
             writes = state.write(updated.changes, contended=not plan.strategy.synchronous)
@@ -198,7 +204,7 @@ class StepFunctions:
         self, handles: Handles, message: Message, number: Tensor, inputs: Tensor, weight: Tensor
     ) -> tuple[list[Tensor], Contribution]:
         """What workers add up, and what stays. `weight` is one for a worker's first replica, and else zero."""
-        own, shard = self._prepare(handles, message, number, inputs), self._plan.shard
+        own, shard = self._prepare(handles, message, number, inputs), self._plan.split.shard
         share, blank = weight * (shard.size / shard.total), lambda name: tf.zeros(self._layout[name].shape)
         parts = [own.gradients[name] * share for name in self._trained]
         parts += [own.state[name] * weight if name in own.state else blank(name) for name in self._carried]

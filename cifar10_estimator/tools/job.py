@@ -1,0 +1,214 @@
+"""A trained job, as the commands and programs use it."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from cifar10_estimator.compat import tf
+from cifar10_estimator.config import job_options
+from cifar10_estimator.config.choices import AUTO, ExportFormat, Subset
+from cifar10_estimator.config.fields import Trait, parse_field
+from cifar10_estimator.config.parsing import parse_settings
+from cifar10_estimator.config.schema import DataSettings, settings_with
+from cifar10_estimator.data import inputs
+from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.sources import pictures
+from cifar10_estimator.data.sources.source import ReadOptions
+from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.reporting.metrics_file import MetricsFile
+from cifar10_estimator.reporting.predictions import write_predictions
+from cifar10_estimator.tasks.contract import Ranking
+from cifar10_estimator.tools import comparison
+from cifar10_estimator.tools.evaluation import Evaluation
+from cifar10_estimator.tools.job_data import JobData, with_data_settings
+from cifar10_estimator.tools.opening import open_checkpoint
+from cifar10_estimator.trained.model import OwnImages, TrainedModel
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+def _parsed(settings: dict[str, Any], allowed: Sequence[str], taker: str) -> dict[str, Any]:
+    parsed = parse_settings(settings)
+    for name in parsed:
+        if name not in allowed:
+            raise UserError(f"{taker} takes no {name}; choose from {', '.join(allowed)}.")
+    if "data_dir" in parsed:
+        parsed["data_dir"] = os.path.expanduser(parsed["data_dir"])
+    return parsed
+
+
+class TrainedJob:
+    """One checkpoint of a job, loaded once. `open_job` makes one."""
+
+    def __init__(self, job_dir: JobDirectory, checkpoint: str = "latest", **settings: Any) -> None:
+        allowed = [name for name in settings_with(Trait.FOR_INFERENCE) if name != "job_dir"]
+        settings = _parsed(settings, allowed, "A trained job")
+        runtime, stored = open_checkpoint(job_dir, checkpoint, settings)
+        self.config, self.class_names = runtime.config, runtime.data.class_names
+        self.trained = TrainedModel(runtime, job_dir, stored, self._own_images, must_calibrate="calibrate" in settings)
+        self.step = self.trained.step
+        self.data = JobData(job_dir, self.config, runtime.data, was_given="data_dir" in settings)
+        self._job_dir, self._spec, self._task = job_dir, runtime.data, runtime.model.task
+        # What is fitted and kept with the job is always float32.
+        self._dtype = tf.float32 if self.config.precision == AUTO else runtime.devices.backend.dtype
+
+    def _own_data(self) -> JobData:
+        """What the job was trained on, whatever data is being scored."""
+        if self._job_dir.is_original or not self.data.is_other:
+            return self.data
+        return JobData(self._job_dir, self._job_dir.settings()[0], self._spec, was_given=False)
+
+    def _own_images(self) -> OwnImages:
+        data = self._own_data()
+        return OwnImages(data.drawn.subsets[self.config.train_subset], data.to_score(Subset.VALIDATION).examples)
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The rows of metrics.csv: each has a `step`, a `subset`, its `loss`, the task's score and any rate."""
+        return MetricsFile(self._job_dir.path, self._task.best).read()
+
+    # Scores.
+
+    def _data_named(self, data: Any, labels: Any, settings: dict[str, Any]) -> JobData:
+        is_folder = isinstance(data, str | os.PathLike)
+        if data is not None and not is_folder:
+            if labels is None:
+                raise UserError("The images have no labels to be scored by; give `labels`, or call `predict`.")
+            options = ReadOptions(DataSettings(task=self._spec.task), self.class_names, is_for_training=False)
+            source = pictures.source_of({Subset.EVAL.value: (data, labels)}, options, self._spec.pixel_range)
+            return JobData(self._job_dir, self.config, self._spec, was_given=True, source=source)
+        if is_folder:
+            settings["data_dir"] = data
+        if labels is not None:
+            settings["labels"] = labels
+        if not settings:
+            return self.data
+        allowed = [name for name in settings_with(Trait.FOR_INFERENCE) if hasattr(DataSettings, name)]
+        allowed.remove("shrink_photos")  # it is part of what was loaded
+        config = with_data_settings(self.config, _parsed(settings, allowed, "`evaluate`"))
+        return JobData(self._job_dir, config, self._spec, was_given=is_folder or self.data.was_given)
+
+    def evaluate(
+        self,
+        data: Any = None,
+        labels: Any = None,
+        *,
+        subset: str = "test",
+        report: PathLike | None = None,
+        mistakes: PathLike | None = None,
+        **settings: Any,
+    ) -> dict[str, Any]:
+        """Returns what the `evaluate` command prints.
+
+        `data` is a folder, or images that `labels` go with; without it, the job's own data is scored. `report` and
+        `mistakes` name a page and a picture to write. Other settings say how to read a folder, as `label_column` does.
+        """
+        subset, page = job_options.checked_subset(subset), job_options.checked_page(report)
+        sheet, scored = job_options.local_path("mistakes", mistakes), self._data_named(data, labels, settings)
+        evaluation = Evaluation(self.trained, scored.to_score(subset), subset, scored.name, self._dtype)
+        evaluation.show()
+        evaluation.picture_mistakes(sheet)
+        if page:
+            from cifar10_estimator.tools.explanation import write_report  # its charts take a second to import
+
+            write_report(evaluation, self._own_data, page)
+        return evaluation.summary
+
+    # Predictions.
+
+    def _ranking(self, top_k: int, min_confidence: float) -> Ranking:
+        self._task.evaluator()  # which a model without labels refuses
+        ranking = Ranking(
+            parse_field(job_options.TOP_K, top_k), parse_field(job_options.MIN_CONFIDENCE, min_confidence)
+        )
+        if ranking != Ranking() and not self._task.has_classes:
+            raise UserError("--top-k and --min-confidence are for one class for each image; drop them.")
+        return ranking
+
+    def _to_predict(self, images: Any) -> Examples:
+        if not (given := pictures.as_list(images)):
+            raise UserError("There is nothing to classify; pass at least one image.")
+        if any(map(inputs.names_many, given)):
+            return inputs.open_inputs(list(map(os.fspath, given)), self._spec, self.config)[0]
+        return inputs.from_pictures(given, self._spec)
+
+    def predict(self, images: Any, *, top_k: int = 1, min_confidence: float = 0.0) -> dict[str, np.ndarray]:
+        """Classifies images of any size: paths, Pillow images or uint8 arrays; or folders, patterns or records.
+
+        It gives what an export does, with a row for each image, their `ids`, and `labels`: the classes or tags by name.
+        """
+        ranking, examples = self._ranking(top_k, min_confidence), self._to_predict(images)
+        batches = list(self.trained.predictions(examples, self._dtype))
+        found = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+        return found | self._task.in_words(found, ranking) | {"ids": examples.ids}
+
+    def write_predictions(
+        self,
+        paths: PathLike | Sequence[PathLike],
+        output: PathLike | None = None,
+        *,
+        top_k: int = 1,
+        min_confidence: float = 0.0,
+    ) -> None:
+        """Writes the `predict` command's CSV rows for files, folders or patterns. Without `output`, it prints them."""
+        ranking, target = self._ranking(top_k, min_confidence), job_options.local_path("output", output)
+        given = [os.fspath(path) for path in pictures.as_list(paths)]
+        examples, truths = inputs.open_inputs(given, self._spec, self.config, target)
+        batches = self.trained.predictions(examples, self._dtype)
+        write_predictions(target, self._task, ranking, examples.ids.tolist(), truths, batches)
+
+    # Exports.
+
+    def _usual_place(self, wanted: job_options.Export) -> Path:
+        if self._job_dir.is_original:
+            raise UserError(f"{self._job_dir} is a TensorFlow 1 job, which is never written to; give --output.")
+        folder = self._job_dir / "export" / wanted.kind
+        if wanted.kind is ExportFormat.SAVED_MODEL:
+            return folder / str(self.step)
+        return folder / f"model-{self.step}{'-int8' if wanted.in_int8 else ''}.{wanted.kind}"
+
+    def export(
+        self,
+        path: PathLike | None = None,
+        format: str | None = None,
+        *,
+        quantize: str | None = None,
+        report: bool = False,
+        baseline: PathLike | None = None,
+        subset: str = "test",
+    ) -> Path:
+        """Writes a `saved_model`, `tflite`, `onnx` or `keras` model, checks it in its runtime, and returns its path.
+
+        Without a `format`, the path's ending says which. `report` measures it on the `subset`, beside a `baseline` job.
+        """
+        wanted = job_options.checked_export(path, format, quantize, is_measured=bool(report or baseline))
+        target, subset = wanted.output or self._usual_place(wanted), job_options.checked_subset(subset)
+        if report or baseline:  # all that a report needs is checked first
+            dense = comparison.baseline_of(self.trained, os.fspath(baseline or ""), lambda job: TrainedJob(job).trained)
+            unseen = self.data.to_score(subset, beside=dense.job_dir if dense else None)
+        exported = self.trained.export(target, wanted.kind, wanted.in_int8)
+        self._job_dir.upload()
+        logger.info(f"Exported step {self.step:,} to {exported}.")
+        if report or baseline:
+            comparison.report(self.trained, exported, dense, wanted, subset, unseen)
+        return exported
+
+    def close(self) -> None:
+        """Frees the memory that the model holds on its devices."""
+        self.trained.runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<TrainedJob {self._job_dir}: {self.config.model} at step {self.step:,}>"

@@ -1,0 +1,121 @@
+"""The data that an opened job is scored on: its own, or any other with its labels."""
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from cifar10_estimator.buckets import is_bucket
+from cifar10_estimator.config.choices import Subset
+from cifar10_estimator.config.schema import Config
+from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.data.dataset import DataSet
+from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.opening import dataset_of, read_source
+from cifar10_estimator.data.photos.images import files_under
+from cifar10_estimator.data.sources.source import Source
+from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets, without_seen
+from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs import lineage, original
+from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.jobs.index_file import Kept
+
+
+def with_data_settings(config: Config, settings: dict[str, Any]) -> Config:
+    """A job's config, under settings that may name other data."""
+    if "data_dir" in settings:
+        config = dataclasses.replace(config, synthetic=False)
+        if os.path.abspath(os.path.expanduser(settings["data_dir"])) != config.data_dir:
+            config = dataclasses.replace(config, labels=())  # the job's classes choose among its readings
+    return dataclasses.replace(config, **settings)
+
+
+def check_is_there(config: Config, was_given: bool) -> None:
+    """An empty folder is filled with CIFAR-10 only if the user has named it."""
+    folder = Path(config.data_dir)
+    if config.synthetic or is_bucket(config.data_dir):
+        return
+    if not folder.is_dir() or not (was_given or next(files_under(folder), None)):
+        raise UserError(f"The records in {config.data_dir} are gone; give --data-dir.")
+
+
+class JobData:
+    """Nothing is read until it is needed."""
+
+    def __init__(
+        self, job_dir: JobDirectory, config: Config, spec: DataSpec, was_given: bool, source: Source | None = None
+    ) -> None:
+        """`spec` is the model's. Without a `source`, the config names one."""
+        self._job_dir, self._spec, self.was_given, self._source = job_dir, spec, was_given, source
+        self._config = dataclasses.replace(config, task=spec.task)
+        self.name = "the given arrays" if source else config.data_dir
+
+    def _kept_by(self, job_dir: JobDirectory) -> Kept:
+        if job_dir.is_original:
+            return Kept(None, Seen())
+        return lineage.kept_by(job_dir, self._config if self.was_given and not self._source else None)
+
+    @functools.cached_property
+    def _kept(self) -> Kept:
+        return self._kept_by(self._job_dir)
+
+    @functools.cached_property
+    def _as_given(self) -> DataSet:
+        """With the model's classes, and no subset drawn."""
+        config, spec, source = self._config, self._spec, self._source
+        if not source:
+            check_is_there(config, self.was_given)
+            source = read_source(config, config.model, self._kept.settled, like=spec)
+        names = original.without_unused(spec.class_names) if self._job_dir.is_original else spec.class_names
+        spec.kind.check_known(source.index.labels, source.index.names, names)
+        dataset = dataset_of(source, config, like=spec)
+        if dataset.spec.shape != spec.shape:
+            raise UserError(
+                f"The model was trained on other data: its images are {spec.shape}, not {dataset.spec.shape}; "
+                "correct --data-dir."
+            )
+        return dataset.relabelled(names)
+
+    @functools.cached_property
+    def drawn(self) -> DataSet:
+        settled = self._kept.settled
+        return self._as_given.drawn(settled.index if settled else None)
+
+    @functools.cached_property
+    def is_other(self) -> bool:
+        """Whether it is other data than the job was trained on."""
+        if not self.was_given:
+            return False
+        if self._job_dir.is_original or self._source:
+            return True
+        dataset = self._as_given
+        try:
+            index = dataset.drawn(self._kept.settled.index if self._kept.settled else None).index
+        except UserError:  # too few images
+            return True
+        return self._job_dir.differing_subset(index) is not None
+
+    def to_score(self, subset: str, beside: JobDirectory | None = None) -> Unseen:
+        """A subset without the images that went into the model, or into that of a job that it is compared with.
+
+        Other data than the job's is all for testing, unless it has a test set of its own.
+        """
+        if subset == Subset.TRAIN:
+            return Unseen(self.drawn.subsets[subset], 0, "", "")
+        dataset = self._as_given
+        seen = self._kept.seen | self._kept_by(beside).seen if beside else self._kept.seen
+        if subset == Subset.VALIDATION or not self.is_other:
+            return unseen_subsets(self.drawn, seen)[subset]
+
+        own_test = dataset.examples(Subset.EVAL)
+        if not own_test and Subset.EVAL not in dataset.source.may_hold_out:  # such data is tested on its validation
+            own_test = dataset.examples(Subset.VALIDATION)
+        examples = own_test or Examples(dataset.index, dataset.pixels)
+        unseen = without_seen(examples, seen, "test images" if own_test else "images")
+        if not len(unseen.examples):
+            raise UserError(
+                f"The job trained or validated on all {len(examples):,} images to be scored in {self.name}; "
+                "give --data-dir new ones, or see their predictions with `predict`."
+            )
+        return unseen

@@ -1,0 +1,56 @@
+"""A job's model, opened from its directory alone."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from cifar10_estimator.config.fields import Trait
+from cifar10_estimator.config.schema import Config, settings_with
+from cifar10_estimator.data.opening import read_source
+from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs import foreign, original
+from cifar10_estimator.jobs.best import choose_checkpoint
+from cifar10_estimator.jobs.directory import MODEL_FILE, JobDirectory
+from cifar10_estimator.models.contract import Values
+from cifar10_estimator.models.loading import create_model
+from cifar10_estimator.tasks.creating import create_task
+from cifar10_estimator.tools.job_data import check_is_there, with_data_settings
+from cifar10_estimator.towers.devices import choose_devices, count_gpus, fitted_to
+from cifar10_estimator.trained.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+def _on_this_machine(config: Config, settings: dict[str, Any]) -> Config:
+    """How the job happened to run says nothing of the machine that opens it."""
+    usual = {name: getattr(Config, name) for name in settings_with(Trait.OF_MACHINE)}
+    if gpus := count_gpus():
+        usual["num_gpus"] = min(config.num_gpus, gpus)
+    return with_data_settings(dataclasses.replace(config, **usual), settings)
+
+
+def open_checkpoint(job_dir: JobDirectory, choice: str, settings: dict[str, Any]) -> tuple[Runtime, Values]:
+    """`settings` take the place of the job's own."""
+    if job_dir.is_original:
+        checkpoint, stored = choose_checkpoint(job_dir, choice)
+        config = Config(job_dir=str(job_dir), **original.resnet_settings(checkpoint, stored))
+        config, names = _on_this_machine(config, settings), None
+        if "data_dir" in settings:
+            check_is_there(config, was_given=True)
+            names = read_source(config).index.names
+        data = original.data_spec(stored, names)
+    else:
+        config, data = job_dir.settings()
+        checkpoint, stored = choose_checkpoint(job_dir, choice)
+        config = _on_this_machine(config, settings)
+    data = dataclasses.replace(data, shrinks=settings.get("shrink_photos", data.shrinks))
+
+    devices = choose_devices(config, warn="num_gpus" in settings)  # before a Keras model's variables open them
+    model = create_model(config, data.shape, create_task(data, config), job_dir / MODEL_FILE)
+    if job_dir.is_original:
+        stored = foreign.translate(model, stored, checkpoint).values
+        logger.info(f"Reading {checkpoint} as the TensorFlow 1 example's ResNet-{config.num_layers}.")
+    for name, spec in model.weights.items():
+        if name not in stored or stored[name].shape != spec.shape:
+            raise UserError(f"{job_dir} has no weights that fit {name} of {config.model}; restore that model's code.")
+    return Runtime(model, fitted_to(model, devices), config, data, config.eval_batch_size), stored

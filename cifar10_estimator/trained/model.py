@@ -1,0 +1,183 @@
+"""One checkpoint of a job: its calibration, its scores, its predictions and its exports."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cifar10_estimator.compat import tf
+from cifar10_estimator.config.choices import ExportFormat, Views
+from cifar10_estimator.console import ProgressBar
+from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.errors import UserError
+from cifar10_estimator.exports.saved_model import exported_weights
+from cifar10_estimator.jobs.calibration import Familiar, Fitted, calibrated, read_fitted, write_fitted
+from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.jobs.extensions import inference_weights
+from cifar10_estimator.jobs.sample import read_sample, sample_of
+from cifar10_estimator.models.classifying import EMBEDDINGS
+from cifar10_estimator.models.contract import Model, Values, mask_name
+from cifar10_estimator.probing.features import check_scaling
+from cifar10_estimator.probing.neighbours import familiar_of, has_embeddings, unfamiliarity
+from cifar10_estimator.tasks.contract import LOGITS, UNFAMILIARITY, Calibration, Evaluator, scored
+from cifar10_estimator.towers.variables import GLOBAL_STEP
+from cifar10_estimator.trained.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+Logits = Iterable[np.ndarray]  # a batch at a time
+
+
+class OwnImages(NamedTuple):
+    """Of the job."""
+
+    train: Examples
+    validation: Examples
+
+
+def _with_progress(logits: Logits, count: int) -> Logits:
+    with ProgressBar("Scoring", count) as progress:
+        for batch in logits:
+            yield batch
+            progress.update(len(batch))
+
+
+class TrainedModel:
+    def __init__(
+        self,
+        runtime: Runtime,
+        job_dir: JobDirectory,
+        stored: Values,
+        own_images: Callable[[], OwnImages],
+        must_calibrate: bool = True,
+    ) -> None:
+        """`own_images` is called only for what the job did not keep. Unless it `must_calibrate`, they may be gone."""
+        self.runtime, self.job_dir, self.stored = runtime, job_dir, stored
+        self.model, self.step = runtime.model, int(stored[GLOBAL_STEP])
+        self.weights = inference_weights(self.model, stored)
+        self._own_images, self._must_calibrate = own_images, must_calibrate
+        self._validated: Calibration | None = None
+
+    # Calibration.
+
+    def validate(self, logits: Logits, examples: Examples) -> dict[str, Any]:
+        """Scores its logits of the validation examples, which also calibrates it."""
+        metrics = scored(self.model.task, _with_progress(logits, len(examples)), examples.labels).metrics()
+        self._validated = Calibration.of(metrics)
+        return metrics
+
+    @contextlib.contextmanager
+    def _if_images_are_at_hand(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            if self._must_calibrate:
+                raise
+            logger.warning(f"step {self.step:,} is not wholly calibrated. {error}")
+
+    def _kept(self) -> Fitted:
+        return read_fitted(self.job_dir, self.weights) or Fitted(Calibration())
+
+    def _keep(self, **parts: Any) -> None:
+        if not self.job_dir.is_original:
+            with contextlib.suppress(OSError):  # a read-only job only costs time
+                write_fitted(self.job_dir, self.weights, self._kept()._replace(**parts))
+
+    @functools.cached_property
+    def calibration(self) -> Calibration:
+        """As its validation found it, as the job kept it, or else made now."""
+        if self._validated is not None:
+            if self._validated != Calibration():
+                self._keep(calibration=self._validated)
+            return self._validated
+        task = self.model.task
+        wanted = Calibration.of(task.evaluator().metrics()) if task.best else Calibration()
+        if wanted == Calibration():
+            return wanted
+        found = self._kept().calibration
+        if (wanted.temperature and not found.temperature) or (wanted.thresholds and not found.thresholds):
+            with self._if_images_are_at_hand():
+                validation = self._own_images().validation
+                logger.info(f"Calibrating step {self.step:,} on its {len(validation):,} validation images.")
+                if wanted.temperature:
+                    check_scaling(self.model)
+                found = Calibration.of(self.validate(self.logits(validation), validation))
+                self._keep(calibration=found)
+        return found if wanted.temperature else found.untempered
+
+    def fit_familiar(self) -> Familiar | None:
+        """Under --calibrate, it keeps the embeddings that `unfamiliarity` is measured from."""
+        if not (self.runtime.config.calibrate and has_embeddings(self.model)):
+            return None
+        if not (familiar := self._kept().familiar):
+            with self._if_images_are_at_hand():
+                familiar = familiar_of(self.model, self.runtime.features(self.weights), *self._own_images())
+                self._keep(familiar=familiar)
+        return familiar
+
+    # Scores and predictions.
+
+    def logits(self, examples: Examples, dtype: Any = tf.float32) -> Logits:
+        """Before its calibration."""
+        return self.runtime.predictor(dtype).logits(self.weights, examples)
+
+    def score(self, logits: Logits, examples: Examples) -> Evaluator:
+        """From its logits of those examples."""
+        calibration = self.calibration
+        tempered = (batch / (calibration.temperature or 1) for batch in _with_progress(logits, len(examples)))
+        return scored(self.model.task.calibrated(calibration), tempered, examples.labels)
+
+    @functools.cached_property
+    def _for_predictions(self) -> tuple[Model, Values, Familiar | None]:
+        model, stored = calibrated(self.model, self.stored, self.calibration)
+        return model, inference_weights(model, stored), self.fit_familiar()
+
+    def predictions(self, examples: Examples, dtype: Any = tf.float32) -> Iterator[Values]:
+        """A batch at a time: what an export gives, and under --calibrate each image's unfamiliarity."""
+        model, weights, familiar = self._for_predictions
+        with ProgressBar("Predicting", len(examples)) as progress:
+            for found in self.runtime.predictor(dtype, model).predictions(weights, examples):
+                if familiar:
+                    found[UNFAMILIARITY] = unfamiliarity(familiar, found[EMBEDDINGS])
+                yield found
+                progress.update(len(found[LOGITS]))
+
+    # Exports.
+
+    def weights_with_masks(self) -> Values:
+        return self.weights | {mask: self.stored[mask] for mask in map(mask_name, self.weights) if mask in self.stored}
+
+    def exported_weights(self) -> Values:
+        return exported_weights(self.model, self.stored)
+
+    def _sample(self) -> np.ndarray:
+        shape = self.runtime.data.shape
+        if (sample := read_sample(self.job_dir, shape)) is not None:
+            return sample
+        try:
+            return sample_of(self._own_images().validation)
+        except UserError:
+            logger.info("The job's images are not at hand, so the export is checked on random ones.")
+            return np.random.default_rng(0).integers(0, 256, (4, *shape), np.uint8)
+
+    def _check_format(self, kind: ExportFormat) -> None:
+        if kind is not ExportFormat.SAVED_MODEL and self.model.task.makes_images:
+            raise UserError(f"Only classifiers export with --format={kind}; drop it.")
+        if kind is not ExportFormat.KERAS:
+            return
+        if not hasattr(self.model, "save"):
+            raise UserError(f"--format=keras gives back a Keras model, and {self.model.name} is none; drop it.")
+        if self.runtime.config.test_time_augmentation != Views.NONE:
+            raise UserError("--format=keras gives back the model alone; add --test-time-augmentation=none.")
+        if self.model.task.units:
+            logger.warning("a Keras model gives deviations from the mean; its task.json has the means and deviations.")
+
+    def export(self, target: Path, kind: ExportFormat = ExportFormat.SAVED_MODEL, in_int8: bool = False) -> Path:
+        self._check_format(kind)
+        if in_int8:
+            return self.runtime.exporter.int8(self.stored, target, *self._own_images(), self.calibration)
+        return self.runtime.exporter.export(kind, self.stored, target, self._sample(), self.calibration)

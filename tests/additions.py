@@ -1,10 +1,8 @@
 """One of each thing that docs/architecture.md shows how to add. test_additions.py checks that they are its examples."""
 
-import numpy as np
-
 from cifar10_estimator import Callback
 from cifar10_estimator.compat import tf
-from cifar10_estimator.data.batching.augment import Augmentation
+from cifar10_estimator.data.batching.augment import MIRROR, Augmentation
 from cifar10_estimator.optim.contract import Coupling
 from cifar10_estimator.optim.optimizers import Optimizer
 
@@ -19,9 +17,9 @@ class RmsProp(Optimizer):
 
 
 @Augmentation
-def negative(batch, draws):
-    chosen = draws.uniform("negative", 1) < 0.5
-    return batch | {"image": np.where(chosen[:, :, None, None], 255 - batch["image"], batch["image"])}
+def negative(images, draws):
+    chosen = draws[:, MIRROR] < 0.5
+    return tf.where(chosen[:, None, None, None], 255 - images, images)
 
 
 def squeeze_and_excite(net, name, x):

@@ -15,11 +15,10 @@ from cifar10_estimator.data.batching.augment import Augmentation
 from cifar10_estimator.data.batching.batches import Batches, InputShard
 from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.optim.contract import PeriodicExtension
-from cifar10_estimator.tasks.single_label import SingleLabel
 from examples.lion import Lion
 from examples.top_k import TopK
 from tests import additions
-from tests.helpers import ROOT, TINY, Steps, assert_same, command, events, latest, logits_of
+from tests.helpers import ROOT, TINY, Steps, assert_same, command, latest, logits_of
 from tests.optim.test_update import LINEAR, NAMES, loss_gradients
 
 
@@ -91,27 +90,6 @@ def test_a_new_augmentation_is_a_flag_and_draws_alike_on_any_workers(monkeypatch
     flags = [f"--data-dir={data_dir}", f"--model={TINY}", "--train-steps=1", f"--job-dir={tmp_path}"]
     command(*flags, "--preprocessing=negative")
     assert json.loads((tmp_path / "config.json").read_text())["config"]["preprocessing"] == "negative"
-
-
-@Augmentation
-def with_brightness(batch, draws):
-    return batch | {"brightness": batch["image"].mean((1, 2, 3), np.float32)}
-
-
-def test_an_entry_that_an_augmentation_adds_reaches_the_model_beside_its_examples(monkeypatch, data_dir, tmp_path):
-    monkeypatch.setitem(AUGMENTATIONS, "bright", f"{__name__}:with_brightness")
-
-    def measure(self, logits, batch):
-        error = tf.abs(batch["brightness"] - tf.reduce_mean(tf.cast(batch["image"], tf.float32), [1, 2, 3]))
-        return None, batch["brightness"] + 0 * logits[:, 0], error
-
-    monkeypatch.setattr(SingleLabel, "_measure", measure)
-    settings = {"data_dir": data_dir, "model": TINY, "preprocessing": "bright", "train_batch_size": 11, "seed": 0}
-    config = ce.make_config(job_dir=tmp_path, num_gpus=3, variable_strategy="replicated", train_steps=1, **settings)
-    ce.train(config)
-    features, _ = next(iter(ce.make_input_fn(config)()))
-    assert events(tmp_path).Scalars("cross_entropy")[0].value == pytest.approx(np.mean(features["image"]))
-    assert events(tmp_path).Scalars("train_error")[0].value < 0.01
 
 
 class Branching(ce.Network):

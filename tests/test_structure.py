@@ -87,7 +87,7 @@ def test_one_helper_takes_locks_and_one_handler_writes_messages():
 
 def test_add_n_is_left_to_sums_of_whole_numbers():
     users = {name for name, source in SOURCES.items() if "add_n(" in source}
-    assert users <= {"pruning/masks.py", "data/on_device/policies.py", "data/on_device/changes.py"}
+    assert users <= {"pruning/masks.py", "data/on_device/policies.py", "data/batching/augment.py"}
 
 
 @pytest.mark.parametrize("name", ce.__all__)

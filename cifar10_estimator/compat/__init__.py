@@ -143,6 +143,12 @@ def cpu_session(plain: bool = False) -> Any:
     return v1.Session(config=_without_optimisers(config) if plain else config)
 
 
+def callers_thread_session() -> Any:
+    """A plain one for the CPU, which never queues for the threads of a step that may be waiting for its result."""
+    config = v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
+    return v1.Session(config=_without_optimisers(config))
+
+
 def set_default_device(estimator: Estimator, placement: Any) -> None:
     """A device, or a function from an op to one, for training ops that name none.
 

@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
-import numpy as np
-
 LARGE_IMAGE_BYTES = 64 * 64 * 3  # above this, work on an image is long enough to gain from threads
 _pool = ThreadPoolExecutor(os.cpu_count(), "input")  # it starts no thread until it has work
 
@@ -24,11 +22,3 @@ def for_each(count: int, work: Callable[[int], None]) -> None:
 
     for future in wait([_pool.submit(take_turns) for _ in range(min(count, count_cores()))]).done:
         future.result()
-
-
-def for_each_image(pixels: np.ndarray, work: Callable[[int], None]) -> None:
-    if pixels[0].nbytes > LARGE_IMAGE_BYTES:
-        for_each(len(pixels), work)
-        return
-    for row in range(len(pixels)):
-        work(row)

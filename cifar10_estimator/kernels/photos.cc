@@ -186,13 +186,6 @@ void ReleaseIfLarge() {
   if (one.size() + other.size() > kMostKeptBytes) std::vector<uint8_t>().swap(one), std::vector<uint8_t>().swap(other);
 }
 
-// One channel of the four pixels in each half.
-template <int kC>
-__m256 Channel(__m256i pixels) {
-  return _mm256_cvtepi32_ps(
-      Shuffle<kC, -1, -1, -1, kC + 3, -1, -1, -1, kC + 6, -1, -1, -1, kC + 9, -1, -1, -1>(pixels));
-}
-
 }  // namespace
 
 // Decodes only what the box needs, and resamples it into out[rows][columns][3]. False if the file cannot be decoded.
@@ -226,28 +219,4 @@ extern "C" void CutOutPixels(const uint8_t* pixels, int width, int height, float
     std::copy_n(pixels + (static_cast<size_t>(y) * width + part.left) * kChannels, part.columns * kChannels, part.Row(y));
   Resample(part, across, down, width, height, out);
   ReleaseIfLarge();
-}
-
-// In place, on image[rows][columns][3].
-extern "C" void FlipAndRecolour(uint8_t* image, int rows, int columns, bool flip, float saturation, float brightness) {
-  const int line = columns * kChannels;
-  std::vector<uint8_t> before(kSlack + line + kSlack), after(line + kSlack);
-  uint8_t *const in = &before[kSlack], *const out = after.data();
-  for (; rows--; image += line) {
-    std::memcpy(in, image, line);
-    for (int i = 0; i < line; i += 8 * kChannels) {
-      const __m256i pixels = flip ? Shuffle<9, 10, 11, 6, 7, 8, 3, 4, 5, 0, 1, 2, -1, -1, -1, -1>(
-                                        LoadHalves(in + line - i - 12, in + line - i - 24))
-                                  : LoadHalves(in + i, in + i + 12);
-      const __m256 red = Channel<0>(pixels), green = Channel<1>(pixels), blue = Channel<2>(pixels);
-      const __m256 grey = (red + green + blue) / 3.0f;
-      const auto changed = [&](__m256 c) { return _mm256_cvtps_epi32(grey + (c - grey) * saturation + brightness); };
-      const __m256i planes = _mm256_packus_epi16(_mm256_packs_epi32(changed(red), changed(green)),
-                                                 _mm256_packs_epi32(changed(blue), changed(blue)));
-      const __m256i result = Shuffle<0, 4, 8, 1, 5, 9, 2, 6, 10, 3, 7, 11, -1, -1, -1, -1>(planes);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i), _mm256_castsi256_si128(result));
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i + 12), _mm256_extracti128_si256(result, 1));
-    }
-    std::memcpy(image, out, line);
-  }
 }

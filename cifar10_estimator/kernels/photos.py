@@ -1,4 +1,4 @@
-"""photos.cc's functions on NumPy arrays. Each returns False where Pillow or NumPy has to do the work."""
+"""photos.cc's functions on NumPy arrays. Each returns False where Pillow has to do the work."""
 
 import ctypes
 import functools
@@ -18,8 +18,7 @@ def _load() -> ctypes.CDLL | None:
     if loaded := photo_library():
         cutting: list[Any] = [c_int, c_int, *[c_float] * 4, c_void_p, c_int, c_int, c_bool]
         loaded.CutOutJpeg.argtypes, loaded.CutOutPixels.argtypes = [c_char_p, c_int, *cutting], [c_void_p, *cutting]
-        loaded.FlipAndRecolour.argtypes = [c_void_p, c_int, c_int, c_bool, c_float, c_float]
-        loaded.CutOutJpeg.restype, loaded.CutOutPixels.restype, loaded.FlipAndRecolour.restype = c_bool, None, None
+        loaded.CutOutJpeg.restype, loaded.CutOutPixels.restype = c_bool, None
     return loaded
 
 
@@ -43,11 +42,4 @@ def cut_out_pixels(pixels: np.ndarray, box: tuple[float, float, float, float], o
         functions.CutOutPixels(
             pixels.ctypes.data, *pixels.shape[1::-1], *box, out.ctypes.data, *out.shape[:2], is_cubic
         )
-    return bool(functions)
-
-
-def flip_and_recolour(image: np.ndarray, flip: bool, saturation: float, brightness: float) -> bool:
-    """In place."""
-    if functions := _functions_for(image):
-        functions.FlipAndRecolour(image.ctypes.data, *image.shape[:2], flip, saturation, brightness)
     return bool(functions)

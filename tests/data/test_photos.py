@@ -71,17 +71,6 @@ def test_a_truncated_jpeg_is_refused():
         images.cut_out(file[: len(file) // 2], lambda *size: (0, 0, *size), np.zeros((8, 8, 3), np.uint8))
 
 
-def test_colours_are_numpys(kernels):
-    rng = np.random.default_rng(0)
-    for flip in (False, True) * 10:
-        image = rng.integers(0, 256, (61, 67, 3), np.uint8)
-        saturation, brightness = np.float32([rng.uniform(0.5, 1.5), rng.uniform(-32, 32)])
-        source = image[:, :: -1 if flip else 1].astype(np.float32)
-        grey = source.sum(2, keepdims=True) / 3
-        assert photos.flip_and_recolour(image, flip, saturation, brightness)
-        np.testing.assert_array_equal(image, np.rint(grey + (source - grey) * saturation + brightness).clip(0, 255))
-
-
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)

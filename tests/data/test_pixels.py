@@ -162,12 +162,12 @@ def long(tmp_path):
 
 def test_a_crop_that_loses_much_is_named_and_the_other_ways_keep_the_ends(long, tmp_path, capsys):
     command(f"--data-dir={long}", f"--job-dir={tmp_path / 'job'}", *LINEAR, "--image-size=16")
-    converted(long)
+    converted(long, "--image-size=16")
     assert capsys.readouterr().err.count("a crop keeps about 20% of them; add --resize=pad") == 2
     assert read(long).max() < 20 and read(converted(long, "--resize=pad")).max((1, 2, 3)).min() > 200
     for resize in ("pad", "squash"):
         config = ce.make_config(data_dir=long, resize=resize, preprocessing="photo", image_size=40, model="lenet")
-        assert make_plan(config).batches(0)["image"].max((1, 2, 3)).min() > 200
+        assert Inputs(make_plan(config)).batches(0)["image"].max((1, 2, 3)).min() > 200
     assert "a crop keeps" not in capsys.readouterr().err
 
 

@@ -5,7 +5,6 @@ import pytest
 
 from cifar10_estimator import UserError, make_config, make_input_fn
 from cifar10_estimator.compat import v1
-from cifar10_estimator.data.batching.augment import DRAWS, Draws, crop_flip
 from cifar10_estimator.data.batching.batches import Batches, InputShard
 from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.data.records import tfrecord
@@ -140,15 +139,6 @@ def test_asynchronous_workers_read_disjoint_shards(data_dir):
     workers = [batches(data_dir, InputShard.of_worker(index, [16, 8], False)) for index in range(2)]
     seen = [worker.positions(step)[0] for worker, steps in zip(workers, (5, 10)) for step in range(steps)]
     assert sorted(np.concatenate(seen)) == list(range(160))
-
-
-def test_crop_and_flip_match_one_image_at_a_time():
-    images, draws = RNG.integers(0, 256, (200, 32, 32, 3), np.uint8), RNG.random((200, DRAWS))
-    augmented = crop_flip.apply({"image": images.copy()}, Draws(draws, None, None, None))["image"]
-    for image, row, actual in zip(images, draws, augmented):
-        top, left = int(row[0] * 9), int(row[1] * 9)
-        crop = np.pad(image, [(4, 4), (4, 4), (0, 0)])[top : top + 32, left : left + 32]
-        np.testing.assert_array_equal(actual, crop[:, ::-1] if row[2] < 0.5 else crop)
 
 
 def test_alternating_flips_show_each_image_from_both_sides_in_every_two_epochs(data_dir):

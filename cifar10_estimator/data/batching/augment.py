@@ -1,23 +1,22 @@
-"""Augmentation of whole uint8 batches. config/tables.py gives each augmentation its --preprocessing name."""
+"""Augmentation of whole uint8 batches, in TensorFlow, so that the host and a GPU run the same code.
+
+config/tables.py gives each augmentation its --preprocessing name.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from cifar10_estimator.data import threads
-from cifar10_estimator.data.contract import IMAGE, Batch, DataSpec
+from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.data.batching.pixel_ops import mirror, per_image, shift, to_pixels
+from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.photos.images import Box, central_box
-from cifar10_estimator.kernels import photos
 
-# The columns of `Draws.common`.
-DRAWS = 8
-TOP, LEFT, MIRROR, _SIZE, _ASPECT, _BRIGHTNESS, _CONTRAST, _SATURATION = range(DRAWS)
-# A change of colour's column, and the ends of its range.
-CONTRAST, SATURATION = (_CONTRAST, 0.2, 1.8), (_SATURATION, 0.5, 1.5)
-BRIGHTNESS, STRONG_BRIGHTNESS = (_BRIGHTNESS, -32, 32), (_BRIGHTNESS, -63, 63)
+# The columns of `Draws.common`. All are uniform between 0 and 1, but ALTERNATING, which is 0 and 1 by turns.
+DRAWS = 9
+TOP, LEFT, MIRROR, _SIZE, _ASPECT, _BRIGHTNESS, _CONTRAST, _SATURATION, ALTERNATING = range(DRAWS)
 MOST_TRIMMED = 0.1  # of each side, under --resize=pad or squash
 
 
@@ -25,17 +24,16 @@ MOST_TRIMMED = 0.1  # of each side, under --resize=pad or squash
 class Draws:
     """A batch's randomness, one row for each example. An example gets the same row on any worker."""
 
-    common: np.ndarray  # DRAWS uniform numbers, which the built-in augmentations share out
-    alternating: np.ndarray  # a boolean that changes each time the example comes round
+    common: np.ndarray  # DRAWS numbers, for --preprocessing
     uniform: Callable[[str, int], np.ndarray]  # (a name, a count) → that many more numbers, independent by name
     beta: Callable[[str, float], np.ndarray]  # (a name, alpha) → one number from Beta(alpha, alpha)
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Decorates a function from a batch and its draws to a batch. The function may overwrite the arrays."""
+    """Decorates a function from a batch's images and their common draws to new images. All are tensors."""
 
-    apply: Callable[[Batch, Draws], Batch]
+    apply: Callable[[Tensor, Tensor], Tensor]
     # For PNG and JPEG records, which have any size: (width, height, common draws) → those of the part to keep.
     crop_size: Callable[[int, int, Sequence[float]], tuple[float, float]] | None = None
     does: str = "changed by --preprocessing"  # to an image, in words, but for mirroring it
@@ -58,76 +56,59 @@ def box_of_nearly_all(data: DataSpec, draws: Sequence[float], width: int, height
     return left, top, left + across, top + down
 
 
-def _that_is(does: str, mirrors: bool = False) -> Callable[[Callable[[Batch, Draws], Batch]], Augmentation]:
+def _that_is(does: str, mirrors: bool = False) -> Callable[[Callable[[Tensor, Tensor], Tensor]], Augmentation]:
     return lambda apply: Augmentation(apply, None, does, mirrors)
 
 
-def _mirror(pixels: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    # One gather along flattened rows is several times faster than copying a reversed view.
-    count, rows, columns, channels = pixels.shape
-    backwards = np.arange(columns * channels).reshape(columns, channels)[::-1].ravel()
-    lines = pixels.reshape(count, rows, columns * channels)
-    lines[chosen] = np.take(lines[chosen], backwards, axis=2)
-    return lines.reshape(pixels.shape)
+def _margin(images: Tensor) -> int:
+    return max(1, min(images.shape[1:3]) // 8)
 
 
-def _shift(pixels: np.ndarray, draws: Draws, most: int, reflect: bool = False) -> np.ndarray:
-    count, rows, columns, channels = pixels.shape
-    padded = np.pad(pixels, ((0, 0), (most, most), (most, most), (0, 0)), "reflect" if reflect else "constant")
-    windows = sliding_window_view(padded.reshape(count, rows + 2 * most, -1), (rows, columns * channels), (1, 2))
-    top, left = (draws.common[:, [TOP, LEFT]] * (2 * most + 1)).astype(int).T
-    return windows[np.arange(count), top, left * channels].reshape(pixels.shape)
+def _shift_by_up_to(most: int, images: Tensor, draws: Tensor, reflect: bool = False) -> Tensor:
+    down = tf.cast(draws[:, TOP] * (2 * most + 1), tf.int64) - most
+    across = tf.cast(draws[:, LEFT] * (2 * most + 1), tf.int64) - most
+    return shift(images, down, across, reflect)
 
 
-def margin(pixels: np.ndarray) -> int:
-    return max(1, min(pixels.shape[1:3]) // 8)
+def _between(low: float, high: float, uniform: Tensor) -> Tensor:
+    return per_image(low + (high - low) * uniform, tf.float32)
 
 
-def half_margin(pixels: np.ndarray) -> int:
-    return max(1, margin(pixels) // 2)
-
-
-def _between(draws: Draws, column: int, low: float, high: float) -> np.ndarray:
-    return (low + (high - low) * draws.common[:, column]).astype(np.float32).reshape(-1, 1, 1, 1)
-
-
-def _to_pixels(values: np.ndarray) -> np.ndarray:
-    return np.clip(np.rint(values), 0, 255).astype(np.uint8)
-
-
-def _flip(batch: Batch, draws: Draws) -> Batch:
-    return batch | {IMAGE: _mirror(batch[IMAGE], draws.common[:, MIRROR] < 0.5)}
+def _flip(images: Tensor, draws: Tensor) -> Tensor:
+    return mirror(images, draws[:, MIRROR] < 0.5)
 
 
 @_that_is("")
-def unchanged(batch: Batch, draws: Draws) -> Batch:
-    return batch
+def unchanged(images: Tensor, draws: Tensor) -> Tensor:
+    return images
 
 
 @_that_is("shifted by up to an eighth")
-def crop(batch: Batch, draws: Draws) -> Batch:
-    return batch | {IMAGE: _shift(batch[IMAGE], draws, margin(batch[IMAGE]))}
+def crop(images: Tensor, draws: Tensor) -> Tensor:
+    return _shift_by_up_to(_margin(images), images, draws)
 
 
 @_that_is(crop.does, mirrors=True)
-def crop_flip(batch: Batch, draws: Draws) -> Batch:
-    return _flip(crop.apply(batch, draws), draws)
+def crop_flip(images: Tensor, draws: Tensor) -> Tensor:
+    return _flip(crop.apply(images, draws), draws)
 
 
 @_that_is("shifted by up to a sixteenth", mirrors=True)
-def alternating_flip(batch: Batch, draws: Draws) -> Batch:
+def alternating_flip(images: Tensor, draws: Tensor) -> Tensor:
     """Jordan 2024: every two epochs show both sides of each image."""
-    shifted = _shift(batch[IMAGE], draws, half_margin(batch[IMAGE]), reflect=True)
-    return batch | {IMAGE: _mirror(shifted, draws.alternating)}
+    shifted = _shift_by_up_to(max(1, _margin(images) // 2), images, draws, reflect=True)
+    return mirror(shifted, draws[:, ALTERNATING] > 0)
 
 
 @_that_is("shifted, changed in brightness and contrast", mirrors=True)
-def cifarnet(batch: Batch, draws: Draws) -> Batch:
+def cifarnet(images: Tensor, draws: Tensor) -> Tensor:
     """The network keeps the centre, so the shift is a random crop with no padding."""
-    pixels, edge = crop_flip.apply(batch, draws)[IMAGE], margin(batch[IMAGE])
-    mean = pixels[:, edge:-edge, edge:-edge].mean((1, 2), np.float32, keepdims=True)
-    contrast, brightness = _between(draws, *CONTRAST), _between(draws, *STRONG_BRIGHTNESS)
-    return batch | {IMAGE: _to_pixels(pixels * contrast + (mean * (1 - contrast) + brightness))}
+    pixels = tf.cast(crop_flip.apply(images, draws), tf.float32)
+    edge = _margin(images)
+    mean = tf.reduce_mean(pixels[:, edge:-edge, edge:-edge], [1, 2], keepdims=True)
+    contrast = _between(0.2, 1.8, draws[:, _CONTRAST])
+    brightness = _between(-63, 63, draws[:, _BRIGHTNESS])
+    return to_pixels(pixels * contrast + (mean * (1 - contrast) + brightness))
 
 
 def _vgg_crop(width: int, height: int, draws: Sequence[float]) -> tuple[float, float]:
@@ -146,33 +127,17 @@ def _crop_of_area(least: float) -> Callable[[int, int, Sequence[float]], tuple[f
     return size
 
 
-def _flip_photos(batch: Batch, draws: Draws) -> Batch:
-    pixels, flips = batch[IMAGE], (draws.common[:, MIRROR] < 0.5).tolist()
-
-    def change(row: int) -> None:
-        if flips[row] and not photos.flip_and_recolour(pixels[row], True, 1, 0):  # false without the kernel
-            pixels[row] = pixels[row, :, ::-1]
-
-    threads.for_each_image(pixels, change)
-    return batch
+def _flip_and_recolour(images: Tensor, draws: Tensor) -> Tensor:
+    pixels = tf.cast(_flip(images, draws), tf.float32)
+    channels = pixels.shape[3]
+    grey = tf.add_n(tf.split(pixels, channels, axis=3)) / channels
+    saturation = _between(0.5, 1.5, draws[:, _SATURATION])
+    brightness = _between(-32, 32, draws[:, _BRIGHTNESS])
+    return to_pixels(grey + (pixels - grey) * saturation + brightness)
 
 
-def _flip_and_recolour(batch: Batch, draws: Draws) -> Batch:
-    pixels, flips = batch[IMAGE], (draws.common[:, MIRROR] < 0.5).tolist()
-    saturation, brightness = _between(draws, *SATURATION).ravel(), _between(draws, *BRIGHTNESS).ravel()
-
-    def change(row: int) -> None:
-        if not photos.flip_and_recolour(pixels[row], flips[row], saturation[row], brightness[row]):
-            image = pixels[row, :, ::-1] if flips[row] else pixels[row]
-            grey = image.mean(2, np.float32, keepdims=True)
-            pixels[row] = _to_pixels(grey + (image - grey) * saturation[row] + brightness[row])
-
-    threads.for_each_image(pixels, change)
-    return batch
-
-
-vgg = Augmentation(_flip_photos, _vgg_crop, "cropped to 44 to 88 % of their short side", mirrors=True)
+vgg = Augmentation(_flip, _vgg_crop, "cropped to 44 to 88 % of their short side", mirrors=True)
 inception = Augmentation(
     _flip_and_recolour, _crop_of_area(0.05), "cropped to 5 to 100 % of their area, recoloured", True
 )
-photo = Augmentation(_flip_photos, _crop_of_area(0.4), "cropped to 40 to 100 % of their area", mirrors=True)
+photo = Augmentation(_flip, _crop_of_area(0.4), "cropped to 40 to 100 % of their area", mirrors=True)

@@ -10,10 +10,18 @@ import numpy as np
 
 from cifar10_estimator.config.choices import AutoAugment, Resize
 from cifar10_estimator.config.schema import RegulariserSettings
-from cifar10_estimator.data.batching import policies
-from cifar10_estimator.data.batching.augment import DRAWS, MIRROR, MOST_TRIMMED, Draws, box_of_nearly_all, unchanged
-from cifar10_estimator.data.batching.regularisers import Mixture, erase, mix, mixture
-from cifar10_estimator.data.contract import IMAGE, LABEL, Batch
+from cifar10_estimator.data.batching import on_host, policies
+from cifar10_estimator.data.batching.augment import (
+    ALTERNATING,
+    DRAWS,
+    MIRROR,
+    MOST_TRIMMED,
+    Draws,
+    box_of_nearly_all,
+    unchanged,
+)
+from cifar10_estimator.data.batching.regularisers import Mixture, erase, erased_boxes, mix, mixture
+from cifar10_estimator.data.contract import IMAGE, LABEL, OTHER_LABEL, OTHER_SHARE, Batch
 from cifar10_estimator.data.dataset import DataSet
 from cifar10_estimator.data.photos.cache import Photos, Room
 from cifar10_estimator.data.photos.images import ChooseBox
@@ -114,11 +122,12 @@ class Batches:
             return np.concatenate([draw(generator)[rows.start :] for generator in generators])
 
         common = drawn(lambda generator: generator.random((rows.stop, DRAWS)), _AUGMENTATION)
+        common[:, ALTERNATING] = (self._parity[positions] + epochs) % 2
         if not self._mirrors:
             common[:, MIRROR] = 0.5
+            common[:, ALTERNATING] = 0
         return positions, Draws(
             common,
-            alternating=((self._parity[positions] + epochs) % 2 == 1) & self._mirrors,
             uniform=lambda name, count: drawn(lambda rng: rng.random((rows.stop, count)), _NAMED_DRAWS, name),
             beta=lambda name, alpha: drawn(lambda rng: rng.beta(alpha, alpha, rows.stop), _NAMED_DRAWS, name),
         )
@@ -133,23 +142,36 @@ class Batches:
     def mixture(self, draws: Draws) -> Mixture:
         return mixture(draws, self.spec.shape[:2], self.settings.mixup, self.settings.cutmix)
 
-    def _make(self, step: int, read: Callable[[np.ndarray, Draws], np.ndarray]) -> Batch:
-        def augmented(rows: range) -> tuple[Batch, Draws]:
-            (positions, draws), erasing = self.draws(range(step, step + 1), rows), self.settings.random_erasing
-            batch = {IMAGE: read(positions, draws), LABEL: self.examples.labels[positions]}
-            batch = policies.apply(self.augmentation.apply(batch, draws), draws, self.settings)
-            return erase(batch, draws, erasing) if erasing else batch, draws
-
-        batch, draws = augmented(self.rows)
-        if not self.mixes:
-            return batch
-        others = batch if self.partner_rows == self.rows else augmented(self.partner_rows)[0]
-        return mix(batch, {name: entry[::-1] for name, entry in others.items()}, self.mixture(draws))
+    def _unmixed(self, step: int, rows: range) -> tuple[Batch, Draws]:
+        positions, draws = self.draws(range(step, step + 1), rows)
+        images = self.read(positions, draws)
+        if self.augmentation is not unchanged:
+            images = on_host.run(self.augmentation.apply, images, draws.common)
+        policies.apply(images, draws, self.settings)
+        if self.settings.random_erasing:
+            boxes, starts = erased_boxes(draws, self.spec.shape[:2], self.settings.random_erasing)
+            images = on_host.run(erase, images, boxes, starts)
+        return {IMAGE: images, LABEL: self.examples.labels[positions]}, draws
 
     def __call__(self, step: int) -> Batch:
-        return self._make(int(step), self.read)
+        batch, draws = self._unmixed(int(step), self.rows)
+        if not self.mixes:
+            return batch
+        partners = batch if self.partner_rows == self.rows else self._unmixed(int(step), self.partner_rows)[0]
+        chosen = self.mixture(draws)
+        return {
+            IMAGE: on_host.run(mix, batch[IMAGE], partners[IMAGE][::-1], chosen.blended, chosen.boxes),
+            LABEL: batch[LABEL],
+            OTHER_LABEL: partners[LABEL][::-1].copy(),
+            OTHER_SHARE: chosen.shares,
+        }
 
     @functools.cached_property
     def template(self) -> Batch:
-        """A batch of blank images, which shows every entry's shape and dtype without reading any."""
-        return self._make(0, lambda positions, _: np.zeros((len(positions), *self.spec.shape), np.uint8))
+        """A blank batch, which shows every entry's shape and dtype."""
+        size = len(self.rows)
+        labels = self.examples.labels[np.zeros(size, int)]
+        batch = {IMAGE: np.zeros((size, *self.spec.shape), np.uint8), LABEL: labels}
+        if self.mixes:
+            batch |= {OTHER_LABEL: labels, OTHER_SHARE: np.zeros(size, np.float32)}
+        return batch

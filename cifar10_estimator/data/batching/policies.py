@@ -14,7 +14,6 @@ from cifar10_estimator.config.choices import AutoAugment
 from cifar10_estimator.config.schema import RegulariserSettings
 from cifar10_estimator.data import threads
 from cifar10_estimator.data.batching.augment import Draws
-from cifar10_estimator.data.contract import IMAGE, Batch
 
 MOST_MAGNITUDE = 30
 
@@ -94,8 +93,8 @@ def rounds(draws: Draws, sides: Sequence[int], settings: RegulariserSettings) ->
     return []
 
 
-def apply(batch: Batch, draws: Draws, settings: RegulariserSettings) -> Batch:
-    pixels = batch[IMAGE]
+def apply(pixels: np.ndarray, draws: Draws, settings: RegulariserSettings) -> None:
+    """In place, with Pillow. The GPUs' way, in on_device/policies.py, would make a CPU's step a third longer."""
     chosen = [list(zip(*(part.tolist() for part in each))) for each in rounds(draws, pixels.shape[1:3], settings)]
 
     def change(row: int) -> None:
@@ -109,4 +108,3 @@ def apply(batch: Batch, draws: Draws, settings: RegulariserSettings) -> Batch:
 
     if chosen:
         threads.for_each(len(pixels), change)
-    return batch

@@ -1,16 +1,16 @@
-"""What may follow any --preprocessing: a policy, random erasing, and the mixing of two examples."""
+"""Random erasing, and the mixing of two examples. NumPy chooses what to do, and TensorFlow changes the pixels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cifar10_estimator.data import threads
+from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.data.batching.augment import Draws
-from cifar10_estimator.data.contract import IMAGE, LABEL, OTHER_LABEL, OTHER_SHARE, Batch
+from cifar10_estimator.data.batching.pixel_ops import per_image, to_pixels
 
 _ERASED_AREA, _ERASED_ASPECT = (0.02, 1 / 3), 3.3
-# A box takes a stretch of this from a drawn place on, so the host and a device fill it alike.
+# A box takes a stretch of this from a drawn place on, so an example's noise is the same on any device.
 NOISE = np.random.default_rng(0).integers(0, 256, 2**16, np.uint8)
 
 
@@ -26,14 +26,21 @@ def erased_boxes(draws: Draws, sides: Sequence[int], probability: float) -> tupl
     return np.c_[corners, corners + sizes], (start * len(NOISE)).astype(int)
 
 
-def erase(batch: Batch, draws: Draws, probability: float) -> Batch:
+def _in_boxes(images: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether each pixel is in its image's box, and which of the box's pixels it is."""
+    top, left, bottom, right = (per_image(each, tf.int64) for each in tf.unstack(boxes, axis=1))
+    rows = np.arange(images.shape[1])[:, None, None]
+    columns = np.arange(images.shape[2])[:, None]
+    is_inside = (top <= rows) & (bottom > rows) & (left <= columns) & (right > columns)
+    return is_inside, (rows - top) * (right - left) + columns - left
+
+
+def erase(images: Tensor, boxes: Tensor, starts: Tensor) -> Tensor:
     """Zhong et al. 2017 (arXiv 1708.04896): a rectangle of the image becomes noise."""
-    pixels = batch[IMAGE]
-    boxes, starts = erased_boxes(draws, pixels.shape[1:3], probability)
-    for image, (top, left, bottom, right), start in zip(pixels, boxes.tolist(), starts.tolist()):
-        if (part := image[top:bottom, left:right]).size:
-            part[...] = NOISE.take(np.arange(start, start + part.size), mode="wrap").reshape(part.shape)
-    return batch
+    channels = images.shape[3]
+    is_inside, pixels = _in_boxes(images, boxes)
+    places = per_image(starts, tf.int64) + pixels * channels + np.arange(channels)
+    return tf.where(is_inside, tf.gather(NOISE, places % len(NOISE)), images)
 
 
 class Mixture(NamedTuple):
@@ -63,17 +70,11 @@ def mixture(draws: Draws, sides: Sequence[int], mixup: float, cutmix: float) -> 
     )
 
 
-def mix(batch: Batch, others: Batch, chosen: Mixture) -> Batch:
+def mix(images: Tensor, others: Tensor, blended: Tensor, boxes: Tensor) -> Tensor:
     """Blends each example with another (Zhang et al., arXiv 1710.09412), or pastes in a part of it (Yun et al.,
     arXiv 1905.04899).
     """
-    pixels, boxes = np.empty_like(batch[IMAGE]), chosen.boxes.tolist()
-
-    def change(row: int) -> None:
-        (top, left, bottom, right), own, other = boxes[row], batch[IMAGE][row], others[IMAGE][row]
-        share = chosen.blended[row]
-        pixels[row] = np.rint(own + share * (other.astype(np.float32) - own)) if share else own
-        pixels[row, top:bottom, left:right] = other[top:bottom, left:right]
-
-    threads.for_each_image(pixels, change)
-    return batch | {IMAGE: pixels, OTHER_LABEL: others[LABEL].copy(), OTHER_SHARE: chosen.shares}
+    own = tf.cast(images, tf.float32)
+    mixed = to_pixels(own + per_image(blended, tf.float32) * (tf.cast(others, tf.float32) - own))
+    is_pasted, _ = _in_boxes(images, boxes)
+    return tf.where(is_pasted, others, mixed)

@@ -9,9 +9,9 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.data.batching import policies
 from cifar10_estimator.data.batching.augment import Draws
 from cifar10_estimator.data.batching.batches import Batches
-from cifar10_estimator.data.batching.regularisers import erased_boxes
+from cifar10_estimator.data.batching.regularisers import erase, erased_boxes, mix
 from cifar10_estimator.data.contract import IMAGE, LABEL, OTHER_LABEL, OTHER_SHARE, Batch
-from cifar10_estimator.data.on_device import changes, crops
+from cifar10_estimator.data.on_device import crops
 from cifar10_estimator.data.on_device.policies import apply_round
 
 CHOICES = "choices"  # all of an example's, as one row of float64, so that they travel together
@@ -37,10 +37,6 @@ class DeviceBatches:
         self.stays = self.images is not None
         self._widths = [part.shape[1] for part in self._choose(*batches.draws(range(1), batches.rows))]
 
-    @staticmethod
-    def can_make(batches: Batches) -> bool:
-        return batches.augmentation in changes.AUGMENTATIONS
-
     # On the host.
 
     def _choose(self, positions: np.ndarray, draws: Draws) -> list[np.ndarray]:
@@ -48,7 +44,7 @@ class DeviceBatches:
         source = positions[:, None]
         if self._places is not None:
             source = crops.chosen_crops(self._places[positions], batches.boxes(draws), sides[0])
-        parts = [source, np.c_[draws.common, draws.alternating]]
+        parts = [source, draws.common]
         parts += [np.column_stack(each) for each in policies.rounds(draws, sides, batches.settings)]
         if probability := batches.settings.random_erasing:
             parts.append(np.column_stack(erased_boxes(draws, sides, probability)))
@@ -85,10 +81,10 @@ class DeviceBatches:
             images = crops.cut_out(images, source, batches.spec, int(self._places[:, 1:].max()))
         elif self.stays:
             images = tf.gather(images, tf.cast(source[:, 0], tf.int64))
-        images = changes.AUGMENTATIONS[batches.augmentation](images, draws)
+        images = batches.augmentation.apply(images, draws)
         for chosen in rounds:
             images = apply_round(images, chosen)
-        return images if erasing is None else changes.erase(images, erasing[:, :4], erasing[:, 4])
+        return images if erasing is None else erase(images, erasing[:, :4], erasing[:, 4])
 
     def batch(self, given: Batch, images: Tensor | None) -> Batch:
         """From some rows of a chunk's step, and the `images` if they stay."""
@@ -97,5 +93,5 @@ class DeviceBatches:
         images = images if self.stays else tf.concat([given[IMAGE], tf.reverse(given[OTHER_IMAGE], [0])], 0)
         own, others = tf.split(self._augmented(tf.concat([given[CHOICES], given[OTHER_CHOICES]], 0), images), 2)
         blended, boxes, shares = given[MIXTURE][:, 0], given[MIXTURE][:, 1:5], tf.cast(given[MIXTURE][:, 5], tf.float32)
-        mixed = changes.mix(own, others, blended, boxes)
+        mixed = mix(own, others, blended, boxes)
         return {IMAGE: mixed, LABEL: given[LABEL], OTHER_LABEL: given[OTHER_LABEL], OTHER_SHARE: shares}

@@ -3,8 +3,8 @@
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.data.batching.pixel_ops import per_image, pixels_at
 from cifar10_estimator.data.batching.policies import Operation
-from cifar10_estimator.data.on_device.changes import per_image, pixels_at
 
 _LEVELS = np.arange(256)
 _GREY_WEIGHTS = 19595, 38470, 7471  # of 2¹⁶

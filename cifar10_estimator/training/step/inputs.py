@@ -34,7 +34,7 @@ class Inputs:
     def on_device(self) -> DeviceBatches | None:
         """None where the host makes whole batches."""
         devices = self.plan.devices
-        if not (devices.are_apart and devices.xla and DeviceBatches.can_make(self.batches)):
+        if not (devices.are_apart and devices.xla):
             return None
         share = devices.gpu_bytes * _GPU_SHARE if devices.on_gpus else math.inf
         room_for_photos = min(share, self.room_for_photos.memory)  # they pass through the host's memory

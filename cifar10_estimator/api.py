@@ -56,6 +56,9 @@ def train(
     callbacks = checked_callbacks(callbacks)
     if images is None and labels is None and validation is None and test is None:
         return _train(config, callbacks, started)
+    for name, pair in {"validation": validation, "test": test}.items():
+        if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise UserError(f"{name} is not a pair; give {name}=(images, labels).")
     given = {"train": (images, labels), "validation": validation, "eval": test}
     with own_arrays.packed(config, {name: pair for name, pair in given.items() if pair is not None}) as on_arrays:
         return _train(on_arrays, callbacks, started)

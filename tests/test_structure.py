@@ -71,10 +71,25 @@ def test_pruning_is_named_only_where_it_is_registered_configured_and_exported():
     }
 
 
-def test_one_place_resolves_a_job_directory_and_one_puts_a_step_together():
-    def naming(pattern):
-        return sorted(name for name, source in SOURCES.items() if re.search(pattern, source))
+def naming(pattern):
+    return sorted(name for name, source in SOURCES.items() if re.search(pattern, source))
 
+
+def test_only_the_migrations_know_of_earlier_releases():
+    assert naming(r"(first|second|third|earlier|older)[ _]release") == ["jobs/index_migration.py", "migrations.py"]
+
+
+def test_nothing_below_auto_asks_whether_it_is_the_recipe():
+    askers = {part_of(name) for name in naming(r"\.pinned\b|\.recipe\b.*auto")}
+    assert "api" in askers and askers <= {"api", "cli", "auto", "config"}
+
+
+def test_only_readers_and_tasks_ask_for_the_kind_of_label():
+    askers = {part_of(name) for name in naming(r"\b(is|==|!=|in) (not )?\(?(CLASSES|TAGS|NUMBERS|TaskKind\.)")}
+    assert "data" in askers and askers <= {"data", "tasks", "jobs"}
+
+
+def test_one_place_resolves_a_job_directory_and_one_puts_a_step_together():
     assert naming(r"(Path|Store|Mirror|expanduser)\((\w+\.)*job_dir\b") == []
     assert naming(r"\bStepFunctions\(") == ["training/step/assembly.py"]
     assert naming(r"\bTowerStep\(") == ["training/step/functions.py"]

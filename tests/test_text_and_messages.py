@@ -1,8 +1,11 @@
+import re
 import subprocess
+import sys
 
 import pytest
 
 from cifar10_estimator import UserError
+from cifar10_estimator.console import ProgressBar
 from cifar10_estimator.files import locked, read_text
 from tests.helpers import PYTHON, ROOT, TINY
 
@@ -27,6 +30,17 @@ def test_a_lock_excludes_others_until_its_block_ends(tmp_path):
         pass
     with locked(tmp_path / "file", wait=False):
         pass
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(is_terminal, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    with ProgressBar("Checking", 4, delay=0, mininterval=0) as bar:
+        for _ in range(4):
+            bar.update()
+    shown = capsys.readouterr().err
+    assert re.findall(r"Checking: +(\d+)%", shown) == ["0", "25", "50", "75", "100"]
+    assert ("\r" in shown, "█" in shown, "\n" not in shown) == (is_terminal,) * 3
 
 
 def test_a_library_caller_can_show_silence_and_redirect_the_messages(tmp_path):

@@ -19,7 +19,7 @@ from cifar10_estimator.data.photos.checks import check_files
 from cifar10_estimator.data.sources.arrays import Arrays, Part
 from cifar10_estimator.data.sources.image_files import ImageFiles
 from cifar10_estimator.data.sources.source import ReadOptions, Source
-from cifar10_estimator.errors import UserError
+from cifar10_estimator.errors import UserError, listed
 
 Labelled = tuple[Any, Any]  # images and their labels
 
@@ -94,6 +94,11 @@ def _encoded_classes(table: np.ndarray, known: Sequence[str]) -> tuple[Sequence[
             raise UserError(
                 'The labels are not all classes\' numbers, counted from 0; correct them, or give task="regression".'
             )
+        if any(name.isdecimal() and int(name) != place for place, name in enumerate(known)):
+            raise UserError(
+                f"The job's classes are named {listed(known, 3)}, so a number could be a class's name or its place; "
+                "give the names as text."
+            )
         count = int(numbers.max()) + 1
     return known if len(known) >= count else [str(number) for number in range(count)], numbers.astype(np.int32)
 
@@ -107,7 +112,7 @@ def _encoded(given: Sequence[Any], options: ReadOptions) -> tuple[Sequence[str],
         if table is None or not np.isfinite(table).all():
             raise UserError("The labels are not all finite numbers; give each image one, or a row of them.")
         names = ["value"] if table.shape[1] == 1 else [f"value_{column}" for column in range(table.shape[1])]
-        return names, table.astype(np.float32)
+        return known if len(known) == len(names) else names, table.astype(np.float32)
     if table is not None and isinstance(given[0], np.ndarray | list) and np.isin(table, (0, 1)).all():
         numbered = [str(column) for column in range(table.shape[1])]
         return known if len(known) == len(numbered) else numbered, table.astype(np.uint8)

@@ -55,7 +55,6 @@ setup(
         f"tensorflow{TENSORFLOW}",
         "tensorflow-estimator==2.15.0",
         "tensorboard>=2.22",
-        "absl-py>=2.1",
         "flatbuffers>=25",
         "ftfy>=6.1",
         "jinja2>=3.1",

@@ -1,4 +1,4 @@
-"""The command line as people type it, parsed by absl. Nothing here imports TensorFlow."""
+"""The command line as people type it, and as TensorFlow 1's flags took it. Nothing here imports TensorFlow."""
 
 import os
 import shlex
@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from absl import flags
 
 from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.cli.help import help_text
@@ -58,15 +56,16 @@ def _without_flagfiles(words: Sequence[str], depth: int = 0) -> Iterator[str]:
             yield word
 
 
-def _canonical(words: list[str], fields: dict[str, Field]) -> Iterator[str]:
-    """Every flag as --name=value, with underscores."""
+def _values_and_rest(words: list[str], fields: dict[str, Field]) -> tuple[dict[str, list[str]], list[str]]:
+    """Each field's values in the order given, and the words that are not flags."""
+    values: dict[str, list[str]] = {name: [] for name in fields}
+    rest: list[str] = []
     while words:
         word = words.pop(0)
         if word == "--":
-            yield from [word, *words]
-            return
+            return values, rest + words
         if not word.startswith("-") or word == "-":
-            yield word
+            rest.append(word)
             continue
         typed, equals, value = word.lstrip("-").partition("=")
         name = typed.replace("-", "_")
@@ -81,7 +80,8 @@ def _canonical(words: list[str], fields: dict[str, Field]) -> Iterator[str]:
             if not words or words[0].startswith("--"):
                 raise UserError(f"--{typed} needs a value; write {flag_name(name)}=VALUE.")
             value = words.pop(0)
-        yield f"--{name}={value}"
+        values[name].append(value)
+    return values, rest
 
 
 def parse(
@@ -95,13 +95,9 @@ def parse(
     fields = {alias: shared[name] for alias, name in ALIASES.items() if name in shared} | shared | own
     if "is_cpu_ps" in fields:
         fields["is_cpu_ps"] = option("is_cpu_ps", bool, True, "")
-    values = flags.FlagValues()
-    for name in fields:
-        flags.DEFINE_multi_string(name, None, name, flag_values=values, module_name=__name__)
-    extra = values(["", *_canonical(list(_without_flagfiles(words)), fields)])[1:]
+    repeats, extra = _values_and_rest(list(_without_flagfiles(words)), fields)
     if extra and not rest:
         raise UserError(f"{extra[0]!r} is not a flag; write flags as --name=value, or see --help.")
-    repeats = {name: list(values[name].value or ()) for name in fields}
     given = {n: each if fields[n].metadata.get("repeatable") else each[-1] for n, each in repeats.items() if each}
     for name, field in own.items():
         if field.metadata.get("required") and not given.get(name):

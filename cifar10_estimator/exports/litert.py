@@ -1,7 +1,6 @@
 """LiteRT (TensorFlow Lite) models, with sparse weights where they were pruned."""
 
 import contextlib
-import ctypes
 import gc
 import io
 import warnings
@@ -14,6 +13,7 @@ from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.exports.litert_file import fills_in_dense_layers, with_sparse_products
 from cifar10_estimator.exports.saved_model import with_constant_weights
+from cifar10_estimator.machine import give_back_memory
 from cifar10_estimator.models.adapters import ClassifierModel
 from cifar10_estimator.models.contract import Model, Values
 from cifar10_estimator.models.initializers import Initializer
@@ -31,8 +31,7 @@ def _silently() -> Iterator[None]:
 def _release_memory() -> None:
     """The converter takes some 30 times the weights' size, and glibc would keep most of it."""
     gc.collect()
-    with contextlib.suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)
+    give_back_memory()
 
 
 def _refusal(model: Model, error: Exception) -> UserError:

@@ -77,8 +77,9 @@ def _spread(values: np.ndarray, shape: np.ndarray, sparsity: Any) -> np.ndarray:
         else:
             counts, own = np.diff(axis.arraySegments.values), np.asarray(axis.arrayIndices.values, np.int64)
         places = [np.repeat(place, counts) for place in places] + [own]
-    for inner, axis in enumerate(() if sparsity.blockMap is None else sparsity.blockMap, len(shape)):
-        places[axis] = places[axis] * sparsity.dimMetadata[inner].denseSize + places[inner]
+    if sparsity.blockMap is not None:
+        for inner, axis in enumerate(sparsity.blockMap, len(shape)):
+            places[axis] = places[axis] * sparsity.dimMetadata[inner].denseSize + places[inner]
     whole = np.zeros(shape, values.dtype)
     whole[tuple(places[: len(shape)])] = values
     return whole

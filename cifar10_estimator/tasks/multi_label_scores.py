@@ -109,19 +109,18 @@ class TagScores(Evaluator):
 
     def details(self) -> dict[str, Any]:
         (logits, truths), thresholds = self._all, self._thresholds()
+        counts = np.column_stack(self._counts(thresholds)).tolist()
         classes = [
             {
-                "label": name,
+                "label": self._names[tag],
                 "average_precision": _average_precision(logits[:, tag], truths[:, tag]),
-                "threshold": float(np.exp(-np.logaddexp(0, -thresholds[tag]))),
+                "threshold": float(np.exp(-np.logaddexp(0, -thresholds[tag]))),  # as a probability
                 "precision": hits / max(said, 1),
                 "recall": hits / max(there, 1),
                 "f1": 2 * hits / (said + there),
                 "examples": there,
             }
-            for tag, (name, there, said, hits) in enumerate(
-                zip(self._names, *np.array(self._counts(thresholds)).tolist())
-            )
+            for tag, (there, said, hits) in enumerate(counts)
             if there or said
         ]
         return {"classes": classes}

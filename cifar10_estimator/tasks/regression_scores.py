@@ -18,8 +18,8 @@ class NumberScores(Evaluator):
         self._batches = [np.zeros((0, 2, len(names)))]
 
     def _huber(self, errors: np.ndarray) -> np.ndarray:
-        small = np.minimum(errors := np.abs(errors) / self._deviations, 1)
-        return np.sum(small * (errors - small / 2), 1)
+        sizes = np.abs(errors) / self._deviations
+        return np.where(sizes < 1, sizes**2 / 2, sizes - 0.5).sum(1)
 
     def update(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         values = logits * self._deviations + self._means

@@ -23,12 +23,17 @@ class Scores(Evaluator):
         self._tempered = np.zeros((len(TEMPERATURES) if fits_temperature else 0, 2))
 
     def update(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        shifted, own = logits - logits.max(1, keepdims=True), labels[:, None]
-        totals, true = np.exp(shifted).sum(1, np.float64), np.take_along_axis(logits, own, 1)
-        before = (logits > true) | ((logits == true) & (np.arange(logits.shape[1]) < own))
-        losses = np.log(totals) - np.take_along_axis(shifted, own, 1)[:, 0]
-        self._batches.append(np.rec.fromarrays([labels, logits.argmax(1), 1 / totals, losses, before.sum(1)], _OUTCOME))
-        targets = np.array([np.take_along_axis(shifted, own, 1).sum(dtype=float), shifted.mean(1).sum(dtype=float)])
+        rows = np.arange(len(labels))
+        shifted = logits - logits.max(1, keepdims=True)
+        totals = np.exp(shifted).sum(1, np.float64)
+        losses = np.log(totals) - shifted[rows, labels]
+
+        true = logits[rows, labels][:, None]
+        is_earlier = np.arange(logits.shape[1]) < labels[:, None]  # a tie goes to the lower class, as in argmax
+        ranks = ((logits > true) | ((logits == true) & is_earlier)).sum(1)
+        self._batches.append(np.rec.fromarrays([labels, logits.argmax(1), 1 / totals, losses, ranks], _OUTCOME))
+
+        targets = np.array([shifted[rows, labels].sum(dtype=float), shifted.mean(1).sum(dtype=float)])
         for sums, temperature in zip(self._tempered, TEMPERATURES.tolist()):
             sums += np.log(np.exp(shifted / temperature).sum(1, np.float64)).sum() - targets / temperature
         return losses
@@ -65,17 +70,21 @@ class Scores(Evaluator):
         """For each of some equal ranges of confidence that has examples: their count, mean confidence and accuracy."""
         confidences, are_right = self._outcomes["probability"], self._outcomes["rank"] == 0
         bins = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], confidences)
-        counts, *sums = (np.bincount(bins, each, _BINS) for each in (None, confidences, are_right))
-        return np.column_stack([counts, *(each / np.maximum(counts, 1) for each in sums)])[counts > 0]
+        counts = np.bincount(bins, minlength=_BINS)
+        is_filled = counts > 0
+        mean_confidences = np.bincount(bins, confidences, _BINS)[is_filled] / counts[is_filled]
+        accuracies = np.bincount(bins, are_right, _BINS)[is_filled] / counts[is_filled]
+        return np.column_stack([counts[is_filled], mean_confidences, accuracies])
 
     def coverage(self, confidences: Sequence[float] = _CONFIDENCES) -> list[dict[str, float]]:
         """How many examples reach each confidence, if any does, and how many of those are right."""
-        outcomes = self._outcomes
-        return [
-            {"min_confidence": least, "coverage": len(ranks) / len(outcomes), "accuracy": float(np.mean(ranks == 0))}
-            for least in confidences
-            if len(ranks := outcomes["rank"][outcomes["probability"] >= least])
-        ]
+        outcomes, rows = self._outcomes, []
+        for least in confidences:
+            are_right = outcomes["rank"][outcomes["probability"] >= least] == 0
+            if len(are_right):
+                share = len(are_right) / len(outcomes)
+                rows.append({"min_confidence": least, "coverage": share, "accuracy": float(are_right.mean())})
+        return rows
 
     def mistakes(self) -> list[Mistake]:
         outcomes = self._outcomes

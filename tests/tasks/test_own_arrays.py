@@ -29,6 +29,8 @@ def test_arrays_become_a_job_that_resumes_and_that_the_commands_read(tmp_path, c
     assert result["eval_examples"] == 40 and 0.7 < result["accuracy"] == pytest.approx(
         np.mean(predicted == IS_RED[160:])
     )
+    with ce.open_job(tmp_path / "resumed") as job:
+        assert job.evaluate(IMAGES, IS_RED)["left_out"] == 160
     command("evaluate", f"--job-dir={tmp_path / 'resumed'}")
     assert '"eval_examples": 40' in capsys.readouterr().out
 

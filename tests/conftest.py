@@ -12,7 +12,7 @@ import pytest
 
 from cifar10_estimator.cli import COMMANDS, main
 from cifar10_estimator.compat import tf
-from tests import warm
+from tests import no_exports, warm
 from tests.helpers import MAIN, write_cifar_binary
 
 # Whatever bucket path a test gives, no client gets real credentials, or looks beyond this machine.
@@ -29,6 +29,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (else the other tests starve its actors)
 warm.start(os.environ)
+no_exports.install()
 gc.freeze()
 gc.set_threshold(100_000)
 tf.config.set_logical_device_configuration(
@@ -39,6 +40,13 @@ tf.config.set_logical_device_configuration(
 def pytest_collection_modifyitems(items):
     """A file's tests share their jobs, so they run in one process. The longest files go first, to keep all busy."""
     items.sort(key=lambda item: item.path.parent.name not in ("cluster", "gpu", "training"))
+
+
+@pytest.fixture(autouse=True)
+def exports_as_marked(request, monkeypatch):
+    """A file's `no_exports` mark holds for all its tests but those that are marked `exports`."""
+    if request.node.get_closest_marker("no_exports") and not request.node.get_closest_marker("exports"):
+        monkeypatch.setenv(no_exports.VARIABLE, "1")
 
 
 @pytest.fixture(scope="session")

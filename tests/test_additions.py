@@ -21,6 +21,8 @@ from tests import additions
 from tests.helpers import ROOT, TINY, Steps, assert_same, command, latest, logits_of
 from tests.optim.test_update import LINEAR, NAMES, loss_gradients
 
+pytestmark = pytest.mark.no_exports
+
 
 def test_the_manual_shows_the_code_that_is_tested():
     page = (ROOT / "docs/architecture.md").read_text()

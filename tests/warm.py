@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import gc
 import hashlib
+import importlib
 import json
 import os
 import runpy
@@ -90,7 +91,8 @@ def next_caller(listener):
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         sys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))
         for module in ("cluster.task", "tools.job"):
-            __import__(f"cifar10_estimator.{module}")
+            importlib.import_module(f"cifar10_estimator.{module}")
+        importlib.import_module("tests.no_exports").install()
         del sys.path[0]
         gc.freeze()
         connection = listener.accept()[0]

@@ -81,7 +81,11 @@ def open_dataset(settings: DataSettings, model: str = "", settled: Settled | Non
     like = settled.spec
     if pixel_settings(settings) != settled.pixel_settings:
         like = replace(sizes.spec_for(source, settings), pixel_range=like.pixel_range, to_srgb=like.to_srgb)
-    return dataset_of(source, settings, like).drawn(settled.index)
+    dataset = dataset_of(source, settings, like)
+    names = settled.spec.class_names
+    if dataset.index.names == tuple(map(str, range(len(names)))):  # records that only number their classes
+        dataset = dataset.relabelled(names)
+    return dataset.drawn(settled.index)
 
 
 def describe(dataset: DataSet) -> None:

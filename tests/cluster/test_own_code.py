@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import cifar10_estimator as ce
-from tests.helpers import MAIN, ROOT, Steps, assert_same, latest, result_of
+from tests.helpers import MAIN, ROOT, Steps, assert_same, latest, result_of, with_slow
 from tests.keras_models import builders
 from tests.optim.test_own_code import top_third
 from tests.optim.test_update import LINEAR, NAMES, loss_gradients
+
+pytestmark = pytest.mark.no_exports
 
 SLOW = pytest.mark.slow
 COMMANDS = {
@@ -31,12 +33,11 @@ def run(mode, **settings):
     return done.stderr
 
 
-@pytest.mark.parametrize(
-    ("mode", "stops"), [("ps", [5]), *(pytest.param(mode, [2, 5], marks=SLOW) for mode in COMMANDS)], ids=str
-)
-def test_each_worker_compresses_its_own_gradient_and_its_residual_is_saved(mode, stops, data_dir, tmp_path):
+@SLOW
+@pytest.mark.parametrize("mode", COMMANDS)
+def test_each_worker_compresses_its_own_gradient_and_its_residual_is_saved(mode, data_dir, tmp_path):
     settings = LINEAR | {"data_dir": data_dir, "optimizer": "sgd", "learning_rate": 0.5}
-    for step in stops:
+    for step in (2, 5):
         own = {"worker_transforms": "tests.optim.test_own_code:A_THIRD", "train_steps": step, "num_gpus": 0}
         run(mode, job_dir=tmp_path, batch_size=5, sync=True, **settings | own)
 
@@ -70,8 +71,7 @@ def test_a_keras_model_with_mixup_equals_two_towers(mode, data_dir, tmp_path):
     reference.assert_reached_by(latest(tmp_path), [name for name in reference.after if not name.startswith("base/")])
 
 
-@SLOW
-@pytest.mark.parametrize("mode", COMMANDS)
+@pytest.mark.parametrize("mode", with_slow(["collective"], ["ps", "ray"]))
 def test_early_stopping_ends_every_task(mode, data_dir, tmp_path):
     settings = {"model": LINEAR["model"], "data_dir": data_dir, "learning_rate": 0, "early_stopping_patience": 2}
     assert "Stopping early" in run(mode, job_dir=tmp_path, batch_size=16, sync=True, **settings)

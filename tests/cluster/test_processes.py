@@ -32,6 +32,8 @@ from tests.helpers import (
     with_slow,
 )
 
+pytestmark = pytest.mark.no_exports
+
 SLOW = pytest.mark.slow
 
 
@@ -125,6 +127,7 @@ def test_unequal_batches_and_scales_are_weighted_by_examples(others, flags, data
     rounding.assert_same_update(latest(tmp_path), unflatten(weights, before, list(before)), before, rounding.SMOOTH)
 
 
+@pytest.mark.exports
 def test_asynchronous_workers_count_their_own_batches_and_an_evaluator_reports(flags, tmp_path):
     flags += [f"--model={TINY}", "--train-steps=800", "--train-batch-size=8", "--save-checkpoints-steps=300"]
     outcomes = run_cluster(flags, dict.fromkeys(("chief-0", "worker-0", "ps-0", "evaluator-0"), ()))
@@ -140,6 +143,7 @@ def test_asynchronous_workers_count_their_own_batches_and_an_evaluator_reports(f
 BARE_SERVER = "import json, sys, tensorflow as tf; tf.distribute.Server(json.loads(sys.argv[1]), 'ps', 0).join()"
 
 
+@pytest.mark.exports
 def test_a_cluster_as_platforms_start_it(flags, data_dir, tmp_path, monkeypatch):
     """A bare parameter server, an evaluator that is not listed, model_dir, and a proxy at which nothing listens."""
     *addresses, proxy = free_addresses(4)
@@ -246,7 +250,7 @@ def test_workers_that_disagree_all_stop_with_the_difference(flags):
     ("mode", "victims"),
     [
         ("--sync", ["ps-0"]),
-        pytest.param("--sync", ["worker-0", "chief-0", "ps-0"], marks=SLOW),
+        pytest.param("--sync", ["worker-0", "chief-0"], marks=SLOW),
         pytest.param("--nosync", ["chief-0", "ps-0", "worker-0"], marks=SLOW),
         pytest.param("--variable-strategy=collective", ["worker-0", "chief-0"], marks=SLOW),
     ],

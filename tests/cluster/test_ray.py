@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import signal
@@ -11,7 +12,6 @@ from cifar10_estimator import FlatWorker, make_config
 from cifar10_estimator.files import cache_dir
 from cifar10_estimator.jobs import checkpoints
 from tests.helpers import (
-    COLD_MAIN,
     MAIN,
     ROOT,
     SMOOTH,
@@ -25,6 +25,8 @@ from tests.helpers import (
     wait_until,
 )
 from tests.rounding import assert_same_update
+
+pytestmark = pytest.mark.no_exports
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 
@@ -43,10 +45,10 @@ def test_the_flat_worker_pads_assigns_and_differentiates():
     assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(np.linalg.norm(gradient), rel=0.02)
 
 
-def start(data_dir, job, *flags, program=MAIN):
+def start(data_dir, job, *flags, cwd=ROOT):
     words = ["ray", "--workers=2", f"--data-dir={data_dir}", f"--job-dir={job}", f"--model={TINY}", "--seed=1"]
     words += ["--train-batch-size=8", "--learning-rate=0.01", *flags]
-    return subprocess.Popen([*program, *words], cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen([*MAIN, *words], cwd=cwd, stderr=subprocess.PIPE, text=True)
 
 
 def finish(process):
@@ -55,16 +57,20 @@ def finish(process):
     return log
 
 
-def descendants(pid):
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in listing.read_text().split():
-            yield from (int(child), *descendants(child))
+def actor_in(folder, title):
+    """The process of a run that was started in that folder. Ray names each after its actor."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "cwd").readlink() == folder and (process / "cmdline").read_text().startswith(title):
+                return int(process.name)
+    raise AssertionError(f"no {title} is running")
 
 
 @needs_ray
 @pytest.mark.parametrize(
     ("model", "sizes"), [(SMOOTH, (8, 8)), pytest.param(SMOOTH_PLAIN, (96, 32), marks=pytest.mark.slow)]
 )
+@pytest.mark.exports
 def test_two_synchronous_workers_equal_two_towers_and_leave_an_ordinary_job(model, sizes, data_dir, tmp_path):
     settings = {"pruning_hparams": "pruning_frequency=3,sparsity_function_end_step=9", "clip_gradient_norm": 2}
     flags = [f"--{name}={value}" for name, value in {**settings, "model": model, "worker-batch-sizes": sizes}.items()]
@@ -110,13 +116,13 @@ def test_ray_takes_muon_float16_eager_workers_and_every_summary(data_dir, tmp_pa
 
 @needs_ray
 @pytest.mark.slow
-@pytest.mark.parametrize("actor", ["ray::Worker", "ray::Shard"])
-def test_asynchronous_training_survives_kill_9(actor, data_dir, tmp_path):
+def test_asynchronous_training_survives_kill_9(data_dir, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     flags = ["--train-steps=200", "--save-checkpoints-steps=20", "--eval-every-steps=999"]
-    process = start(data_dir, tmp_path, *flags, program=COLD_MAIN)  # so that Ray's processes are its children
-    wait_until(lambda: checkpoints.saved_steps(tmp_path), process)
-    victim = next(pid for pid in descendants(process.pid) if Path(f"/proc/{pid}/cmdline").read_text().startswith(actor))
-    os.kill(victim, signal.SIGKILL)
-    assert "Resuming from step" in finish(process)
+    process = start(data_dir, tmp_path, *flags, cwd=tmp_path)
+    for title, step in (("ray::Worker", 20), ("ray::Shard", 100)):
+        wait_until(lambda: max(checkpoints.saved_steps(tmp_path), default=0) >= step, process)  # noqa: B023
+        os.kill(actor_in(tmp_path, title), signal.SIGKILL)
+    assert finish(process).count("Resuming from step") == 2
     counts = [latest(tmp_path)[f"workers/{worker}/batches"] for worker in range(2)]
     assert min(counts) > 0 and sum(counts) == result_of(tmp_path)["global_step"] == 200

@@ -6,6 +6,8 @@ from cifar10_estimator import make_config
 from cifar10_estimator.cluster.tf_config import read_tf_config
 from tests.helpers import TINY, command, result_of
 
+pytestmark = pytest.mark.no_exports
+
 TWO = {"chief": ["a:1"], "worker": ["b:1"]}
 
 

@@ -14,6 +14,8 @@ from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.data.records.manifest import CIFAR10_CLASSES
 from tests.helpers import TINY, command, encoded, write_records
 
+pytestmark = pytest.mark.no_exports
+
 NAMES = ["blue", "green", "red"]
 COUNTS = {"train": 12, "validation": 4, "eval": 5}
 

@@ -17,6 +17,8 @@ from cifar10_estimator.data.subsets import drawing
 from tests.formats import record
 from tests.helpers import ROOT, command, latest, result_of, write_records
 
+pytestmark = pytest.mark.no_exports
+
 RELEASED = ROOT / "tests/formats/c4704b1"
 NAMES = "cat", "dog", "fox"
 

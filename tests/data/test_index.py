@@ -14,6 +14,8 @@ from cifar10_estimator.jobs import index_file
 from cifar10_estimator.jobs.directory import JobDirectory
 from tests.helpers import command, write_records
 
+pytestmark = pytest.mark.no_exports
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

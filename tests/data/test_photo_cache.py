@@ -18,6 +18,8 @@ from cifar10_estimator.kernels import photos as kernels
 from tests.data import profiles
 from tests.helpers import command
 
+pytestmark = pytest.mark.no_exports
+
 
 def save_smooth(path, size, orientation=1, seed=0, **options):
     (exif := Image.Exif())[274] = orientation

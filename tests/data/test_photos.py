@@ -14,6 +14,8 @@ from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.step.inputs import Inputs
 from tests.helpers import TINY, assert_same, latest, write_records
 
+pytestmark = pytest.mark.no_exports
+
 
 @pytest.fixture
 def kernels():

@@ -13,6 +13,8 @@ from cifar10_estimator.cli.training_flags import parse_training
 from cifar10_estimator.data.opening import open_dataset
 from tests.helpers import as_given, command, encoded, result_of
 
+pytestmark = pytest.mark.no_exports
+
 NAMES = "ant", "bee", "fly"
 KINDS = "Crawling", "Flying", "Flying"
 LINEAR = "--model=tests.networks:Linear", "--train-steps=1"

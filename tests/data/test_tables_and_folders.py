@@ -11,6 +11,8 @@ from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.data.subsets import drawing
 from tests.helpers import command, encoded, write_cifar_binary, write_records
 
+pytestmark = pytest.mark.no_exports
+
 NAMES = ("café", "dog, big", "zebra")
 COUNTS = {"train": 12, "validation": 3, "eval": 6}
 

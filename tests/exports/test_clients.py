@@ -95,7 +95,9 @@ def test_litert_names_its_labels_by_its_own_convention(job, tmp_path, capsys):
     assert zipfile.ZipFile(tmp_path / "m.tflite").read("labels.txt").decode().splitlines() == NAMES
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.no_exports
 def test_padded_max_pools_reach_onnx_whatever_the_hash_seed(seed, tmp_path):
     command("--synthetic", "--model=tests.networks:Pooled", "--train-steps=1", f"--job-dir={tmp_path}")
     exporting = [*MAIN, "export", f"--job-dir={tmp_path}", "--format=onnx", f"--output={tmp_path}/m.onnx"]
@@ -107,6 +109,7 @@ def test_padded_max_pools_reach_onnx_whatever_the_hash_seed(seed, tmp_path):
     np.testing.assert_allclose(found, ce.predict(tmp_path, images)["logits"], atol=1e-4)
 
 
+@pytest.mark.no_exports
 def test_a_large_matrix_is_inside_the_onnx_file(tmp_path):
     command("--synthetic", "--model=tests.networks:Wide", "--train-steps=1", f"--job-dir={tmp_path}")
     command("export", f"--job-dir={tmp_path}", "--format=onnx", f"--output={tmp_path}/m.onnx")

@@ -16,7 +16,9 @@ from cifar10_estimator.compat import tf
 from cifar10_estimator.config.recipes import RECIPES
 from cifar10_estimator.data.opening import open_dataset
 from tests.formats import record
-from tests.helpers import MAIN, ROOT, command, result_of, with_slow
+from tests.helpers import MAIN, ROOT, command, result_of
+
+pytestmark = pytest.mark.no_exports
 
 V1, SECOND, THIRD = RELEASES = [ROOT / "tests/formats" / name for name in ("v1", "c4704b1", "b7b76fd")]
 SURFACES = [json.loads((release / "surface.json").read_text()) for release in RELEASES]
@@ -50,6 +52,8 @@ def checkpoint(job_dir, step):
 def assert_is_used_as_it_was(recorded, job_dir, tmp_path):
     """Equal losses show the same model on the same held-out images."""
     used = json.loads((recorded / "used.json").read_text())
+    if recorded.name == "held_out":  # its test records are copies of its others, and copies are not scored
+        used["eval"] = used["validation"]
     with ce.open_job(job_dir, max(path.stem.partition("-")[2] for path in recorded.glob("*.index"))) as job:
         job.write_predictions("data/folder/a", tmp_path / "predicted.csv")
         for subset in ("validation", "eval"):
@@ -83,7 +87,14 @@ AS_BEFORE = {name for name in record.JOBS if name not in record.USED and (V1 / n
 FURTHER = [each for each in RECORDED if each not in USUAL and (each.parent == V1 or each.name not in AS_BEFORE)]
 
 
-@pytest.mark.parametrize("recorded", with_slow(USUAL, [each for each in FURTHER if each.name != "probe"]), ids=name_of)
+@pytest.mark.parametrize(
+    "recorded",
+    [
+        *(pytest.param(each, marks=pytest.mark.exports) for each in USUAL),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in FURTHER if each.name != "probe"),
+    ],
+    ids=name_of,
+)
 def test_a_released_job_resumes_with_all_its_state(recorded, tmp_path, capfd):
     job = recorded.name
     job_dir = shutil.copytree(

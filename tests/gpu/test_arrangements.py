@@ -10,6 +10,8 @@ from tests.gpu import programs, standin
 from tests.helpers import COLD_MAIN, ROOT, TINY, assert_same, command, latest, result_of, with_slow
 from tests.pretrained.published import publish
 
+pytestmark = pytest.mark.no_exports
+
 GIB = 2**30
 
 
@@ -18,6 +20,7 @@ def tiny(data_dir, tmp_path):
     return [f"--data-dir={data_dir}", f"--job-dir={tmp_path}", f"--model={TINY}", "--train-steps=4"]
 
 
+@pytest.mark.slow
 def test_two_towers_open_two_gpus_and_keep_to_their_share_of_memory(on_gpus, tiny):
     ran = on_gpus(*tiny, "--num-gpus=2", "--nogpu-memory-growth", "--gpu-memory-fraction=0.25").succeeded()
     assert ran.count("open context") == {0: 1, 1: 1}
@@ -76,7 +79,8 @@ def test_a_keras_model_and_users_transforms_get_the_gpu_step(on_gpus, tiny):
     assert sum(event.size for event in ran.events if event.name == "take memory") == pytest.approx(16 * GIB, rel=0.02)
 
 
-@pytest.mark.parametrize("more", [[], pytest.param(["--sync-batch-norm"], marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["--sync-batch-norm"]], ids=str)
 def test_one_gpu_that_runs_out_of_memory_ends_the_run(more, on_gpus, tmp_path):
     flags = ["--synthetic", "--num-layers=8", f"--job-dir={tmp_path}"]
     command(*flags, "--train-steps=1")
@@ -108,6 +112,7 @@ def test_launch_hands_out_no_gpu_that_does_not_exist(on_gpus, tiny):
     )
 
 
+@pytest.mark.slow
 def test_a_library_that_does_not_load_is_named(on_gpus, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("libraries")
     for library in standin.build().glob("*.so*"):

@@ -8,6 +8,8 @@ from tests.gpu import programs
 from tests.helpers import TINY
 from tests.pretrained.published import write_photos
 
+pytestmark = pytest.mark.no_exports
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
@@ -23,6 +25,7 @@ def test_a_tower_moves_few_bytes_and_scatters_none(flags, most_megabytes, on_gpu
     assert len(update.kernels) <= 50
 
 
+@pytest.mark.slow
 def test_a_repeated_or_resumed_job_compiles_nothing_and_no_pixel_travels_twice(on_gpus, tmp_path):
     write_photos(tmp_path / "photos")
     flags = [f"--data-dir={tmp_path / 'photos'}", f"--model={TINY}", "--preprocessing=photo", "--image-size=32"]

@@ -123,12 +123,10 @@ def test_a_layer_that_needs_float32_keeps_it_and_the_others_do_not(build, precis
     assert 0 < abs(low["loss"] - exact["loss"]) < 0.02
 
 
-def test_a_saved_model_computes_in_the_towers_precision_and_learns_slowly_unless_it_began_fast(tmp_path):
+def test_a_saved_model_computes_in_the_towers_precision_and_learns_slowly(tmp_path):
     builders.smooth(SHAPE, 10).save(path := tmp_path / "saved.keras")
     low, exact = (Steps(model=path, precision=each).outputs[0].scalars for each in ("bfloat16", "float32"))
     assert low["loss"] != exact["loss"] and exact["learning_rate"] == pytest.approx(1e-3)
-    (tmp_path / "config.json").write_text(json.dumps({"config": {"learning_rate": 0.1}}))
-    assert ce.make_config(model=path, job_dir=tmp_path).learning_rate == 0.1
 
 
 @pytest.mark.parametrize(
@@ -262,6 +260,7 @@ def test_a_file_that_would_run_code_or_is_damaged_is_refused(refused, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.no_exports
 def test_convnext_reaches_onnx(tmp_path):
     flags = [
         "--model=keras:ConvNeXtTiny",

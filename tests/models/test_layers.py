@@ -18,7 +18,7 @@ from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.recorder import Recorder
 from cifar10_estimator.towers.devices import choose_devices
 from cifar10_estimator.training.plan import make_plan
-from tests.helpers import MAIN, ROOT, SMOOTH, Steps, assert_same, command, infer, latest, with_slow
+from tests.helpers import MAIN, ROOT, SMOOTH, Steps, assert_same, command, infer, latest
 from tests.models.kernel_checks import in_graph, with_gradients
 
 RNG = np.random.default_rng(0)
@@ -196,7 +196,9 @@ def test_a_pattern_that_freezes_nothing_or_all_is_refused(pattern, words, refuse
     assert words in refused("--synthetic", f"--model={SMOOTH}", f"--freeze={pattern}", f"--job-dir={tmp_path}")
 
 
-@pytest.mark.parametrize("model", with_slow(["tests.networks:Strided"], ["tests.keras_models.builders:strided"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["tests.networks:Strided", "tests.keras_models.builders:strided"])
+@pytest.mark.no_exports
 def test_strided_pointwise_convolutions_get_the_right_gradient_from_onednn_with_avx2(model, tmp_path):
     """The reference is TensorFlow without oneDNN."""
     flags = ["--synthetic", f"--model={model}", "--nocpu-kernels", "--seed=1", "--train-steps=1", "--batch-size=4"]

@@ -15,6 +15,8 @@ from examples.top_k import TopK
 from tests.helpers import PYTHON, ROOT, SMOOTH_PLAIN, Steps, assert_same, command, latest
 from tests.optim.test_update import LINEAR, NAMES, loss_gradients
 
+pytestmark = pytest.mark.no_exports
+
 A_THIRD = TopK(1 / 3)
 
 

@@ -23,6 +23,8 @@ from tests.helpers import (
     write_records,
 )
 
+pytestmark = pytest.mark.no_exports
+
 LABELS = np.array([3, 1, 4, 1, 5])
 
 

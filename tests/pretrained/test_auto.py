@@ -21,6 +21,8 @@ from cifar10_estimator.training.trainer import runtime_of
 from tests.helpers import assert_same, command, from_arrays, latest, result_of
 from tests.pretrained.published import write_photos
 
+pytestmark = pytest.mark.no_exports
+
 pytest.importorskip("scipy")
 
 
@@ -80,6 +82,7 @@ def test_a_budget_that_nothing_fits_is_said_to_be_too_small(auto, machine):
     assert "even this takes about 16.4 minutes" in auto("--time-budget-minutes=2")[1]
 
 
+@pytest.mark.slow
 def test_a_run_that_finds_more_time_is_lengthened_and_can_be_repeated_and_resumed(auto, machine, tmp_path):
     machine.secs, job = 1.85, tmp_path / "job"  # so slow that it plans just over one epoch
     config, said = auto("--time-budget-minutes=10", "--save-checkpoints-steps=5", "--weight-decay=0.01")
@@ -98,6 +101,7 @@ def test_a_run_that_finds_more_time_is_lengthened_and_can_be_repeated_and_resume
     assert_same(latest(job), end, 0)
 
 
+@pytest.mark.exports
 def test_fine_tuning_that_does_harm_is_undone(auto, published, hard_photos, tmp_path):
     flags = [f"--model={published('vit')}", "--train-steps=3", "--learning-rate=3", "--warmup-steps=0"]
     assert "does not beat the probe" in auto(*flags)[1]

@@ -19,6 +19,8 @@ from cifar10_estimator.training.trainer import runtime_of
 from tests.helpers import TINY, assert_same, command, latest, result_of
 from tests.pretrained.published import write_photos
 
+pytestmark = pytest.mark.no_exports
+
 pytest.importorskip("scipy")
 
 
@@ -52,6 +54,7 @@ def test_validation_asks_for_a_stronger_penalty_where_there_is_more_noise():
     assert noisy.penalty >= 100 * clean.penalty and clean.metrics["accuracy"] == 1
 
 
+@pytest.mark.exports
 def test_a_probe_is_an_ordinary_job_and_computes_only_what_is_new(published, tmp_path, capsys, feature_cache):
     photos, job = write_photos(tmp_path / "photos", spread=40), tmp_path / "job"
     flags = ["--recipe=probe", f"--model={published('registers')}", f"--data-dir={photos}", "--num-gpus=2"]

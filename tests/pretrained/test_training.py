@@ -113,6 +113,7 @@ def test_each_examples_gradient_by_layers_is_its_own_backward_pass(name, publish
     assert np.abs(found[next(iter(weights))]).max() > 1e-4 * largest
 
 
+@pytest.mark.no_exports
 def test_a_job_resumes_exactly_and_exports_when_its_model_is_gone(published, photos, tmp_path, capsys):
     folder, job = shutil.copytree(published("registers"), tmp_path / "model"), tmp_path / "job"
     flags = [f"--model={folder}", f"--data-dir={photos}", "--train-steps=4", "--save-checkpoints-steps=2", "--seed=1"]
@@ -142,6 +143,7 @@ def test_a_job_resumes_exactly_and_exports_when_its_model_is_gone(published, pho
     np.testing.assert_allclose(served["logits"], logits, atol=0.02)
 
 
+@pytest.mark.no_exports
 def test_a_job_goes_on_at_another_size(published, photos, tmp_path):
     flags = {"model": published("vit"), "data_dir": photos, "freeze": "backbone"}
     ce.train(ce.make_config(**flags, job_dir=tmp_path, train_steps=1))
@@ -153,12 +155,16 @@ def test_a_job_goes_on_at_another_size(published, photos, tmp_path):
     assert_same(from_job, direct | {name: latest(tmp_path)[name] for name in ("logits/kernel", "logits/bias")}, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "structure"),
-    with_slow(
-        [("registers", "channel")],
-        [("registers", "unstructured"), ("convnext", "unstructured"), ("resnet", "channel"), (MOBILE, "channel")],
-    ),
+    [
+        ("registers", "channel"),
+        ("registers", "unstructured"),
+        ("convnext", "unstructured"),
+        ("resnet", "channel"),
+        (MOBILE, "channel"),
+    ],
 )
 def test_a_pruned_job_exports_in_every_format(name, structure, published, photos, tmp_path, capsys):
     pytest.importorskip("tf2onnx")
@@ -179,6 +185,7 @@ def test_a_pruned_job_exports_in_every_format(name, structure, published, photos
 
 
 @pytest.mark.slow
+@pytest.mark.no_exports
 def test_two_workers_make_the_update_of_one_with_both_batches(published, tmp_path):
     settings = {"model": published("registers"), "stochastic_depth": 0.5, **PLAIN_STEPS, "seed": 1, "synthetic": True}
     flags = [f"--{name}={value}" for name, value in settings.items()]
@@ -189,6 +196,7 @@ def test_two_workers_make_the_update_of_one_with_both_batches(published, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.no_exports
 def test_the_sweep_example_names_the_job_that_validates_best(published, photos, tmp_path):
     pytest.importorskip("optuna")
     words = [PYTHON, ROOT / "examples/sweep.py", photos, tmp_path, "2", published("convnext")]

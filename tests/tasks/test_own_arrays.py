@@ -8,6 +8,8 @@ import cifar10_estimator as ce
 from tests.helpers import assert_same, command, latest
 from tests.tasks.conftest import COLOURS, picture, truths
 
+pytestmark = pytest.mark.no_exports
+
 IMAGES = np.stack([picture(n) for n in range(200)])
 TAGS, NUMBERS = (np.array(each) for each in zip(*map(truths, range(200))))
 IS_RED = TAGS[:, 2]
@@ -39,6 +41,7 @@ def test_arrays_become_a_job_that_resumes_and_that_the_commands_read(tmp_path, c
     assert len(list((tmp_path / "resumed").glob("arrays-*"))) == 1
 
 
+@pytest.mark.exports
 def test_images_of_many_sizes_train_under_their_labels_names(tmp_path):
     images = [Image.fromarray(image).resize((16 + n % 5, 20)) for n, image in enumerate(IMAGES)]
     names = np.where(IS_RED, "5", "2").tolist()

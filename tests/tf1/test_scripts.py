@@ -83,6 +83,7 @@ def test_another_name_of_contrib_gets_one_line(line, name, run, tmp_path):
     assert done.returncode == 1 and said.startswith(f"Error: {name} at {tmp_path}/old.py:2 is not provided;")
 
 
+@pytest.mark.slow
 def test_a_finished_experiment_is_evaluated_again(run, old_job, data_dir, tmp_path):
     job = shutil.copytree(old_job, tmp_path / "job")
     done = run(SCRIPT, f"--data_dir={data_dir}", f"--job_dir={job}", "--hparams=epsilon=0.01")

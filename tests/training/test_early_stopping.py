@@ -7,6 +7,8 @@ import pytest
 import cifar10_estimator as ce
 from tests.helpers import assert_same, command, events, latest, result_of
 
+pytestmark = pytest.mark.no_exports
+
 
 class InterruptAt(ce.Callback):
     step = None

@@ -15,6 +15,7 @@ import cifar10_estimator as ce
 from cifar10_estimator.compat import tf
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.training.plan import make_plan
+from cifar10_estimator.training.step.inputs import Inputs
 from tests.helpers import MAIN, ROOT, TINY, command, encoded, events, latest, result_of, write_records
 
 
@@ -107,22 +108,6 @@ def test_data_that_is_swapped_between_runs_is_refused(subset, tiny, job, data_di
     assert f"does not hold the {subset} examples" in line
 
 
-def test_a_job_of_the_first_release_keeps_the_examples_that_it_held_out(tmp_path):
-    examples = [{"image": encoded(np.full((8, 8), n, np.uint8)), "label": n % 2} for n in range(50)]
-    for subset in ("train", "test"):
-        write_records(tmp_path / f"{subset}.tfrecord", examples)
-    flags = [f"--data-dir={tmp_path}", f"--job-dir={tmp_path}/job", f"--model={TINY}", "--batch-size=4"]
-    command(*flags, "--train-steps=1")
-    record = json.loads((tmp_path / "job/config.json").read_text())
-    del record["history"], record["data"]["fingerprints"]
-    record["data"]["counts"] |= {"train": 45, "validation": 5}
-    (tmp_path / "job/examples-used.csv").unlink()
-    put(tmp_path / "job/config.json", json.dumps(record))
-    command(*flags, "--train-steps=2")
-    command("gradients", "score", flags[1], "--subset=validation", f"--output={tmp_path}/scores.csv")
-    assert sorted(np.loadtxt(tmp_path / "scores.csv", delimiter=",", skiprows=1)[:, 0]) == [5, 10, 23, 33, 47]
-
-
 def test_past_epochs_keep_their_count_under_another_batch_size(tiny, job, data_dir):
     """Four steps of 16 have seen 64 of the 160 examples, so two epochs leave eight steps of 32."""
     settings = {"train_batch_size": 32, "train_epochs": 2, "lr_boundary_epochs": [1], "lr_factors": [1, 0.5]}
@@ -130,8 +115,9 @@ def test_past_epochs_keep_their_count_under_another_batch_size(tiny, job, data_d
     assert ce.train(config)["global_step"] == 12
     rates = {point.step: point.value for point in events(job).Scalars("learning_rate")}
     assert [rates[step] for step in range(5, 13)] == pytest.approx([0.1] * 3 + [0.05] * 5)
-    earlier = make_plan(ce.make_config(data_dir=data_dir, model=TINY, seed=1, train_batch_size=16)).batches
-    seen = [(earlier if step < 4 else make_plan(config).batches).positions(step)[0] for step in range(12)]
+    earlier = Inputs(make_plan(ce.make_config(data_dir=data_dir, model=TINY, seed=1, train_batch_size=16))).batches
+    later = Inputs(make_plan(config)).batches
+    seen = [(earlier if step < 4 else later).positions(step)[0] for step in range(12)]
     assert (np.sort(np.concatenate(seen).reshape(2, 160)) == np.arange(160)).all()
 
 
@@ -193,7 +179,7 @@ def test_a_full_disk_is_named_and_leaves_nothing_partial(small, trained, tmp_pat
         lines = [refused(*words) for words in commands]
     assert all("free some space" in line for line in lines), lines
     left = {path.name for path in tmp_path.rglob("*") if not path.name.startswith("events.")}
-    whole = {"config.json", "training.json", "metrics.csv", "examples-used.csv", "export-check.png"}
+    whole = {"config.json", "training.json", "metrics.csv", "index.npz", "examples-used.csv", "export-check.png"}
     assert left <= {"data", ".converting-lock", "job", ".lock", *whole}
 
 

@@ -16,6 +16,8 @@ from cifar10_estimator.jobs import checkpoints
 from tests.data.test_hold_outs import add
 from tests.helpers import MAIN, ROOT, SMOOTH_PLAIN, TINY, assert_same, latest, with_slow
 
+pytestmark = pytest.mark.no_exports
+
 
 class At(ce.Callback):
     def __init__(self, step, action):

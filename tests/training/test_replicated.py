@@ -28,6 +28,8 @@ from tests.helpers import (
     with_slow,
 )
 
+pytestmark = pytest.mark.no_exports
+
 REPLICATED = {"variable_strategy": "replicated"}
 LIKE_GPUS = REPLICATED | {"xla": True, "data_format": "channels_first"}
 
@@ -174,6 +176,7 @@ def test_validation_may_take_the_training_precision_and_the_test_never_does(conf
     assert exact[1] == quick[1] and 1e-6 < abs(exact[0] - quick[0]) < 0.05
 
 
+@pytest.mark.exports
 def test_steps_go_on_while_files_are_written_and_the_best_is_a_link(config, tmp_path, monkeypatch):
     released, write = threading.Event(), checkpoints.write
 

@@ -9,6 +9,8 @@ import pytest
 from cifar10_estimator.jobs import checkpoints
 from tests.helpers import MAIN, ROOT, TINY, assert_same, command, events, latest, result_of, wait_until
 
+pytestmark = pytest.mark.no_exports
+
 
 @pytest.fixture
 def flags(small, tmp_path):
@@ -19,6 +21,7 @@ def start(*words):
     return subprocess.Popen([*MAIN, *words], cwd=ROOT, stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.exports
 def test_killed_and_interrupted_runs_end_with_the_same_bits(flags, tmp_path, refused):
     job = tmp_path / "job"
     flags += ["--train-steps=400", "--save-checkpoints-steps=20", "--eval-every-steps=1000"]

@@ -84,7 +84,13 @@ def _assemble(
     )
     seen = history.seen | Seen(train.index.digests)
     return Plan(
-        *(config, dataset, model, devices, strategy, history, job_dir),
+        config=config,
+        dataset=dataset,
+        model=model,
+        devices=devices,
+        strategy=strategy,
+        history=history,
+        job_dir=job_dir,
         seed=config.seed or 0,
         length=length,
         split=split,

@@ -20,13 +20,7 @@ from cifar10_estimator.data.sources.arrays import Arrays, Part
 from cifar10_estimator.tools.benchmark import take_steps
 
 STEPS = 20
-CASES = [
-    {"num_layers": 20},
-    {"num_layers": 20, "mixup": 0.2, "random_erasing": 0.25},
-    {"num_layers": 20, "auto_augment": "randaugment"},
-    {"recipe": "sprint"},
-    {"model": "cifarnet"},
-]
+CASES = [{"num_layers": 20, "auto_augment": policy} for policy in ("randaugment", "trivialaugment")]
 
 
 def cpu_ms(work: Callable[[int], object]) -> float:

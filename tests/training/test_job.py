@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -156,6 +157,11 @@ def test_the_benchmark_says_what_limits_the_job(data_dir, monkeypatch, capsys):
     monkeypatch.setattr(Batches, "__call__", lambda *given: time.sleep(0.3) or make(*given))
     command(*flags, "--eager=function")
     assert "The input limits this job" in capsys.readouterr().out
+
+
+def test_a_log_that_is_no_terminal_has_plain_progress_lines(trained):
+    lines = re.findall(r"^step \d+/60.*", (trained / "stderr.txt").read_text(), re.MULTILINE)
+    assert re.fullmatch(r"step 1/60  loss [\d.]+", lines[0]) and lines[-1].endswith("0:00:00 left")
 
 
 def test_predict_and_evaluate_compute_in_bfloat16_only_if_told(trained, data_dir, capsys):

@@ -26,7 +26,10 @@ def identity() -> list[object]:
     error, count = _ask_driver()
     if error or not count:
         return []
-    driver, version, name, kinds = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(0), ctypes.create_string_buffer(256), set()
+    driver = ctypes.CDLL("libcuda.so.1")
+    version = ctypes.c_int(0)
+    name = ctypes.create_string_buffer(256)
+    kinds = set()
     driver.cuDriverGetVersion(ctypes.byref(version))
     for gpu in range(count):
         driver.cuDeviceGetName(name, len(name), gpu)

@@ -51,10 +51,12 @@ def revision_of(download: Path) -> str:
 def fetch(source: str, name: str) -> Path:
     """One file of a model's address or folder."""
     if not source.startswith(HUB):
-        if not (path := Path(source).expanduser() / name).is_file():
+        path = Path(source).expanduser() / name
+        if not path.is_file():
             raise Unavailable(f"{source} has no {name}", "copy that from the model's page on the Hub")
         return path
-    parts, client = _parts(source), import_extra("huggingface_hub", "pretrained", f"A model at {HUB}")
+    parts = _parts(source)
+    client = import_extra("huggingface_hub", "pretrained", f"A model at {HUB}")
     began = time.monotonic()
     try:
         return Path(

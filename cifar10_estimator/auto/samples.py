@@ -43,7 +43,8 @@ def _of_each_class(examples: Examples, classes: np.ndarray, most: int) -> Exampl
 def sample_of(plan: Plan, size: int) -> tuple[Examples, Examples]:
     """Training and validation images, of fewer classes if there are too many for so few."""
     train, validation = plan.dataset.subsets[plan.config.train_subset], plan.unseen[Subset.VALIDATION].examples
-    trained, classes = _strata(train), np.random.default_rng(0).permutation(np.unique(_strata(validation)))
+    trained = _strata(train)
+    classes = np.random.default_rng(0).permutation(np.unique(_strata(validation)))
     classes = np.r_[classes, np.setdiff1d(trained, classes)][: size // 2 // _LEAST_OF_A_CLASS]
     validation = _of_each_class(validation, classes, size // 2)
     classes = classes if np.isin(classes, trained).any() else trained

@@ -47,7 +47,9 @@ class Mirror:
 
     def __init__(self, url: str, postponed: str = "(?!)", folder: Path | None = None) -> None:
         """Names that match `postponed` get placeholders. A `folder` may hold what an earlier process did not upload."""
-        self.store, self._postponed, self._lock = Store(url), re.compile(postponed), threading.Lock()
+        self.store = Store(url)
+        self._postponed = re.compile(postponed)
+        self._lock = threading.Lock()
         self.folder = folder or Path(tempfile.mkdtemp(prefix="bucket-")).resolve()
         self._versions: dict[str, str | None] = {}  # of the objects that have a file here; None if it is from here
         self._uploaded: dict[str, Stamp] = {}

@@ -66,11 +66,9 @@ class Store:
         return f"{self.url}/{name}".rstrip("/")
 
     def _explained(self, error: Exception, action: str, name: str) -> BucketError:
-        failed, reason, kind = (
-            f"Could not {action} {self.url_of(name)}",
-            first_line(error).rstrip("."),
-            type(error).__name__,
-        )
+        failed = f"Could not {action} {self.url_of(name)}"
+        reason = first_line(error).rstrip(".")
+        kind = type(error).__name__
         if isinstance(error, FileNotFoundError):
             return BucketError(
                 f"There is no bucket {self._scheme}://{self._root.partition('/')[0]}; correct its name, or create it."

@@ -88,7 +88,8 @@ def parse(
     words: Sequence[str], usage: str, options: Sequence[Field] = (), settings: Iterable[str] = (), rest: bool = False
 ) -> Parsed:
     """`settings` names the Config fields that the command takes. `rest` allows words that are not flags."""
-    own, shared = {field.name: field for field in options}, {name: FIELDS[name] for name in settings}
+    own = {field.name: field for field in options}
+    shared = {name: FIELDS[name] for name in settings}
     if text := help_text(words, usage, options, shared):
         print(text)
         raise SystemExit(0)

@@ -34,7 +34,8 @@ def run(words: list[str]) -> None:
     parsed = parse(words, _USAGE, _OPTIONS, [*_SETTINGS, "data_dir", "bucket_cache_gb"])
     options = parsed.options
     settings = DataSettings(**parse_settings(parsed.settings), image_size=options["image_size"])
-    dataset, given = _SPELLINGS.get(options["dataset"], options["dataset"]), checked_path("--source", options["source"])
+    dataset = _SPELLINGS.get(options["dataset"], options["dataset"])
+    given = checked_path("--source", options["source"])
     source = Path(given).expanduser() if given and not is_bucket(given) else None
     if source and not source.exists():
         raise UserError(f"--source={source} does not exist; give an archive or a folder.")

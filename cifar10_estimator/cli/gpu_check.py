@@ -69,7 +69,8 @@ def run(words: list[str]) -> None:
         if reference not in references:
             (references[reference],) = _in_new_process(weight_changes, reference, _CHECKED_STEPS)
         config = make_config(**common | ({} if gpus else _LIKE_GPUS) | settings, num_gpus=most)
-        replicas, one = _in_new_process(weight_changes, config, _CHECKED_STEPS), references[reference]
+        replicas = _in_new_process(weight_changes, config, _CHECKED_STEPS)
+        one = references[reference]
         error = np.linalg.norm(replicas - one, axis=1).max() / np.linalg.norm(one)
         apart = not (replicas == replicas[0]).all()
         failed += [] if error <= tolerance and not apart else [name]

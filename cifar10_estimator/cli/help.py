@@ -47,7 +47,8 @@ def help_text(words: Sequence[str], usage: str, options: Sequence[Field], settin
     """Empty if the words ask for none."""
     if not (request := next(filter(None, map(_REQUEST.fullmatch, words)), None)):
         return ""
-    topics, lines = [topic for topic in _TOPICS if _section(topic, settings)], [usage, "", *_describe(options)]
+    topics = [topic for topic in _TOPICS if _section(topic, settings)]
+    lines = [usage, "", *_describe(options)]
     if request["topic"] and topics:
         if request["topic"] not in topics:
             advice = did_you_mean(request["topic"], topics, f"choose from {', '.join(topics)}")

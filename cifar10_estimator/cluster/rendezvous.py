@@ -36,7 +36,8 @@ def meet(own: SparseCluster, timeout: float) -> Cluster:
     bypass_proxy(known.values())
     server = start_server(known, own.task, v1.ConfigProto(device_count={"GPU": 0})) if is_server else None
     hosts = [own.task] if server else [task for task in known if task.role == Role.PS]
-    boards, deadline = {host: Board(host, known[host], own.task) for host in hosts}, time.monotonic() + timeout
+    boards = {host: Board(host, known[host], own.task) for host in hosts}
+    deadline = time.monotonic() + timeout
     logger.info(f"TF_CONFIG is sparse; waiting for {own.workers} workers to meet at the parameter servers.")
     while time.monotonic() < deadline:
         posted = {host: board.exchange(_note(own)) or {} for host, board in boards.items()}

@@ -26,7 +26,9 @@ def described(dataset: DataSet) -> Note:
 def as_described(own: DataSet, chiefs: Note) -> DataSet:
     """A worker's own images, with the chief's pixels and hold-outs."""
     dataset, index = dataset_of(own.source, own.settings, DataSpec.from_json(chiefs["pixels"])), own.index
-    numbers, rows, subsets = zlib.decompress(base64.b64decode(chiefs["subsets"])), _pool(index), index.subsets.copy()
+    numbers = zlib.decompress(base64.b64decode(chiefs["subsets"]))
+    rows = _pool(index)
+    subsets = index.subsets.copy()
     if len(numbers) == len(rows):  # else only one of the two had to hold any out
         subsets[rows] = text_column(SUBSETS)[list(numbers)]
     return dataset.drawn(replace(index, subsets=subsets))

@@ -121,10 +121,8 @@ class CollectiveStrategy(ClusterStrategy):
         if len(self.batch_sizes) == 1:
             return
         if self.most_steps_per_call > 1:
-            wanted, options = (
-                v1.placeholder(tf.int64, [1]),
-                {"merge_op": "Min", "final_op": "Id", "subdiv_offsets": [0]},
-            )
+            wanted = v1.placeholder(tf.int64, [1])
+            options = {"merge_op": "Min", "final_op": "Id", "subdiv_offsets": [0]}
             self._agreement = wanted, self._collective(tf.raw_ops.CollectiveReduce, input=wanted, **options)
         for dtype in (tf.float32, tf.int64):
             group = {name: variable for name, variable in variables.saved.items() if variable.dtype == dtype}

@@ -76,7 +76,8 @@ def _note_of(plan: Plan, is_chief: bool) -> Note:
 def _train(
     config: Config, job_dir: JobDirectory, cluster: Cluster, devices: Devices, target: str, joined: list[Membership]
 ) -> None:
-    is_chief, synchronous = cluster.task == cluster.workers[0], config.sync or not cluster.servers
+    is_chief = cluster.task == cluster.workers[0]
+    synchronous = config.sync or not cluster.servers
     # The others may have no job directory, and no checkpoint to warm-start from.
     alone = make_plan(
         config, devices, history=None if is_chief else History(loaded_statistics=frozenset()), job_dir=job_dir

@@ -80,6 +80,7 @@ class GradientWorker:
         """On batch number `batch`, at global step `step`."""
         (own, statistics, activations), by_name = self._run(self._inputs.batches(batch), step), self._step.by_name
         details = activations | {n + ORIGINAL: each for n, each in by_name(own.original).items()} if detailed else {}
-        gradient, scalars = self.vector.join_arrays(by_name(own.gradients)).ravel(), own.scalars.items()
+        gradient = self.vector.join_arrays(by_name(own.gradients)).ravel()
+        scalars = own.scalars.items()
         floats = {tag: float(value) for tag, value in scalars}
         return Computed(gradient, own.sums, floats, statistics, details, by_name(own.state))

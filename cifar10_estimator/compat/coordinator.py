@@ -24,7 +24,8 @@ def init_run_config(config: Any, tf_config: dict[str, Any]) -> None:
             if getattr(config, name):
                 raise ValueError(f"{name} is also in experimental_distribute; give it once.")
             setattr(config, f"_{name}", strategy)
-    listed, remote = ClusterSpec(tf_config.get("cluster", {})), getattr(experimental, "remote_cluster", None)
+    listed = ClusterSpec(tf_config.get("cluster", {}))
+    remote = getattr(experimental, "remote_cluster", None)
     if not (config.train_distribute and (remote or (listed and "master" not in listed.jobs))):
         config._distribute_coordinator_mode = None
         config._init_distributed_setting_from_environment_var(tf_config)
@@ -33,7 +34,8 @@ def init_run_config(config: Any, tf_config: dict[str, Any]) -> None:
     if remote and listed:
         raise ValueError("Both TF_CONFIG and experimental_distribute.remote_cluster name a cluster; drop one.")
     config._init_distributed_setting_from_environment_var({})  # the coordinator tells each task its place later
-    config._cluster_spec, config._distribute_coordinator_mode = remote or listed, _ONE_CLIENT if remote else _EACH_TASK
+    config._cluster_spec = remote or listed
+    config._distribute_coordinator_mode = _ONE_CLIENT if remote else _EACH_TASK
 
 
 def should_run_distribute_coordinator(config: Any) -> bool:
@@ -44,7 +46,8 @@ def should_run_distribute_coordinator(config: Any) -> bool:
 
 def _for_this_task(estimator: Any, kind: str, strategy: Any) -> Any:
     """A copy that knows its place in the cluster, and works by itself. `kind` is train or eval."""
-    task, own = distribute_coordinator_context.get_current_worker_context(), copy.deepcopy(estimator)
+    task = distribute_coordinator_context.get_current_worker_context()
+    own = copy.deepcopy(estimator)
     config, is_evaluator = own._config, task.task_type == "evaluator"
     cluster = ClusterSpec({}) if is_evaluator else task.cluster_spec
     roles = sorted(cluster.jobs if cluster else (), key=lambda role: (role != "chief", role == "ps", role))
@@ -96,10 +99,8 @@ def train_and_evaluate(estimator: Any, train_spec: Any, eval_spec: Any, executor
 
 def _from_one_client(estimator: Any, kind: str, work: Callable[..., Any], hooks: Sequence[Any]) -> Any:
     config = estimator.config
-    strategy, cluster = (
-        getattr(config, f"{kind}_distribute"),
-        multi_worker_util.normalize_cluster_spec(config.cluster_spec),
-    )
+    strategy = getattr(config, f"{kind}_distribute")
+    cluster = multi_worker_util.normalize_cluster_spec(config.cluster_spec)
     if (
         config._distribute_coordinator_mode != _ONE_CLIENT
         or "evaluator" in cluster.jobs

@@ -162,7 +162,8 @@ def of_transformers(config: Mapping[str, Any]) -> tuple[str, Layout]:
     for key, value in {**fixed, "num_channels": 3}.items():  # type: ignore[dict-item]
         if config.get(key, value) != value:
             raise Lacking(f"{name} with {key}={config[key]}")
-    for key, value in (layout := layout_of(config)).items():
+    layout = layout_of(config)
+    for key, value in layout.items():
         if "epsilon" in key:
             is_sound = isinstance(value, float) and 0 < value < 1
         else:

@@ -170,7 +170,8 @@ def _implied_by(given: dict[str, Any], hparams: dict[str, Any], record: ModelRec
 def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
     """Later layers win: the defaults, `hparams`, then the settings. A job keeps the defaults that it began with."""
     given, hparams = _given(settings)
-    stored, recipe = _stored_in(given.get("job_dir", "")), given.get("recipe", Config.recipe)
+    stored = _stored_in(given.get("job_dir", ""))
+    recipe = given.get("recipe", Config.recipe)
     if recipe == AUTO:
         given = _merge(parse_settings(open_choices.stored_choices(stored.settings)), given)
         given["pinned"] = open_choices.pinned_among(given)

@@ -44,7 +44,8 @@ def pixels_of_array(array: np.ndarray) -> Pixels:
 
 def resized_pixels(visit: Visit, count: int, data: DataSpec) -> Pixels:
     """The middle of each of `count` images of any size, resampled."""
-    sizes, middle = np.zeros((count, 2), np.int32), functools.partial(images.central_box, data)
+    sizes = np.zeros((count, 2), np.int32)
+    middle = functools.partial(images.central_box, data)
 
     def read(places: np.ndarray) -> np.ndarray:
         pixels = aligned_images(len(places), data.shape)

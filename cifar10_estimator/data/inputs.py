@@ -146,7 +146,8 @@ def _manifest_of(paths: list[Path]) -> Manifest | None:
 
 
 def _from_records(paths: list[Path], data: DataSpec, settings: DataSettings) -> tuple[Examples, list[str]]:
-    files, manifest = RecordFiles(paths, FeatureNames.of(settings, data.task)), _manifest_of(paths)
+    files = RecordFiles(paths, FeatureNames.of(settings, data.task))
+    manifest = _manifest_of(paths)
     if files.encoded:
         pixels = files.pixels(data)
     elif manifest:

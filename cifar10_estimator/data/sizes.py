@@ -112,7 +112,8 @@ def kept_by_crops(source: Source, shape: Shape) -> np.ndarray:
 def warn_of_crops(source: Source, settings: DataSettings, spec: DataSpec) -> None:
     """Unless the user asked for them."""
     kept = kept_by_crops(source, spec.shape)
-    if settings.resize == AUTO and spec.resize == Resize.CROP and (is_long := kept <= 0.5).mean() > 1 / 4:
+    is_long = kept <= 0.5
+    if settings.resize == AUTO and spec.resize == Resize.CROP and is_long.mean() > 1 / 4:
         logger.warning(
             f"{is_long.mean():.0%} of the images are so long that a crop keeps about {np.median(kept[is_long]):.0%} "
             "of them; add --resize=pad or --resize=squash to keep all, or --resize=crop if the middle is enough."

@@ -103,7 +103,8 @@ class Exporter:
         self, kind: ExportFormat, stored: Values, target: Path, images: np.ndarray, calibration: Calibration
     ) -> Path:
         """`stored` is a checkpoint, and `images` are a few to check on."""
-        (model, stored), description = calibrated(self._model, stored, calibration), self._description(calibration)
+        model, stored = calibrated(self._model, stored, calibration)
+        description = self._description(calibration)
         weights = saved_model.exported_weights(model, stored)
         if kind is ExportFormat.SAVED_MODEL:
 
@@ -125,7 +126,8 @@ class Exporter:
         """The `ranges` of its activations are measured. It cannot equal the job, so the user hears how often
         the two agree on `others`.
         """
-        (model, stored), positions = calibrated(self._model, stored, calibration), others.spread(_INT8_IMAGES)
+        model, stored = calibrated(self._model, stored, calibration)
+        positions = others.spread(_INT8_IMAGES)
         content = self._litert(model, stored, self._description(calibration), ranges)
         batches = list(others.select(positions).batches(_INT8_BATCH))
         found = self._outputs(ExportFormat.TFLITE, functools.partial(litert.runner, content), batches)

@@ -31,7 +31,8 @@ def _exif_as_text(encoded: Tensor, file: File, place: Tensor) -> Tensor:
 
 
 def _png_exif(encoded: Tensor, file: File) -> Tensor:
-    own, as_text = file.png_chunk(b"eXIf"), file.png_chunk(b"tEXt" + _EXIF_AS_TEXT, b"zTXt" + _EXIF_AS_TEXT)
+    own = file.png_chunk(b"eXIf")
+    as_text = file.png_chunk(b"tEXt" + _EXIF_AS_TEXT, b"zTXt" + _EXIF_AS_TEXT)
     is_text = (own <= ABSENT) & (as_text > ABSENT) & (file.number(as_text - 8, 4) <= _MOST_EXIF_TEXT)
     return tf.cond(is_text, lambda: _exif_as_text(encoded, file, as_text), lambda: file.rest(own))
 
@@ -131,7 +132,8 @@ def _to_srgb() -> Callable[[Tensor, Tensor], Tensor]:
 
 def _centre(image: Tensor, data: DataSpec) -> Tensor:
     rows, columns, channels = data.shape
-    size, target = tf.cast(tf.shape(image)[:2], tf.float32), tf.constant([rows, columns], tf.float32)
+    size = tf.cast(tf.shape(image)[:2], tf.float32)
+    target = tf.constant([rows, columns], tf.float32)
     fit = {Resize.CROP: tf.reduce_max, Resize.PAD: tf.reduce_min, Resize.SQUASH: tf.identity}[Resize(data.resize)]
     scale = fit(target / size) / data.crop_fraction
     seen = tf.minimum(size, target / scale)  # of the image, and then what that fills of the result

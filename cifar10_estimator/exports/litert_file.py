@@ -75,7 +75,8 @@ def _spread(values: np.ndarray, shape: np.ndarray, sparsity: Any) -> np.ndarray:
             counts = np.full(len(places[0]) if places else 1, axis.denseSize)
             own = np.tile(np.arange(axis.denseSize), len(counts))
         else:
-            counts, own = np.diff(axis.arraySegments.values), np.asarray(axis.arrayIndices.values, np.int64)
+            counts = np.diff(axis.arraySegments.values)
+            own = np.asarray(axis.arrayIndices.values, np.int64)
         places = [np.repeat(place, counts) for place in places] + [own]
     if sparsity.blockMap is not None:
         for inner, axis in enumerate(sparsity.blockMap, len(shape)):
@@ -104,7 +105,9 @@ def output_names(content: bytes) -> list[str]:
 
 def with_metadata(content: bytes, name: str, metadata: bytes) -> bytes:
     file, buffer, entry = _File(content), _schema.BufferT(), _schema.MetadataT()
-    buffer.data, entry.name, entry.buffer = np.frombuffer(metadata, np.uint8), name, len(file.model.buffers)
+    buffer.data = np.frombuffer(metadata, np.uint8)
+    entry.name = name
+    entry.buffer = len(file.model.buffers)
     file.model.buffers.append(buffer)
     file.model.metadata = [*(file.model.metadata or ()), entry]
     return file.pack()

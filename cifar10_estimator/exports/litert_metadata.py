@@ -71,7 +71,8 @@ def _output(name: str) -> Table:
 def described(content: bytes, name: str, data: DataSpec, description: Mapping[str, str]) -> bytes:
     graph = {2: [_input(data)], 3: list(map(_output, output_names(content)))}
     names = _file(f"{CLASS_NAMES}.json", "The classes, as JSON.", _DESCRIPTIONS)
-    builder, model = flatbuffers.Builder(), {0: name, 1: "An image classifier.", 3: [graph], 6: [names], 7: "1.0.0"}
+    builder = flatbuffers.Builder()
+    model = {0: name, 1: "An image classifier.", 3: [graph], 6: [names], 7: "1.0.0"}
     builder.Finish(_pack(builder, model), file_identifier=b"M001")
     labels = "".join(" ".join(each.splitlines()) + "\n" for each in data.class_names)
     content = with_metadata(content, "TFLITE_METADATA", bytes(builder.Output()))

@@ -31,7 +31,8 @@ def exported_weights(model: Model, stored: Values) -> Values:
 
 def with_constant_weights(model: Model, weights: Values, fed: Sequence[str] = ()) -> Any:
     """The default signature as a tf.function, for converters. The weights that are `fed` are further inputs."""
-    signature, specs = model.signatures[DEFAULT_SIGNATURE], [tf.TensorSpec((None, *model.shape), tf.uint8, IMAGE)]
+    signature = model.signatures[DEFAULT_SIGNATURE]
+    specs = [tf.TensorSpec((None, *model.shape), tf.uint8, IMAGE)]
     specs += [tf.TensorSpec(weights[name].shape, tf.float32, f"weight_{number}") for number, name in enumerate(fed)]
 
     @tf.function(input_signature=specs, autograph=False)
@@ -66,7 +67,8 @@ def serialized_graph(model: Model, data: DataSpec, shapes: Mapping[str, tuple[in
     """saved_model.pb, for any weights of these shapes."""
     with tf.Graph().as_default():
         values = {name: fed_variable(name, shape, model.weights[name].dtype, True) for name, shape in shapes.items()}
-        saver, values = v1.train.Saver(values, sharded=True), {name: each.read_value() for name, each in values.items()}
+        saver = v1.train.Saver(values, sharded=True)
+        values = {name: each.read_value() for name, each in values.items()}
         signatures = {name: _signature_def(model, data, values, each) for name, each in model.signatures.items()}
         graph = saver.export_meta_graph(strip_default_attrs=True)
     graph.MergeFrom(v1.MetaGraphDef(meta_info_def={"tags": [tf.saved_model.SERVING]}, signature_def=signatures))

@@ -44,7 +44,8 @@ def write_fitted(job_dir: JobDirectory, weights: Values, fitted: Fitted) -> None
 
 
 def read_fitted(job_dir: JobDirectory, weights: Values) -> Fitted | None:
-    if not (path := _path(job_dir, weights)).is_file():
+    path = _path(job_dir, weights)
+    if not path.is_file():
         return None
     fill([path])
     try:

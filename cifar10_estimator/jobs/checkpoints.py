@@ -60,7 +60,8 @@ def _load(checkpoint: Path) -> Values:
 
 def read(checkpoint: Path | str) -> Values:
     """Raises Damaged only where its files can be read and are wrong. Otherwise it is the system's error."""
-    checkpoint, failures = Path(checkpoint), (tf.errors.OpError, ValueError, RuntimeError, IndexError)
+    checkpoint = Path(checkpoint)
+    failures = (tf.errors.OpError, ValueError, RuntimeError, IndexError)
     fill(_files(checkpoint))
     with contextlib.suppress(*failures):
         return _load(checkpoint)
@@ -96,7 +97,8 @@ def keep_only(folder: Path, steps: list[int]) -> None:
 def write_tensors(checkpoint: Path, values: Mapping[str, np.ndarray]) -> None:
     with tf.Graph().as_default(), tf.device("/device:CPU:0"):
         feeds = {v1.placeholder(np.asarray(value).dtype): value for value in values.values()}
-        target, slices = str(plain_path(checkpoint.parent) / checkpoint.name), [""] * len(values)
+        target = str(plain_path(checkpoint.parent) / checkpoint.name)
+        slices = [""] * len(values)
         save = tf.raw_ops.SaveV2(prefix=target, tensor_names=list(values), shape_and_slices=slices, tensors=list(feeds))
         with cpu_session(plain=True) as session:
             session.run(save, feeds)

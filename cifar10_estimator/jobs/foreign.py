@@ -54,7 +54,8 @@ class Translated(NamedTuple):
 def translate(model: Model, stored: Values, source: object) -> Translated:
     """All of it, or an error: a network with other weights than the model's would compute something else."""
     stored, spellings = usual_names(stored), model.foreign_names()
-    values, used = {"global_step": np.asarray(stored.get("global_step", 0), np.int64)}, set()
+    values = {"global_step": np.asarray(stored.get("global_step", 0), np.int64)}
+    used = set()
 
     def misfit(reason: str) -> UserError:
         return UserError(f"{source} holds another network than {model.name}: {reason}; use its own script, with `run`.")

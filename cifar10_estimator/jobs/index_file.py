@@ -39,7 +39,8 @@ def with_validated(trained: np.ndarray, index: Index, untraced: tuple[str, ...])
 
 
 def read(job_dir: JobDirectory) -> Kept | None:
-    if not (path := job_dir / INDEX_FILE).is_file():
+    path = job_dir / INDEX_FILE
+    if not path.is_file():
         return None
     fill([path])
     try:

@@ -55,7 +55,8 @@ def _read_list(path: Path, spec: DataSpec) -> tuple[Index, np.ndarray]:
     if header != examples_file.HEADER or not rows or not all(map(_is_whole, rows)):
         raise damaged
     ids, subsets, texts, trained_on = (text_column([as_written(row[n]) for row in rows]) for n in range(4))
-    digests, is_own = np.array([int(row[5].partition(":")[2], 16) for row in rows], np.uint64), subsets != ""
+    digests = np.array([int(row[5].partition(":")[2], 16) for row in rows], np.uint64)
+    is_own = subsets != ""
 
     # These labels serve only to say which images have been relabelled, so a name that was written lossily is no fault.
     cells = [(text,) if spec.kind is CLASSES else tuple(filter(None, text.split("|"))) for text in texts[is_own]]
@@ -96,7 +97,8 @@ def _possible_indexes(config: Config, spec: DataSpec, unindexed: dict) -> Iterat
         )
         return
     files, options = list(images.names_under(root)), ReadOptions(config, spec.class_names)
-    evidence, digest = Evidence(root, files, config, spec.class_names), digest_of_reading(root, files, options)
+    evidence = Evidence(root, files, config, spec.class_names)
+    digest = digest_of_reading(root, files, options)
     for reading in _old_readings(evidence, options.task):
         if reading.names == spec.class_names:
             # Files that it could not read, as were all in HEIC, still took part in its draw.
@@ -142,7 +144,8 @@ def recover(job_dir: JobDirectory, at_hand: Config | None, descendants: tuple[Pa
     """`at_hand` names the data that is about to be used, which is often the job's own."""
     config, spec = job_dir.settings()
     with job_dir.record() as record:
-        unindexed, untraced = record.get("unindexed", _OF_TODAY), tuple(record.get("untraced", ()))
+        unindexed = record.get("unindexed", _OF_TODAY)
+        untraced = tuple(record.get("untraced", ()))
 
     if (job_dir / EXAMPLES_FILE).is_file():
         listed, trained = _read_list(job_dir / EXAMPLES_FILE, spec)

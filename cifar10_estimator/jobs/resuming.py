@@ -173,7 +173,8 @@ def _report_again(job: Job, step: int, changed: Sequence[str], limit: str) -> No
 def _set_outcomes_aside(job_dir: JobDirectory, reason: str) -> None:
     """They are of a run that cannot go on, and would pass for this one's."""
     if left := [job_dir / name for name in OUTCOMES if (job_dir / name).exists() and has_content(job_dir / name)]:
-        folder = next(path for n in itertools.count(1) if not (path := job_dir / f"earlier-run-{n}").exists())
+        numbered = (job_dir / f"earlier-run-{number}" for number in itertools.count(1))
+        folder = next(path for path in numbered if not path.exists())
         folder.mkdir()
         shutil.copyfile(job_dir / CONFIG_FILE, folder / CONFIG_FILE)
         for path in left:

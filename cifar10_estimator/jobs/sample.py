@@ -25,7 +25,8 @@ def write_sample(job_dir: JobDirectory, examples: Examples) -> None:
 
 def read_sample(job_dir: JobDirectory, shape: Shape) -> np.ndarray | None:
     """None if the job has none."""
-    if not (path := job_dir / SAMPLE_FILE).is_file():
+    path = job_dir / SAMPLE_FILE
+    if not path.is_file():
         return None
     fill([path])
     try:

@@ -41,7 +41,8 @@ def _prefix(given: str) -> Path:
 
 def _read(checkpoint: str, model: Model) -> tuple[Values, bool]:
     """TensorFlow 1 kept a weight's old value under its mask. Also returns whether there were such masks."""
-    stored, spellings = foreign.usual_names(checkpoints.read(checkpoint)), model.foreign_names()
+    stored = foreign.usual_names(checkpoints.read(checkpoint))
+    spellings = model.foreign_names()
     kernels = [
         spellings[name] for name, spec in model.weights.items() if spec.role is Role.KERNEL and name in spellings
     ]
@@ -72,7 +73,8 @@ def _check_same_network(model: Model, settings: WarmStartSettings, stored: Value
 
 
 def _head_note(names: Sequence[str], old_names: Sequence[str], numbers: np.ndarray) -> str:
-    new, dropped = np.array(names)[numbers < 0].tolist(), np.delete(old_names, numbers[numbers >= 0]).tolist()
+    new = np.array(names)[numbers < 0].tolist()
+    dropped = np.delete(old_names, numbers[numbers >= 0]).tolist()
     if len(new) == len(names):
         return "The head knows none of these classes, so it starts fresh."
     changes = "".join(f"; {what}: {_listed(own)}" for what, own in (("new", new), ("dropped", dropped)) if own)
@@ -80,7 +82,9 @@ def _head_note(names: Sequence[str], old_names: Sequence[str], numbers: np.ndarr
 
 
 def _match(model: Model, settings: WarmStartSettings, names: Sequence[str]) -> _Match:
-    file, specs, theirs = pretrained.find(settings.warm_start_from), model.weights, model.foreign_names()
+    file = pretrained.find(settings.warm_start_from)
+    specs = model.weights
+    theirs = model.foreign_names()
     source = settings.warm_start_from if file else str(_prefix(settings.warm_start_from))
     stored, was_masked = (model.rearranged(pretrained.read(file)), False) if file else _read(source, model)
     ours = {} if file else inference_weights(model, stored)

@@ -17,7 +17,8 @@ _loading = threading.Lock()
 def _load() -> ctypes.CDLL | None:
     if loaded := photo_library():
         cutting: list[Any] = [c_int, c_int, *[c_float] * 4, c_void_p, c_int, c_int, c_bool]
-        loaded.CutOutJpeg.argtypes, loaded.CutOutPixels.argtypes = [c_char_p, c_int, *cutting], [c_void_p, *cutting]
+        loaded.CutOutJpeg.argtypes = [c_char_p, c_int, *cutting]
+        loaded.CutOutPixels.argtypes = [c_void_p, *cutting]
         loaded.CutOutJpeg.restype, loaded.CutOutPixels.restype = c_bool, None
     return loaded
 

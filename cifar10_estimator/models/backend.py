@@ -145,7 +145,8 @@ class Backend:
     def convolve_depthwise(self, x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
         if self.has_depthwise_for(x, kernel.shape, stride, padding):
             return kernels.depthwise_conv(x, kernel, stride, padding)
-        keeps_size, kernel = stride == 1 and 2 * padding + 1 == kernel.shape[0], tf.cast(kernel, x.dtype)
+        keeps_size = stride == 1 and 2 * padding + 1 == kernel.shape[0]
+        kernel = tf.cast(kernel, x.dtype)
 
         def convolve(x: Tensor, layout: str) -> Tensor:
             strides = [1, stride, stride, 1] if layout == "NHWC" else [1, 1, stride, stride]
@@ -157,7 +158,8 @@ class Backend:
         channels, kernel = kernel.shape[3], tf.transpose(kernel, [0, 1, 3, 2])
         if self.multiplies(x):
             return kernels.conv_transpose(x, kernel, stride)
-        sides, kernel = [x.shape[axis] * stride for axis in self.spatial_axes(x)], tf.cast(kernel, x.dtype)
+        sides = [x.shape[axis] * stride for axis in self.spatial_axes(x)]
+        kernel = tf.cast(kernel, x.dtype)
 
         def convolve(x: Tensor, layout: str) -> Tensor:
             shape = [*sides, channels] if layout == "NHWC" else [channels, *sides]

@@ -63,7 +63,9 @@ class Declaration(Recorder):
     def layer(self, use: ChannelUse, build: Callable[[], Tensor], arguments: list[Any]) -> Tensor:
         if self._inside_layer:
             return build()
-        first_op, first_weight, self._inside_layer = self.graph.num_operations(), len(self._asked), True
+        first_op = self.graph.num_operations()
+        first_weight = len(self._asked)
+        self._inside_layer = True
         output = build()
         self._inside_layer = False
         inputs = [value for value in arguments if tf.is_tensor(value) and value.shape.rank > 1]

@@ -271,7 +271,8 @@ class Layers:
 
     def layer_norm(self, name: str, x: Tensor, epsilon: float = 1e-6) -> Tensor:
         """Normalises over the channels, at each pixel or token of each example."""
-        gamma, beta = self._channel_weight(f"{name}/gamma", x, ONES), self._channel_weight(f"{name}/beta", x, ZEROS)
+        gamma = self._channel_weight(f"{name}/gamma", x, ONES)
+        beta = self._channel_weight(f"{name}/beta", x, ZEROS)
         return self._backend.layer_norm(x, gamma, beta, epsilon)
 
     @_layer(ChannelUse.KEEP)

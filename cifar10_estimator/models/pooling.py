@@ -23,7 +23,9 @@ def _part(x: Tensor, axes: Sequence[int], parts: Sequence[slice]) -> Tensor:
 def _repeated(x: Tensor, axes: Sequence[int], times: int) -> Tensor:
     """Each pixel becomes a square."""
     first, sizes = axes[0], tf.unstack(tf.shape(x))
-    before, (rows, columns), after = sizes[:first], sizes[first : first + 2], sizes[first + 2 :]
+    before = sizes[:first]
+    rows, columns = sizes[first : first + 2]
+    after = sizes[first + 2 :]
     apart = tf.reshape(x, [*before, rows, 1, columns, 1, *after])
     squares = tf.broadcast_to(apart, [*before, rows, times, columns, times, *after])
     return tf.reshape(squares, [*before, rows * times, columns * times, *after])
@@ -40,7 +42,9 @@ def max_pool(x: Tensor, axes: Sequence[int], size: int, stride: int, padding: in
 
     @tf.custom_gradient
     def pool(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        padded, largest, winner = _padded(x, axes, sides, -math.inf), None, tf.zeros([], tf.uint8)
+        padded = _padded(x, axes, sides, -math.inf)
+        largest = None
+        winner = tf.zeros([], tf.uint8)
         for place, corner in enumerate(itertools.product(range(size), repeat=2)):
             parts = [slice(first, first + (count - 1) * stride + 1, stride) for first, count in zip(corner, counts)]
             values = _part(padded, axes, parts)
@@ -78,9 +82,11 @@ def before_norm(pool: Callable[[Tensor, Sequence[int]], Tensor], norm: Any, axes
     So the backward pass goes over the large image once, and not three times.
     """
     x, across = norm.inputs[0], [0, *axes]
-    shape, count = [1 if axis in across else -1 for axis in range(4)], math.prod(x.shape[axis] for axis in across)
+    shape = [1 if axis in across else -1 for axis in range(4)]
+    count = math.prod(x.shape[axis] for axis in across)
     scale, offset, mean, unbiased = (tf.reshape(each, shape) for each in (*norm.inputs[1:3], *norm.outputs[1:3]))
-    mean, variance = tf.stop_gradient(mean), tf.stop_gradient(unbiased) * ((count - 1) / count)
+    mean = tf.stop_gradient(mean)
+    variance = tf.stop_gradient(unbiased) * ((count - 1) / count)
 
     @tf.custom_gradient
     def moments(wide: Tensor) -> tuple[list[Tensor], Callable[..., Tensor]]:

@@ -178,7 +178,9 @@ def make_update(
     worker: tuple[int, int] = (0, 1),
 ) -> Update:
     """`worker` is this one's index, and how many there are."""
-    specs, shapes, optimizer = run.model.weights, trainable_shapes(run.model), _optimizer(settings)
+    specs = run.model.weights
+    shapes = trainable_shapes(run.model)
+    optimizer = _optimizer(settings)
     decayed = {name for name in shapes if settings.weight_decay and re.search(settings.weight_decay_pattern, name)}
     learning = {name for name in decayed if specs[name].has_gradient}
     decay, decoupled = functools.partial(schedules.weight_decay, settings), optimizer.decouples_weight_decay

@@ -25,7 +25,8 @@ class _Function(GradientTransform):
 class UsersTransform(GradientTransform):
     def __init__(self, reference: str, flag: str, may_overflow: bool = False, momentum: float | None = None) -> None:
         """With a `momentum`, it must be an optimiser."""
-        self._arguments, self._name = (reference, flag, may_overflow, momentum), f"{flag}={reference}"
+        self._arguments = (reference, flag, may_overflow, momentum)
+        self._name = f"{flag}={reference}"
         self._may_overflow = may_overflow
         kind: type = GradientTransform if momentum is None else Optimizer
         found = references.instance(reference, flag, kind, *[momentum][: momentum is not None])

@@ -33,7 +33,8 @@ def logits_of(model: Model, weights: Values, features: np.ndarray) -> np.ndarray
 
 
 def _ends_in_dense_layer(model: Model) -> bool:
-    shapes, outputs = [model.weights[name].shape for name in model.head], (model.task.outputs,)
+    shapes = [model.weights[name].shape for name in model.head]
+    outputs = (model.task.outputs,)
     if not (shapes and shapes[0][1:] == outputs and shapes[1:] in ([], [outputs])):
         return False
     weights, batch = random_pass(model)

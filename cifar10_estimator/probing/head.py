@@ -35,7 +35,8 @@ def _mean_loss(task: Task, train: Labelled) -> Callable[[np.ndarray], tuple[floa
     with tf.Graph().as_default():
         shapes = (None, train.features.shape[1]), (train.features.shape[1], task.outputs)
         features, kernel = (v1.placeholder(tf.float32, shape) for shape in shapes)
-        labels, session = v1.placeholder(train.labels.dtype, (None, *train.labels.shape[1:])), cpu_session(plain=True)
+        labels = v1.placeholder(train.labels.dtype, (None, *train.labels.shape[1:]))
+        session = cpu_session(plain=True)
         losses = task.objectives()[0].measure({LOGITS: features @ kernel}, {LABEL: labels})[0]
         loss = tf.reduce_sum(losses) / len(train.labels)
         run = session.make_callable([loss, *tf.gradients(loss, kernel)], [features, labels, kernel])
@@ -55,7 +56,8 @@ def fit_head(train: Labelled, validation: Labelled, task: Task, has_bias: bool =
     centred = train.features - mean
     variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
     scale = max(variances.mean(), 1e-12)
-    axes, variances = axes / np.sqrt(scale), np.r_[variances.clip(0) / scale, _BIAS_INPUT**2]
+    axes = axes / np.sqrt(scale)
+    variances = np.r_[variances.clip(0) / scale, _BIAS_INPUT**2]
     # Along its principal axes, each weight can be given the scale of its own curvature. A fit then takes few steps.
     turned = np.pad(centred @ axes, [(0, 0), (0, 1)], constant_values=_BIAS_INPUT if has_bias else 0)
     mean_loss, heads = _mean_loss(task, Labelled(turned, train.labels)), list[Head]()

@@ -44,7 +44,8 @@ def find_links(model: Model) -> list[Link]:
     for call in traced.calls:
         if call.use is not ChannelUse.MIX or uses[call.weights[0]] > 1 or not traced.specs[call.weights[0]].trainable:
             continue
-        vectors, user = [name for name in call.weights if name.endswith("/bias")], only_user(call)
+        vectors = [name for name in call.weights if name.endswith("/bias")]
+        user = only_user(call)
         flattened = False
         while user and user.use is not ChannelUse.MIX and not (flattened and user.weights):
             vectors += user.weights

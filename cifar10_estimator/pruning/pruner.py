@@ -155,7 +155,8 @@ class Pruner(PeriodicExtension, Variant):
         settings, state = self.settings, {}
         links = {link.producer: link for link in self._links}
         for name, target in self.targets.items():
-            sparsity, threshold = masks.scheduled_sparsity(settings, step, target), f"{name}/threshold"
+            sparsity = masks.scheduled_sparsity(settings, step, target)
+            threshold = f"{name}/threshold"
             with on_device_of(values[name]):
                 if name in links:
                     scores = self._channel_scores(links[name], values)

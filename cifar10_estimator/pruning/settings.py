@@ -98,7 +98,8 @@ class PruningSettings:
 def parse_pruning(text: str) -> PruningSettings | None:
     if not text.strip():
         return None
-    fields, values = {field.name: field for field in dataclasses.fields(PruningSettings)}, {}
+    fields = {field.name: field for field in dataclasses.fields(PruningSettings)}
+    values = {}
     for name, value in parse_pairs(text, _FLAG).items():
         if name not in fields:
             advice = did_you_mean(name, fields, f"choose from {', '.join(fields)}")

@@ -35,7 +35,8 @@ class MetricsFile:
         if (rows := self._rows()) is None:
             logger.warning(f"{self._path} has other columns than ours, so it is left as it is; move it to get ours.")
             return False
-        self._write([row for row in rows if not (first := row.partition(",")[0]).isdecimal() or int(first) <= step])
+        firsts = [row.partition(",")[0] for row in rows]
+        self._write([row for row, first in zip(rows, firsts) if not first.isdecimal() or int(first) <= step])
         return True
 
     def append(self, step: int, subset: str, *values: float | None) -> None:

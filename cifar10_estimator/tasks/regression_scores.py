@@ -47,7 +47,8 @@ class NumberScores(Evaluator):
         }
 
     def metrics(self) -> dict[str, Any]:
-        losses, means = self._huber(self._errors), {name: own.mean() for name, own in self._by_column().items()}
+        losses = self._huber(self._errors)
+        means = {name: own.mean() for name, own in self._by_column().items()}
         return means | {"loss": losses.sum() / max(1, len(losses)), "examples": np.int64(len(losses))}
 
     def error(self) -> float:

@@ -45,13 +45,15 @@ class Scores(Evaluator):
     def metrics(self) -> dict[str, Any]:
         """`confusion` is a matrix. Where that would be too large, `confusion_pairs` has its entries that are not 0."""
         outcomes, classes = self._outcomes, len(self._names)
-        codes, count = outcomes["label"] * classes + outcomes["predicted"], max(1, len(outcomes))
+        codes = outcomes["label"] * classes + outcomes["predicted"]
+        count = max(1, len(outcomes))
         if classes <= _MOST_CLASSES_IN_A_MATRIX:
             confusion = {"confusion": np.bincount(codes, minlength=classes**2).reshape(classes, classes)}
         else:
             codes, times = np.unique(codes, return_counts=True)
             confusion = {"confusion_pairs": np.column_stack([*np.divmod(codes, classes), times])}
-        accuracy, loss = np.sum(outcomes["label"] == outcomes["predicted"]) / count, outcomes["loss"].sum() / count
+        accuracy = np.sum(outcomes["label"] == outcomes["predicted"]) / count
+        loss = outcomes["loss"].sum() / count
         metrics = {"accuracy": accuracy, "loss": loss, "examples": np.int64(len(outcomes)), **confusion}
         if len(self._tempered):
             metrics[TEMPERATURE] = best_temperature(self._tempered @ [1 - doubt(count), doubt(count)])

@@ -111,7 +111,8 @@ class TrainedJob:
         `mistakes` name a page and a picture to write. Other settings say how to read a folder, as `label_column` does.
         """
         subset, page = job_options.checked_subset(subset), job_options.checked_page(report)
-        sheet, scored = job_options.local_path("mistakes", mistakes), self._data_named(data, labels, settings)
+        sheet = job_options.local_path("mistakes", mistakes)
+        scored = self._data_named(data, labels, settings)
         evaluation = Evaluation(self.trained, scored.to_score(subset), subset, scored.name, self._dtype)
         evaluation.show()
         evaluation.picture_mistakes(sheet)
@@ -158,7 +159,8 @@ class TrainedJob:
         min_confidence: float = 0.0,
     ) -> None:
         """Writes the `predict` command's CSV rows for files, folders or patterns. Without `output`, it prints them."""
-        ranking, target = self._ranking(top_k, min_confidence), job_options.local_path("output", output)
+        ranking = self._ranking(top_k, min_confidence)
+        target = job_options.local_path("output", output)
         given = [os.fspath(path) for path in pictures.as_list(paths)]
         examples, truths = inputs.open_inputs(given, self._spec, self.config, target)
         batches = self.trained.predictions(examples, self._dtype)
@@ -189,7 +191,8 @@ class TrainedJob:
         Without a `format`, the path's ending says which. `report` measures it on the `subset`, beside a `baseline` job.
         """
         wanted = job_options.checked_export(path, format, quantize, is_measured=bool(report or baseline))
-        target, subset = wanted.output or self._usual_place(wanted), job_options.checked_subset(subset)
+        target = wanted.output or self._usual_place(wanted)
+        subset = job_options.checked_subset(subset)
         if report or baseline:  # all that a report needs is checked first
             dense = comparison.baseline_of(self.trained, os.fspath(baseline or ""), lambda job: TrainedJob(job).trained)
             unseen = self.data.to_score(subset, beside=dense.job_dir if dense else None)

@@ -44,14 +44,16 @@ def score(job: TrainedJob, subset: str, output: Path, shown: int, method: str, m
     results, evaluator = [], model.task.evaluator()
     with console.ProgressBar("Scoring", len(examples)) as progress:
         for start, images in zip(range(0, len(examples), batch), examples.batches(batch)):
-            labels, found = examples.labels[start : start + batch], trained.runtime.predictor()(trained.weights, images)
+            labels = examples.labels[start : start + batch]
+            found = trained.runtime.predictor()(trained.weights, images)
             results.append([found[CLASSES], evaluator.update(found[LOGITS], labels), norms_of(weights, images, labels)])
             progress.update(len(labels))
     predicted, losses, norms = map(np.concatenate, zip(*results))
     order = np.argsort(-norms, kind="stable")
     rows = ((examples.ids[i], examples.labels[i], predicted[i], f"{losses[i]:.6g}", f"{norms[i]:.6g}") for i in order)
     write_csv(output, ("id", "label", "predicted", "loss", "gradient_norm"), rows)
-    top, sheet = order[:shown], output.with_suffix(".top.png" if output.suffix == ".png" else ".png")
+    top = order[:shown]
+    sheet = output.with_suffix(".top.png" if output.suffix == ".png" else ".png")
     captions = [
         f"{examples.ids[i][-16:] if examples.ids[i][-16:].isascii() else f'rank {rank}'}\n"
         f"label {pictures.class_caption(names, examples.labels[i])}\n"

@@ -125,7 +125,8 @@ class TwoPassPredictor(Predictor):
         if not (close_calls := self.model.task.close_calls):
             return self(weights, images)
         found = self.rough(weights, images)
-        if (close := close_calls(found[LOGITS])).any():
+        close = close_calls(found[LOGITS])
+        if close.any():
             for name, exact in self(weights, images[close]).items():
                 found[name][close] = exact
         return found

@@ -25,7 +25,8 @@ class LivePredictor:
         """`count` is the number of examples."""
         towers, shape = len(variables.handles), predictor.model.shape
         size = max(LEAST_EXAMPLES, math.ceil(min(count, predictor.batch_size) / towers))
-        rounds, most = math.ceil(count / (size * towers)), _MOST_BYTES // (size * towers * math.prod(shape))
+        rounds = math.ceil(count / (size * towers))
+        most = _MOST_BYTES // (size * towers * math.prod(shape))
         calls = math.ceil(rounds / min(_MOST_ROUNDS, max(1, most)))
         self._shape = towers, math.ceil(rounds / calls), size, *shape
 

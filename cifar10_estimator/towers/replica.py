@@ -50,7 +50,8 @@ class Replica(Mapping[str, Tensor]):
         """Returns the ops that write, which follow every read. If `contended`, other workers write meanwhile."""
         values = {}
         for first in dict.fromkeys(self._vector_of[name] for name in changes):
-            is_whole, latest = first in self._whole, ChainMap(changes, cast(dict[str, Tensor], self))
+            is_whole = first in self._whole
+            latest = ChainMap(changes, cast(dict[str, Tensor], self))
             values[first] = changes[first] if is_whole else self._layout[first].join(latest)
         writes = []
         for first, value in values.items():

@@ -26,7 +26,8 @@ class _Stage(NamedTuple):
 
 
 def _as_function(graph: Any, ops: list[Any], inputs: list[Tensor], outputs: list[Tensor], xla: bool) -> Any:
-    names, own = {tensor.name: f"input_{number}" for number, tensor in enumerate(inputs)}, {op.name for op in ops}
+    names = {tensor.name: f"input_{number}" for number, tensor in enumerate(inputs)}
+    own = {op.name for op in ops}
     definition = v1.GraphDef(library=graph.library, versions=graph.versions)
     for tensor in inputs:
         definition.node.add(name=names[tensor.name], op="Placeholder").attr[
@@ -51,7 +52,8 @@ class _Trace:
         self._sums: list[Any] = []
 
         def mark(term: Tensor) -> Tensor:
-            self._sums.append((total := tf.identity(term, "sum_over_towers")).op)
+            total = tf.identity(term, "sum_over_towers")
+            self._sums.append(total.op)
             return total
 
         def whole(*given: Any) -> Any:
@@ -91,7 +93,8 @@ class _Trace:
         ops: dict[Any, None] = {}
         inputs, waiting = {}, list(outputs)
         while waiting:
-            op = (tensor := waiting.pop()).op
+            tensor = waiting.pop()
+            op = tensor.op
             if self._is_given(op) or (self._levels[op] < level and op not in self._repeated):
                 inputs[tensor.name] = tensor
             elif op not in ops:

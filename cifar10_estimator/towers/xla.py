@@ -60,7 +60,8 @@ def keeping_programs() -> Iterator[None]:
     before = os.environ.get("TF_XLA_FLAGS")
     with contextlib.suppress(OSError):  # TensorFlow fails a step if it cannot write there
         if gpus.identity():
-            (folder := programs_folder()).mkdir(parents=True, exist_ok=True)
+            folder = programs_folder()
+            folder.mkdir(parents=True, exist_ok=True)
             _drop_damaged(folder)  # which also shows that the folder can be written
             trim_cache(folder.parent.glob("*/*.pb"), _MOST_CACHED_BYTES)
             flags = f'--tf_xla_persistent_cache_directory="{folder}" --tf_xla_persistent_cache_device_types=GPU'

@@ -35,7 +35,8 @@ class Length(NamedTuple):
 def length_of(config: Config, examples: int, strategy: Strategy, history: History) -> Length:
     sizes = strategy.batch_sizes
     per_step = sum(sizes) / (1 if strategy.synchronous else len(sizes))
-    per_epoch, extra_steps = examples / per_step, history.extra_examples(per_step) / per_step
+    per_epoch = examples / per_step
+    extra_steps = history.extra_examples(per_step) / per_step
     limits = [] if config.train_steps is None else [config.train_steps]
     if config.train_epochs:
         limits.append(max(1, math.ceil(config.train_epochs * per_epoch - extra_steps - 1e-9)))

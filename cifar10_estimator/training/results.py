@@ -59,7 +59,9 @@ class Results:
 
     def _show(self, trained: TrainedModel, subset: str, name: str, metrics: Metrics) -> None:
         """It writes what Estimator's evaluation would, and more."""
-        step, unseen, value = trained.step, self._plan.unseen[subset], metrics[self._metric.name]
+        step = trained.step
+        unseen = self._plan.unseen[subset]
+        value = metrics[self._metric.name]
         if self._is_probe(trained) and not unseen.caveat:
             train, features = self._trainer.own_images().train, trained.runtime.features(trained.weights)
             warn_of_near_duplicates(near_duplicates(unseen.examples, train, features), unseen.examples, train, name)
@@ -170,7 +172,9 @@ class Results:
 
     def finish(self) -> Metrics:
         """Tests and exports the latest checkpoint, and writes result.json."""
-        trained, task, totals = self._final(), self._plan.model.task, self._job_dir / TOTALS_FILE
+        trained = self._final()
+        task = self._plan.model.task
+        totals = self._job_dir / TOTALS_FILE
         result: Metrics = {GLOBAL_STEP: trained.step}
         if task.makes_images:
             with replacing(self._job_dir / "samples.png") as scratch:

@@ -57,7 +57,8 @@ def _watch(pipe: int, numbers: list[int]) -> None:
 def _ending_if_unheard(numbers: list[int]) -> Iterator[None]:
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
-    previous, watcher = signal.set_wakeup_fd(writing), threading.Thread(target=_watch, args=(reading, numbers))
+    previous = signal.set_wakeup_fd(writing)
+    watcher = threading.Thread(target=_watch, args=(reading, numbers))
     watcher.start()
     try:
         yield

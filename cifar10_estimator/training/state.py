@@ -51,7 +51,8 @@ def state_layout(plan: Plan) -> tuple[Layout, list[dict[str, str]]]:
     placements = devices.place_variables(sizes)[: len(plan.split.tower_rows)]
 
     def kind_of(name: str) -> Hashable:
-        spec, objectives = specs[name], tuple(name.startswith(each.prefix) for each in plan.model.objectives)
+        spec = specs[name]
+        objectives = tuple(name.startswith(each.prefix) for each in plan.model.objectives)
         treatment = (
             (plan.rates.factors[name], plan.update.kind_of(name, len(spec.shape))) if spec.trainable else spec.role
         )

@@ -38,7 +38,8 @@ class Worker:
         history: History,
     ) -> None:
         os.environ.update(environment)
-        self._worker, self._inner_cuts = GradientWorker(config, index, batch_sizes, history=history), cuts[1:-1]
+        self._worker = GradientWorker(config, index, batch_sizes, history=history)
+        self._inner_cuts = cuts[1:-1]
 
     def set_state(self, state: Values) -> None:
         self._worker.write(state)
@@ -119,7 +120,8 @@ class Shard:
     def begin(self, order: Order, *received: Any) -> "float | ShardReport":
         """`received` is the workers' reports, then their pieces of the gradient. Returns what `advance` does."""
         reports, pieces = received[: len(order.shares)], received[len(order.shares) :]
-        flat, packed = order.shares @ np.stack(pieces), order.shares @ np.stack([report.sums for report in reports])
+        flat = order.shares @ np.stack(pieces)
+        packed = order.shares @ np.stack([report.sums for report in reports])
         numbers = tf.constant(order.step, tf.int64), tf.constant(order.rate)
         self._arguments = [tf.constant(flat), tf.constant(packed), *numbers, order.keeps_modified]
         return self.advance([])

@@ -36,7 +36,8 @@ def train_on_ray(
 ) -> None:
     """There is a worker for each batch size and gradient scale."""
     refuse_probe(config)
-    workers, config = len(sizes), original.with_settings_of_source(job_dir.with_seed(config), job_dir)
+    workers = len(sizes)
+    config = original.with_settings_of_source(job_dir.with_seed(config), job_dir)
     if config.precision == AUTO:  # the job is planned before Ray says whether it has GPUs
         config = dataclasses.replace(config, precision=Precision.FLOAT32.value)
     strategy = Strategy(sizes, synchronous=config.sync or workers == 1)

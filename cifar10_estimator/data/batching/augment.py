@@ -52,7 +52,8 @@ def box_of_nearly_all(data: DataSpec, draws: Sequence[float], width: int, height
     across, down = (
         side * (1 - MOST_TRIMMED * draws[n]) for side, n in ((right - left, _SIZE), (bottom - top, _ASPECT))
     )
-    left, top = left + (right - left - across) * draws[LEFT], top + (bottom - top - down) * draws[TOP]
+    left = left + (right - left - across) * draws[LEFT]
+    top = top + (bottom - top - down) * draws[TOP]
     return left, top, left + across, top + down
 
 
@@ -121,7 +122,8 @@ def _crop_of_area(least: float) -> Callable[[int, int, Sequence[float]], tuple[f
     """From that share of the image to all of it, and up to a third wider or higher than a square."""
 
     def size(width: int, height: int, draws: Sequence[float]) -> tuple[float, float]:
-        area, aspect = width * height * (least + (1 - least) * draws[_SIZE]), (4 / 3) ** (2 * draws[_ASPECT] - 1)
+        area = width * height * (least + (1 - least) * draws[_SIZE])
+        aspect = (4 / 3) ** (2 * draws[_ASPECT] - 1)
         return min(width, math.sqrt(area * aspect)), min(height, math.sqrt(area / aspect))
 
     return size

@@ -65,7 +65,10 @@ def _round(choices: np.ndarray, strengths: np.ndarray, limits: _Limits, sides: S
         return np.where(operations == operation, strengths, 0)
 
     angle = -np.radians(strength(Operation.ROTATE) * limits.degrees % 360)
-    cosine, sine, x, y = np.cos(angle).round(15), np.sin(angle).round(15), width / 2, height / 2
+    cosine = np.cos(angle).round(15)
+    sine = np.sin(angle).round(15)
+    x = width / 2
+    y = height / 2
     matrices = [
         cosine,
         sine + strength(Operation.SHEAR_ACROSS) * limits.shear,

@@ -57,7 +57,8 @@ def _records_of(examples: Examples, spec: DataSpec, has_ids: bool, has_digests: 
         chunk = examples.select(np.arange(start, min(start + _CHUNK, len(examples))))
         index = chunk.index
         for row, image in enumerate(_images_of(chunk, spec)):
-            name, digest = index.ids[row] if has_ids else None, int(index.digests[row]) if has_digests else 0
+            name = index.ids[row] if has_ids else None
+            digest = int(index.digests[row]) if has_digests else 0
             yield tfrecord.serialize(
                 image, index.kind.in_record(index.labels[row]), name, digest, int(index.groups[row])
             )

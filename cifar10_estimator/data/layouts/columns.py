@@ -48,7 +48,9 @@ class _Checker:
         self._spellings: dict[str, tuple[str, str]] = {}
 
     def check(self, part: Part, row: Row, cells: Cells) -> None:
-        table, place, text = part.table, part.table.place(row.line), "".join(map(row.line.cell, part.columns))
+        table = part.table
+        place = part.table.place(row.line)
+        text = "".join(map(row.line.cell, part.columns))
         if "\n" in text or (table.header and any(row.line.cells[len(table.header) :])):
             raise UserError(f"Line {place} has a stray quote or separator; put quotes around the whole cell.")
         if re.search(r"[\x00-\x1f]", text):
@@ -82,7 +84,8 @@ def cells_in(parts: Sequence[Part], task: str, checks: bool = False) -> dict[str
             earlier = found.setdefault(row.image, cells)
             found[row.image] = tuple(dict.fromkeys(earlier + cells)) if task == TaskKind.MULTI_LABEL else earlier
         if checks:
-            count, titles = len(table.rows) - len(unlabelled), listed([*map(repr, map(table.title, part.columns))])
+            count = len(table.rows) - len(unlabelled)
+            titles = listed([*map(repr, map(table.title, part.columns))])
             logger.info(
                 f"{table.origin} labels {count:,} images by its {plural(len(part.columns), 'column')} {titles}."
             )

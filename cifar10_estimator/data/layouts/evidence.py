@@ -94,7 +94,8 @@ class Evidence:
         return path.suffix.lower() not in _MOSTLY_NO_TABLES or bool(subsets_in_name(path.stem)) or not is_note
 
     def _given_table(self, given: str) -> list[Table]:
-        if not (path := self.root / given).is_file():
+        path = self.root / given
+        if not path.is_file():
             raise UserError(f"--labels={given} does not exist; give a table of images and labels, or {FOLDERS}1.")
         if not (tables := list(self._read(path, is_given=True))):
             raise UserError(f"No column of {path} names an image in {self.root}; correct --labels.")

@@ -28,7 +28,8 @@ class ImageFinder:
         self._by_stem: dict[str, list[_Image]] = defaultdict(list)
         for image in places:
             *folders, name = map(plain, image.split("/"))
-            inwards, stem = tuple(each.casefold() for each in reversed(folders)), plain(name.rpartition(".")[0])
+            inwards = tuple(each.casefold() for each in reversed(folders))
+            stem = plain(name.rpartition(".")[0])
             self._by_stem[_key(stem)].append(_Image(image, inwards, name, stem))
 
     def has_stem(self, stem: str) -> bool:

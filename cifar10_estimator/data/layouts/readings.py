@@ -196,7 +196,8 @@ def choose(evidence: Evidence, task: str, is_for_training: bool) -> Reading:
     least = 2 if is_for_training else 1  # labels
     if chosen := _chosen_by_flags(evidence, task, least):
         return chosen
-    tables, grouping = list(_by_tables(evidence, task)), f"--labels={evidence.settings.group_column}"
+    tables = list(_by_tables(evidence, task))
+    grouping = f"--labels={evidence.settings.group_column}"
     is_by_tables = any(each.trained for each in tables) and (evidence.settings.labels or task != TaskKind.SINGLE_LABEL)
     folders = [] if is_by_tables else by_folders(evidence, evidence.subsets, least)
     readings = [each for each in folders if len(each.names) >= least and each.flag != grouping] + tables

@@ -49,7 +49,8 @@ def _lines(rows: Iterable[tuple[int, Iterable[Any]]]) -> list[Line]:
         value = int(value) if isinstance(value, float) and value.is_integer() else value
         return "" if value is None else str(value).strip()
 
-    return [line for number, cells in rows if any((line := Line(number, list(map(text, cells)))).cells)]
+    lines = (Line(number, list(map(text, cells))) for number, cells in rows)
+    return [line for line in lines if any(line.cells)]
 
 
 def _split(text: str, separator: str | None) -> list[Line]:

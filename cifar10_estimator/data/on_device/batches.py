@@ -92,6 +92,8 @@ class DeviceBatches:
             return {IMAGE: self._augmented(given[CHOICES], given.get(IMAGE, images)), LABEL: given[LABEL]}
         images = images if self.stays else tf.concat([given[IMAGE], tf.reverse(given[OTHER_IMAGE], [0])], 0)
         own, others = tf.split(self._augmented(tf.concat([given[CHOICES], given[OTHER_CHOICES]], 0), images), 2)
-        blended, boxes, shares = given[MIXTURE][:, 0], given[MIXTURE][:, 1:5], tf.cast(given[MIXTURE][:, 5], tf.float32)
+        blended = given[MIXTURE][:, 0]
+        boxes = given[MIXTURE][:, 1:5]
+        shares = tf.cast(given[MIXTURE][:, 5], tf.float32)
         mixed = mix(own, others, blended, boxes)
         return {IMAGE: mixed, LABEL: given[LABEL], OTHER_LABEL: given[OTHER_LABEL], OTHER_SHARE: shares}

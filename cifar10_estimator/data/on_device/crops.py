@@ -39,7 +39,8 @@ def chosen_crops(places: np.ndarray, boxes: Sequence[images.ChooseBox], side: in
 def _filter(axis: Tensor, side: int, taps: int, is_cubic: bool) -> tuple[Tensor, Tensor]:
     """Each output's inputs, and their weights: both [images, side, taps]."""
     _, length, start, step, first, filled = (each[:, None, None] for each in tf.unstack(axis, axis=1))
-    outputs, stretch = np.arange(side, dtype=np.float64)[:, None] - first, tf.maximum(step, 1)
+    outputs = np.arange(side, dtype=np.float64)[:, None] - first
+    stretch = tf.maximum(step, 1)
     centres, radius = start + (outputs + 0.5) * step, stretch * (2 if is_cubic else 1)
     begin, end = (tf.clip_by_value(tf.floor(edge + 0.5), 0, length) for edge in (centres - radius, centres + radius))
     inputs = begin + np.arange(taps, dtype=np.float64)
@@ -63,10 +64,13 @@ def _weighted(pixels: Tensor, firsts: Tensor, offsets: Tensor, weights: Tensor) 
 
 def cut_out(pixels: Tensor, chosen: Tensor, data: DataSpec, longest: int) -> Tensor:
     """`chosen` is from `chosen_crops`, and `longest` is the longest side of any photo."""
-    (side, _, channels), is_cubic, count = data.shape, data.interpolation == Interpolation.BICUBIC, chosen.shape[0]
+    side, _, channels = data.shape
+    is_cubic = data.interpolation == Interpolation.BICUBIC
+    count = chosen.shape[0]
     # Where padding leaves a photo few rows, rounding their number makes each a quarter higher at most.
     step = max(1, longest / side * (1.25 if data.resize == Resize.PAD else 1))
-    taps, axes = math.ceil(2 * step * (2 if is_cubic else 1)) + 1, tf.split(chosen[:, 2:], 2, 1)
+    taps = math.ceil(2 * step * (2 if is_cubic else 1)) + 1
+    axes = tf.split(chosen[:, 2:], 2, 1)
     (inputs, weights), (lines, line_weights) = (_filter(axis, side, taps, is_cubic) for axis in axes)
     stride, line_stride, line_count = (
         tf.cast(each[:, None], tf.int64) for each in (axes[0][:, 0], axes[1][:, 0], axes[1][:, 1])

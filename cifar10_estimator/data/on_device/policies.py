@@ -61,7 +61,8 @@ def _tables(counts: Tensor, operations: Tensor, amounts: Tensor) -> Tensor:
     lowest = tf.reduce_min(tf.where(counts > 0, levels, 255 + 0 * levels), 2, keepdims=True)
     highest = tf.reduce_max(tf.where(counts > 0, levels, 0 * levels), 2, keepdims=True)
     # The products are looked up: a fused multiplication would round otherwise, and most are whole numbers or nearly.
-    products, span = np.outer(255 / np.maximum(_LEVELS, 1), _LEVELS).ravel(), 256 * (highest - lowest)
+    products = np.outer(255 / np.maximum(_LEVELS, 1), _LEVELS).ravel()
+    span = 256 * (highest - lowest)
     stretched = tf.cast(tf.gather(products, span + levels) - tf.gather(products, span + lowest), tf.int64)
     step = tf.reduce_sum(counts * tf.cast(levels < highest, tf.int64), 2, keepdims=True) // 255
     equalised = (step // 2 + tf.cumsum(counts, 2, exclusive=True)) // tf.maximum(step, 1)

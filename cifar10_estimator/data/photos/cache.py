@@ -70,7 +70,8 @@ class _Store:
         with self._lock:
             (memory, disk), self._unseen = self._left, self._unseen + pixels.nbytes
             if self._unseen > _BYTES_BETWEEN_LOOKS:
-                memory, disk = min(memory, free_memory() - self._floors[0]), min(disk, _free_disk() - self._floors[1])
+                memory = min(memory, free_memory() - self._floors[0])
+                disk = min(disk, _free_disk() - self._floors[1])
                 self._unseen = 0
             if memory >= pixels.nbytes:
                 self._in_memory[position], self._left = pixels, Room(memory - pixels.nbytes, disk)
@@ -112,7 +113,9 @@ class Photos:
         return self._visit(position, functools.partial(images.whole, data=self._data))
 
     def cut_out(self, positions: np.ndarray, boxes: Sequence[images.ChooseBox]) -> np.ndarray:
-        data, pixels, wanted = self._data, aligned_images(len(positions), self._data.shape), positions.tolist()
+        data = self._data
+        pixels = aligned_images(len(positions), self._data.shape)
+        wanted = positions.tolist()
         with self._lock:
             store = self._store
 

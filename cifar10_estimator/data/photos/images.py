@@ -187,7 +187,8 @@ def within(box: Box, size: tuple[int, int], shape: Sequence[int]) -> tuple[Box, 
     ends, parts = [], []
     for start, stop, length, count in zip(box[:2], box[2:], size, shape[1::-1]):
         first = min(max(start, 0), length - min(1, stop - start))
-        last, scale = min(max(stop, first + min(1, stop - start)), length), count / (stop - start)
+        last = min(max(stop, first + min(1, stop - start)), length)
+        scale = count / (stop - start)
         filled = max(1, math.floor((last - first) * scale + 0.5))
         place = min(max(math.floor(((first + last) / 2 - start) * scale - filled / 2 + 1e-6), 0), count - filled)
         ends.append((first, last))
@@ -310,7 +311,8 @@ def cut_out(
 
 
 def cut_out_pixels(pixels: np.ndarray, choose_box: ChooseBox, out: np.ndarray, data: DataSpec) -> None:
-    size, is_cubic = (pixels.shape[1], pixels.shape[0]), data.interpolation == Interpolation.BICUBIC
+    size = (pixels.shape[1], pixels.shape[0])
+    is_cubic = data.interpolation == Interpolation.BICUBIC
     if not _fill(out, choose_box(*size), size, functools.partial(photos.cut_out_pixels, pixels, is_cubic=is_cubic)):
         _from_image(_as_image(pixels, out.shape[2]), choose_box, out, data)
 

@@ -122,7 +122,8 @@ class RecordFiles:
         pixels = shapes[:, 0] * shapes[:, 1]
         shapes[:, 2] = np.where(shapes[:, 2], shapes[:, 2], np.where(lengths == pixels, 1, 3))
         sizes = shapes.prod(1, np.float64)
-        if (is_wrong := (lengths != sizes) | ~np.isin(shapes[:, 2], (1, 3))).any():
+        is_wrong = (lengths != sizes) | ~np.isin(shapes[:, 2], (1, 3))
+        if is_wrong.any():
             position = int(is_wrong.argmax())
             shape, length = "×".join(map(str, shapes[position])), lengths[position]
             if length in (sizes[position], 2 * sizes[position], 4 * sizes[position], 8 * sizes[position]):

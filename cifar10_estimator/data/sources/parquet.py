@@ -118,7 +118,8 @@ def _files_by_subset(source: Path) -> dict[str, list[Path]]:
     paths = [path for path in images.files_under(source) if path.suffix == ".parquet"] if source.is_dir() else [source]
     splits = {path: _split_of(path, source) for path in paths}
     words = {name: split_word_in(name) or subset_named(name) or "" for name in splits.values() if name}
-    subset_of, found = subsets_of_words(words.values()), {} if words else {"train": paths} if paths else {}
+    subset_of = subsets_of_words(words.values())
+    found = {"train": paths} if paths and not words else {}
     for subset in SUBSETS:
         if names := [name for name, word in words.items() if subset_of[word] == subset]:
             names = names if subset == "train" else [_held_out_split(source, subset, names)]

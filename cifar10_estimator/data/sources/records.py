@@ -79,7 +79,8 @@ class Records(Source):
 
     def _shapes_of_raw_images(self) -> dict[str, np.ndarray]:
         """By subset. Records that state no shape are taken to be like those before them."""
-        shapes, usual = {}, self._manifest.spec.shape if self._manifest else given_shape(self._options.settings)
+        shapes = {}
+        usual = self._manifest.spec.shape if self._manifest else given_shape(self._options.settings)
         for subset, files in self._files.items():
             if not files.encoded:
                 shapes[subset] = files.raw_shapes(usual)

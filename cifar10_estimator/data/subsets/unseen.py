@@ -46,7 +46,8 @@ def without_seen(examples: Examples, seen: Seen, kind: str) -> Unseen:
     """`kind` names the examples in messages, as "test images" does. None may be left."""
     is_trained = examples.index.among(seen.trained)
     is_validated = examples.index.among(seen.validated) & ~is_trained
-    kept, uses = np.flatnonzero(~(is_trained | is_validated)), {"training": is_trained, "validation": is_validated}
+    kept = np.flatnonzero(~(is_trained | is_validated))
+    uses = {"training": is_trained, "validation": is_validated}
     where = ", ".join(f"{own.sum():,} in {use}" for use, own in uses.items() if own.any())
     left_out = len(examples) - len(kept)
     caveat = (

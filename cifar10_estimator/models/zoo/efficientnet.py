@@ -149,8 +149,10 @@ class EfficientNet(PretrainedNetwork):
         return net.multiply(x, net.unflatten(_hard_sigmoid(y) if is_mobilenet else tf.sigmoid(y), 1, 1))
 
     def _block(self, net: Layers, x: Tensor, own: Blocks, drop_rate: float) -> Tensor:
-        inputs, width = net.channels(x), _in_eights(own.width * self.pretrained.layout["width_factor"])
-        wide, norms = _in_eights(inputs * own.expansion), (f"bn{number}" for number in itertools.count(1))
+        inputs = net.channels(x)
+        width = _in_eights(own.width * self.pretrained.layout["width_factor"])
+        wide = _in_eights(inputs * own.expansion)
+        norms = (f"bn{number}" for number in itertools.count(1))
 
         def unit(name: str, y: Tensor, channels: int | None, size: int = 1, stride: int = 1) -> Tensor:
             y = net.norm(next(norms), self._conv(net, name, y, channels, size, stride), relu=own.has_relu)

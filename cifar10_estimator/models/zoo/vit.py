@@ -19,7 +19,8 @@ _PARTS = "query", "key", "value"
 
 def _cubic_resampling(inputs: int, outputs: int, antialias: bool) -> np.ndarray:
     """[outputs, inputs]. PyTorch has one cubic that anti-aliases, and another that repeats the edges."""
-    centres, places = (np.arange(outputs) + 0.5) * inputs / outputs - 0.5, np.arange(-2, inputs + 2)
+    centres = (np.arange(outputs) + 0.5) * inputs / outputs - 0.5
+    places = np.arange(-2, inputs + 2)
     a, stretch = (-0.5, max(1, inputs / outputs)) if antialias else (-0.75, 1)
     x = np.abs(places - centres[:, None]) / stretch
     weights = np.where(x < 1, ((a + 2) * x - a - 3) * x**2 + 1, a * (x - 1) * (x - 2) ** 2 * (x < 2))

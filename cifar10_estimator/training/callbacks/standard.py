@@ -37,7 +37,9 @@ def make_loop(
     `writes_beside` says that no Estimator of the user's reads a checkpoint as soon as it is saved.
     """
     plan, users = trainer.plan, [*trainer.callbacks, *others]
-    config, folder, meters = plan.config, folder or plan.job_dir.path, Meters(plan.length.examples_per_step)
+    config = plan.config
+    folder = folder or plan.job_dir.path
+    meters = Meters(plan.length.examples_per_step)
     callbacks: list[Callback] = [SkippedSteps(meters)] if plan.devices.backend.dtype == tf.float16 else []
     callbacks.append(Progress(meters))
     if config.save_summary_steps:

@@ -84,7 +84,9 @@ def _trained(model: Model, stored: Values | None) -> Values:
 
 def inference_spec(predictor: Predictor, features: Batch, labels: Tensor, mode: str) -> EstimatorSpec:
     """The towers run in the predictor's own session."""
-    model, images, evaluator = predictor.model, features[IMAGE], predictor.model.task.evaluator()
+    model = predictor.model
+    images = features[IMAGE]
+    evaluator = predictor.model.task.evaluator()
     if mode == ModeKeys.PREDICT and all(op.type != "IteratorGetNext" for op in images.graph.get_operations()):
         return _export_spec(model, images)
     variables, loaded = Variables({}, [{}]), Values()

@@ -36,7 +36,8 @@ class Validation(Exporter):
 
     def attach(self, variables: Variables) -> None:
         """Adds its ops to the training graph."""
-        if (plan := self._plan).devices.is_replicated:
+        plan = self._plan
+        if plan.devices.is_replicated:
             to_weights = functools.partial(inference_weights, plan.model)
             count = len(plan.unseen[Subset.VALIDATION].examples)
             self._live = LivePredictor(self._trainer.validator, variables, to_weights, count)

@@ -95,7 +95,9 @@ class TrainingStep:
         for handles, number in zip(fixed.replicas, numbers):
             with beside(handles):
                 states.append(handles if self._devices.is_replicated else functions.read(handles, number))
-        states, numbers, totals = (states * count)[:count], (numbers * count)[:count], [Message()] * count
+        states = (states * count)[:count]
+        numbers = (numbers * count)[:count]
+        totals = [Message()] * count
         for turn in range(len(fixed.sources[0])):
             # A round of gradient accumulation waits for the one before, whose activations are then free.
             sources, results = [own[turn] for own in fixed.sources if turn < len(own)], []
@@ -125,7 +127,9 @@ class TrainingStep:
 
     def contribution(self, sources: Sources, number: Tensor) -> tuple[Contribution, Tensors]:
         """A worker's half of a step, for an engine that makes the update elsewhere. Also gives the activations."""
-        (functions,), fixed, numbers = self.functions, self._fixed(sources, number), self._at_homes(number)
+        (functions,) = self.functions
+        fixed = self._fixed(sources, number)
+        numbers = self._at_homes(number)
         (message,), activations = self._towers_sum(functions, numbers, fixed, 1)
         with beside(fixed.replicas[0]):
             return functions.prepare(fixed.replicas[0], message, numbers[0], fixed.inputs[0]), activations
@@ -194,7 +198,8 @@ class TrainingStep:
         devices = self._devices
         if not (devices.on_gpus and devices.is_replicated and len(sources) > 1):
             return []
-        shapes, calls = [str([each.chunk[name].shape for each in own for name in each.chunk]) for own in sources], []
+        shapes = [str([each.chunk[name].shape for each in own for name in each.chunk]) for own in sources]
+        calls = []
         numbers = self._at_homes(self.variables.step.read_value())
         for tower, functions in itertools.product(sorted(set(map(shapes.index, shapes))), self.functions):
             for source in sources[tower]:
@@ -248,7 +253,8 @@ class TrainingStep:
             began, computed, ended = (measures.clock(each, host) for each in (last, message[0], taken))
             scalars |= {measures.GRADIENT_SECS: computed - began, measures.WAITING_SECS: ended - computed}
             scalars[measures.STALENESS] = taken - first - count
-        self._tags, values = list(scalars), tf.stack([tf.cast(value, tf.float64) for value in scalars.values()])
+        self._tags = list(scalars)
+        values = tf.stack([tf.cast(value, tf.float64) for value in scalars.values()])
         return Outputs(taken, first, rows, values, Details(activations, [each.histograms for each in applied]))
 
     def last_loss(self, outputs: Outputs) -> Tensor:

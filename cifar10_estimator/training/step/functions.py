@@ -205,9 +205,10 @@ class StepFunctions:
     ) -> tuple[list[Tensor], Contribution]:
         """What workers add up, and what stays. `weight` is one for a worker's first replica, and else zero."""
         own, shard = self._prepare(handles, message, number, inputs), self._plan.split.shard
-        share, blank = weight * (shard.size / shard.total), lambda name: tf.zeros(self._layout[name].shape)
+        share = weight * (shard.size / shard.total)
         parts = [own.gradients[name] * share for name in self._trained]
-        parts += [own.state[name] * weight if name in own.state else blank(name) for name in self._carried]
+        for name in self._carried:
+            parts.append(own.state[name] * weight if name in own.state else tf.zeros(self._layout[name].shape))
         parts.append(own.sums * share)
         if self.halves_gradients:
             gradients, rest = concatenated(parts[: len(self._trained)]), parts[len(self._trained) :]

@@ -77,7 +77,11 @@ class ProgressBar(tqdm):
     def __init__(self, description: str, total: int | None, unit: str = " images", **options: Any) -> None:
         is_terminal = sys.stderr.isatty()
         interval = TERMINAL_INTERVAL_SECS if is_terminal else PLAIN_INTERVAL_SECS
-        width = shutil.get_terminal_size().columns - 1 if is_terminal else 0  # 0 gives the figures alone
+        width: int | None = None
+        if is_terminal:
+            width = shutil.get_terminal_size().columns - 1
+        elif "bar_format" not in options:
+            width = 0  # tqdm then gives its figures alone, whatever the format
         usual = {"delay": interval, "mininterval": interval, "miniters": 1, "ncols": width, "leave": False}
         super().__init__(desc=description, total=total, unit=unit, file=_LogAsFile(), position=0, **usual | options)
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
-LARGE_IMAGE_BYTES = 64 * 64 * 3  # above this, work on an image is long enough to gain from threads
 _pool = ThreadPoolExecutor(os.cpu_count(), "input")  # it starts no thread until it has work
 
 

@@ -68,8 +68,8 @@ class Batches:
         self.mixes = bool(self.settings.mixup or self.settings.cutmix)
         self.augmentation = dataset.augmentation if distort else unchanged
         examples, crops = dataset.subsets[subset], self.augmentation.crop_size
-        self.photos = Photos(examples, self.spec, room) if crops and examples.are_resized else None
         self.are_resized = examples.are_resized
+        self.photos = Photos(examples, self.spec, room) if crops and self.are_resized else None
         self.examples = examples if crops else dataset.in_memory_if_small(examples, room.memory)
         self._seed, self._mirrors = seed, dataset.settings.mirror is not False
         self.trims = bool(crops and self.spec.resize != Resize.CROP)

@@ -12,10 +12,10 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.data.batching.batches import Batches
 from cifar10_estimator.data.contract import IMAGE, LABEL, Batch, Shape
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.data.threads import LARGE_IMAGE_BYTES
 from cifar10_estimator.errors import UserError
 
 _PREFETCH = 2
+_LARGE_IMAGE_BYTES = 64 * 64 * 3  # above this, work on an image is long enough to gain from threads
 # An exception on a tf.data thread reaches the caller only as the text of an OpError.
 _faults: list[UserError | OSError] = []
 
@@ -51,7 +51,7 @@ def _pipeline(numbers: tf.data.Dataset, make: Callable[[int], Batch], specs: dic
         return features, labels
 
     # Decoding and resizing release the interpreter lock, so large images gain from threads.
-    threads = min(os.cpu_count() or 1, 16) if math.prod(specs[IMAGE].shape[1:]) > LARGE_IMAGE_BYTES else None
+    threads = min(os.cpu_count() or 1, 16) if math.prod(specs[IMAGE].shape[1:]) > _LARGE_IMAGE_BYTES else None
     options = tf.data.Options()
     # There is nothing to tune, and closing a session waits up to a minute for the tuner's sleeping thread.
     options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False

@@ -3,7 +3,6 @@
 import datetime
 import logging
 import sys
-from typing import Any
 
 from cifar10_estimator.console import ProgressBar
 from cifar10_estimator.files import write_json
@@ -43,10 +42,8 @@ class Progress(Callback):
             self.on_end(run)
             logger.info(line)
         elif self._bar is None:
-            shape: Any = (
-                {"bar_format": "{desc}  {bar}"} if sys.stderr.isatty() else {"bar_format": "{desc}", "ncols": None}
-            )
-            self._bar = ProgressBar(line, run.total_steps, initial=run.step, delay=0, **shape)
+            shape = "{desc}  {bar}" if sys.stderr.isatty() else "{desc}"
+            self._bar = ProgressBar(line, run.total_steps, initial=run.step, delay=0, bar_format=shape)
         else:
             self._bar.set_description_str(line, refresh=False)
             self._bar.update(report.steps)

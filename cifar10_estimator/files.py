@@ -16,11 +16,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import ftfy
+import chardet
 
 from cifar10_estimator.errors import UserError
 
 _ESCAPED = "backslashreplace"  # a file's name need not be UTF-8
+# Of two bytes or more, as a single one could be a letter of any alphabet.
+_WORD_BEYOND_ASCII = re.compile(rb"(?<![^\s,;])(?=[^\s,;]{2})[^\s,;\x80-\xff]*+[\x80-\xff][^\s,;]*")
+_UNICODE = "utf-8", "utf-8-sig", "utf-16", "utf-32"
+_CODE_PAGES = "cp1250", "cp1251", "cp1252", "cp1254", "cp1257", "cp932", "cp949", "gb18030", "big5hkscs", "mac-roman"
 
 
 def stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -112,12 +116,19 @@ def locked(path: Path, wait: bool = True, shared: bool = False) -> Iterator[int]
 
 
 def decode_text(content: bytes, name: object) -> str:
-    """Text as editors save it: UTF-8, UTF-16 or Windows-1252, with or without a byte-order mark, and any line ends."""
+    """UTF-8, UTF-16 or Windows-1252, with any line ends. A few names cannot tell the other code pages apart."""
+    # A table is mostly ASCII, which would drown the words that show its encoding.
+    words = b" ".join(dict.fromkeys(_WORD_BEYOND_ASCII.findall(content)))
+    found = chardet.detect(
+        words, include_encodings=_UNICODE + _CODE_PAGES, empty_input_encoding="cp1252", compat_names=False
+    )["encoding"]
     try:
-        text, _ = ftfy.guess_bytes(content)
+        text = content.decode(found or "utf-8")
     except UnicodeDecodeError as error:
         raise UserError(f"{name} is damaged text ({error.reason}); save it again as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    if found and found not in _UNICODE and text != content.decode("cp1252", "replace"):
+        raise UserError(f"{name} is in an old encoding that cannot be told for sure; save it as UTF-8.")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def read_text(path: Path) -> str:

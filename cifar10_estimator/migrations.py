@@ -24,6 +24,7 @@ _SETTINGS_OF_1: Record = {
     "max_model_mb": None,
     "pinned": [],
     "task": "auto",
+    "files": [],
     "labels": [],
     "image_column": "",
     "label_column": "",
@@ -73,6 +74,7 @@ _DATA_OF_1 = {
     "resize": "crop",
     "pixel_range": None,  # the whole range of the file's type
     "to_srgb": False,
+    "drops_alpha": False,
     "task": "single_label",
     "scales": [],
     "shrinks": False,

@@ -27,7 +27,7 @@ _OPTIONS = [
 ]
 _SETTINGS = [*(field.name for field in dataclasses.fields(LabelSettings)), "resize", "pixel_range"]
 _ONLY_FOR: dict[str, Sequence[str]] = dict.fromkeys((*_SETTINGS, "image_size", "keep_size"), OF_IMAGE_FILES)
-_ONLY_FOR["labels"] = [DataSetKind.FOLDER]
+_ONLY_FOR["labels"] = _ONLY_FOR["files"] = [DataSetKind.FOLDER]
 
 
 def run(words: list[str]) -> None:

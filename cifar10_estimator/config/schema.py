@@ -80,6 +80,14 @@ class LabelSettings:
         choices=TaskKind,
         or_auto=True,
     )
+    files: tuple[str, ...] = setting(
+        (),
+        "Of a folder, take only the images whose paths match, as in '*.jpg'; '!*_mask.png' leaves those out. It may be "
+        "repeated.",
+        FOR_INFERENCE,
+        parse=parse_texts,
+        repeatable=True,
+    )
     labels: tuple[str, ...] = setting(
         (),
         "A table of images and labels, or folders:N for each image's Nth folder. It may be repeated.",

@@ -30,6 +30,7 @@ class DataSpec:
     resize: str = Resize.CROP.value
     pixel_range: Range | None = None  # black and white, in images of more than 8 bits
     to_srgb: bool = False  # whether colour profiles are heeded
+    drops_alpha: bool = False  # whether a fourth band is left out as data, and not taken for transparency
     task: str = TaskKind.SINGLE_LABEL.value
     scales: tuple[Range, ...] = ()  # each column's mean and deviation over the training examples
     shrinks: bool = False  # whether large photos are decoded at a reduced scale
@@ -42,6 +43,9 @@ class DataSpec:
     def of_pixels(self) -> "DataSpec":
         """Without anything that the labels decide."""
         return replace(self, class_names=(), task=DataSpec.task, scales=())
+
+    def coloured_like(self, other: "DataSpec") -> "DataSpec":
+        return replace(self, pixel_range=other.pixel_range, to_srgb=other.to_srgb, drops_alpha=other.drops_alpha)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

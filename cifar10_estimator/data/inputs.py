@@ -20,6 +20,7 @@ from cifar10_estimator.data.index import Index
 from cifar10_estimator.data.label_kinds import CLASSES
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.photos.cache import Room
+from cifar10_estimator.data.photos.surplus import warn_of_surplus
 from cifar10_estimator.data.records.features import NO_LABEL, FeatureNames
 from cifar10_estimator.data.records.manifest import Manifest, read_manifest
 from cifar10_estimator.data.records.record_files import RecordFiles, given_shape
@@ -63,12 +64,14 @@ def _unlabelled(ids: Sequence[str]) -> Index:
 def _from_images(paths: list[Path], data: DataSpec) -> Examples:
     """Those that can be read. Each is decoded once, if all fit in memory."""
     faults: dict[int, images.UnreadableImage] = {}
+    surpluses = np.zeros(len(paths), np.uint8)
     fit_in_memory = len(paths) * math.prod(data.shape) <= Room.of_machine().memory
     kept = np.empty((len(paths) if fit_in_memory else 0, *data.shape), np.uint8)
 
     def load(position: int) -> None:
         try:
             image = images.load(paths[position], data)
+            surpluses[position] = images.surplus(paths[position])
             if fit_in_memory:
                 kept[position] = image
         except images.UnreadableImage as error:
@@ -81,6 +84,7 @@ def _from_images(paths: list[Path], data: DataSpec) -> Examples:
         if len(paths) == 1:
             raise UserError(f"Cannot read {paths[0]} ({error}); give a PNG, a JPEG or records.")
         logger.warning(f"cannot read {paths[position]}: {error}")
+    warn_of_surplus(surpluses, paths, data.drops_alpha)
     readable = [position for position in range(len(paths)) if position not in faults]
     if not readable:
         raise UserError(f"None of the {len(paths)} images could be read; see the reasons above.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from cifar10_estimator.config.choices import TaskKind
 from cifar10_estimator.data.labels import MOST_CLASSES, Cells, class_numbers, is_number
+from cifar10_estimator.data.marks import PRESENT, UNKNOWN
 from cifar10_estimator.errors import UserError, counted, listed
 
 _MOST_TAG_CELLS, _LARGEST_NUMBER = 2**31, 1e30
@@ -64,6 +65,10 @@ class LabelKind(ABC):
 
     def summary(self, names: Sequence[str]) -> str:
         return f"with {counted(len(names), self.noun, self.nouns)}: {listed(names)}"
+
+    def summary_of_gaps(self, labels: np.ndarray) -> str:
+        """Empty unless labels are known only in part."""
+        return ""
 
     def check_count(self, names: Sequence[str], source: object, fix: str) -> None:
         if not self.least <= len(names) <= MOST_CLASSES:
@@ -123,7 +128,7 @@ class _Classes(LabelKind):
 
 
 class _Tags(LabelKind):
-    """uint8 [examples, tags]: 1 where it has the tag."""
+    """uint8 [examples, tags]: PRESENT, ABSENT or UNKNOWN."""
 
     task, noun, nouns = TaskKind.MULTI_LABEL.value, "tag", "tags"
 
@@ -132,21 +137,28 @@ class _Tags(LabelKind):
             raise UserError(f"{len(cells):,} images times {len(names):,} tags is above {_MOST_TAG_CELLS:,}; use fewer.")
         tags = np.zeros((len(cells), len(names)), np.uint8)
         for position, numbers in enumerate(_numbers_of_names(cells, names, place)):
-            tags[position, numbers] = 1
+            tags[position, numbers] = PRESENT
         return tags
 
     def texts(self, labels: np.ndarray, names: Sequence[str]) -> np.ndarray:
         words = np.array(names, object)
-        return np.array(["|".join(words[row > 0]) for row in labels], object)
+        return np.array(["|".join(words[row == PRESENT]) for row in labels], object)
 
     def random(self, rng: np.random.Generator, examples: int, names: int) -> np.ndarray:
         return rng.integers(0, 2, (examples, names), np.uint8)
 
     def occurring(self, labels: np.ndarray, count: int) -> np.ndarray:
-        return labels.max(0, initial=0) > 0
+        return (labels == PRESENT).any(0)
 
     def in_record(self, label: np.ndarray) -> list[int]:
-        return np.flatnonzero(label).tolist()
+        """The numbers of its tags, and then -1 - n for each tag n that is unknown."""
+        return [*np.flatnonzero(label == PRESENT).tolist(), *(-1 - np.flatnonzero(label == UNKNOWN)).tolist()]
+
+    def summary_of_gaps(self, labels: np.ndarray) -> str:
+        count = int((labels == UNKNOWN).sum())
+        if not count:
+            return ""
+        return f"{count:,} of the {labels.size:,} tags are unsure or missing, and are neither learnt nor scored."
 
     def without(self, cells: Cells, excluded: Collection[str]) -> Cells:
         return tuple(tag for tag in cells if tag not in excluded)

@@ -8,13 +8,15 @@ from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.buckets.cache import local_copy
 from cifar10_estimator.config.models import model_record
 from cifar10_estimator.config.schema import DataSettings
-from cifar10_estimator.data import labels, sizes
+from cifar10_estimator.data import sizes
 from cifar10_estimator.data.contract import SUBSETS, DataSpec
 from cifar10_estimator.data.converting.convert import raw_dataset_in
 from cifar10_estimator.data.converting.found import root_of_records
 from cifar10_estimator.data.dataset import DataSet
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.other_tasks import warn_of_other_task
 from cifar10_estimator.data.photos import images
+from cifar10_estimator.data.photos.surplus import warn_of_surplus
 from cifar10_estimator.data.records import record_folder
 from cifar10_estimator.data.records.manifest import read_manifest
 from cifar10_estimator.data.settled import Settled, pixel_settings
@@ -80,7 +82,7 @@ def open_dataset(settings: DataSettings, model: str = "", settled: Settled | Non
         return dataset_of(source, settings).drawn()
     like = settled.spec
     if pixel_settings(settings) != settled.pixel_settings:
-        like = replace(sizes.spec_for(source, settings), pixel_range=like.pixel_range, to_srgb=like.to_srgb)
+        like = sizes.spec_for(source, settings).coloured_like(like)
     dataset = dataset_of(source, settings, like)
     names = settled.spec.class_names
     if dataset.index.names == tuple(map(str, range(len(names)))):  # records that only number their classes
@@ -99,11 +101,14 @@ def describe(dataset: DataSet) -> None:
     counts = ", ".join(f"{len(dataset.subsets[subset]):,} {subset}" for subset in filter(index.has, SUBSETS))
     where = "Random data" if settings.synthetic else settings.data_dir
     logger.info(f"{where}: {counts} images of {'×'.join(map(str, spec.shape))}, {index.kind.summary(index.names)}.")
+    if gaps := index.kind.summary_of_gaps(index.labels):
+        logger.info(gaps)
     if spec.pixel_range:
         black, white = spec.pixel_range
         logger.info(f"In images of more than 8 bits, {black:g} is black and {white:g} white (--pixel-range).")
     if not settings.synthetic:
-        labels.warn_of_other_task(settings.task, spec.task, index.names)
+        warn_of_other_task(settings.task, spec.task, index.names)
+        warn_of_surplus(*dataset.source.surpluses(), spec.drops_alpha)
         sizes.warn_of_crops(dataset.source, settings, spec)
         Drawn(index, dataset.moved).announce()
         warn_of_subsets(index)

@@ -12,6 +12,7 @@ from cifar10_estimator.data.batching import augment
 from cifar10_estimator.data.batching.augment import Augmentation
 from cifar10_estimator.data.contract import DataSpec, Shape
 from cifar10_estimator.data.photos import colours
+from cifar10_estimator.data.photos.surplus import holds_data_as_alpha
 from cifar10_estimator.data.sources.source import Source
 from cifar10_estimator.errors import UserError
 
@@ -68,12 +69,12 @@ def _resize(source: Source, settings: DataSettings) -> str:
 
 def _with_colours(spec: DataSpec, source: Source, settings: DataSettings) -> DataSpec:
     if source.converted and source.converted.to_srgb:  # so that new images are treated as `convert` treated these
-        return replace(spec, to_srgb=True, pixel_range=source.converted.pixel_range)
+        return spec.coloured_like(source.converted)
     if not source.is_encoded:
         return spec
-    if given := settings.pixel_range:
-        return replace(spec, to_srgb=True, pixel_range=(given[0], given[1]))
-    return replace(spec, to_srgb=True, pixel_range=colours.range_for(source.extents()))
+    given = settings.pixel_range
+    pixel_range = (given[0], given[1]) if given else colours.range_for(source.extents())
+    return replace(spec, to_srgb=True, pixel_range=pixel_range, drops_alpha=holds_data_as_alpha(source.surpluses()[0]))
 
 
 def spec_for(source: Source, settings: DataSettings, like: DataSpec | None = None) -> DataSpec:

@@ -68,7 +68,7 @@ def _within_limit(encoded: Tensor, sides: Tensor) -> Tensor:
         return tf.identity(encoded)
 
 
-def _png(encoded: Tensor, file: File, pixel_range: Range | None) -> tuple[Tensor, Tensor]:
+def _png(encoded: Tensor, file: File, pixel_range: Range | None, drops_alpha: bool) -> tuple[Tensor, Tensor]:
     # TensorFlow's PNG decoder takes other formats too, whose sizes are not where a PNG file has them.
     is_png = file.has(0, b"\x89PNG\r\n\x1a\n") & file.has(12, b"IHDR")
     with tf.control_dependencies([tf.Assert(is_png, ["The image is not a PNG or JPEG file."])]):
@@ -94,7 +94,9 @@ def _png(encoded: Tensor, file: File, pixel_range: Range | None) -> tuple[Tensor
 
     # The alpha that TensorFlow makes up for a file without any is right only at 8 bits.
     bits, colour_type = file.number(24, 1), file.number(25, 1)
-    has_alpha = (colour_type >= 4) | ((file.png_chunk(b"tRNS") > ABSENT) & (bits < 16))
+    has_alpha = (file.png_chunk(b"tRNS") > ABSENT) & (bits < 16)
+    if not drops_alpha:
+        has_alpha |= colour_type >= 4
     return tf.cond(has_alpha, over_white, lambda: decoded(3)), _png_exif(encoded, file)
 
 
@@ -112,13 +114,13 @@ def _traced(function: Callable[..., Tensor], *specs: Any) -> Callable[..., Tenso
 
 
 @functools.lru_cache(4)
-def _colours(pixel_range: Range | None) -> Callable[[Tensor], Tensor]:
+def _colours(pixel_range: Range | None, drops_alpha: bool) -> Callable[[Tensor], Tensor]:
     """From a file to its RGB pixels: upright, with anything transparent laid over white."""
 
     def decode(encoded: Tensor) -> Tensor:
         file = File(tf.io.decode_raw(encoded, tf.uint8))
         image, exif = tf.cond(
-            tf.io.is_jpeg(encoded), lambda: _jpeg(encoded, file), lambda: _png(encoded, file, pixel_range)
+            tf.io.is_jpeg(encoded), lambda: _jpeg(encoded, file), lambda: _png(encoded, file, pixel_range, drops_alpha)
         )
         return _upright(image, _orientation(encoded, File(exif)))
 
@@ -164,7 +166,7 @@ def _centre(image: Tensor, data: DataSpec) -> Tensor:
 @functools.lru_cache(4)
 def decoder(data: DataSpec) -> Callable[[Tensor], Tensor]:
     """From a batch of files to a batch of images. It is traced once, however often a run exports."""
-    colours, output = _colours(data.pixel_range), tf.TensorSpec(data.shape, tf.uint8)
+    colours, output = _colours(data.pixel_range, data.drops_alpha), tf.TensorSpec(data.shape, tf.uint8)
     converted = _to_srgb() if data.to_srgb and data.shape[2] == 3 else lambda _, pixels: pixels
 
     @tf.autograph.experimental.do_not_convert

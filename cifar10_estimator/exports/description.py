@@ -24,6 +24,7 @@ def _preprocessing(data: DataSpec) -> dict[str, object]:
     height, width, channels = data.shape
     steps = {
         "In an image of more than 8 bits, scale pixel_range to 0 to 255, and clip the rest.": data.pixel_range,
+        "Leave out a fourth band, which is not transparency.": data.drops_alpha,
         "Turn the image upright by its EXIF orientation, and lay anything transparent over white.": True,
         "Convert it to mode: RGB, or L for grey as 0.299 R + 0.587 G + 0.114 B.": True,
         f"Take {_BOXES[data.resize]}.": True,
@@ -42,6 +43,7 @@ def _preprocessing(data: DataSpec) -> dict[str, object]:
         "antialias": True,
         "pixel_range": data.pixel_range,
         "to_srgb": data.to_srgb and channels == 3,
+        "drops_alpha": data.drops_alpha,
         "steps": [step for step, is_taken in steps.items() if is_taken],
     }
 

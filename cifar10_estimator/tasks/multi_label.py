@@ -5,12 +5,14 @@ import itertools
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.data.contract import Batch
+from cifar10_estimator.data.contract import LABEL, OTHER_LABEL, OTHER_SHARE, Batch
+from cifar10_estimator.data.marks import ABSENT, PRESENT, UNKNOWN
 from cifar10_estimator.tasks.contract import LOGITS, PROBABILITIES, Evaluator, Metric, Outputs, Ranking
 from cifar10_estimator.tasks.multi_label_scores import TagScores
 from cifar10_estimator.tasks.supervised import Supervised
 
 TAGS = "tags"
+_SURELY_ABSENT = -15.0  # a logit
 
 
 class MultiLabel(Supervised):
@@ -20,19 +22,27 @@ class MultiLabel(Supervised):
     measured, label_type = ("cross_entropy",), np.uint8
 
     def _balanced(self, labels: np.ndarray) -> np.ndarray:
-        counts = labels.sum(0, np.int64)
-        return np.maximum(len(labels) - counts, 1) / np.maximum(counts, 1)
+        return np.maximum((labels == ABSENT).sum(0), 1) / np.maximum((labels == PRESENT).sum(0), 1)
 
     def _targets_of(self, labels: Tensor) -> Tensor:
-        return tf.cast(labels, tf.float32)
+        return tf.cast(tf.equal(tf.cast(labels, tf.int32), PRESENT), tf.float32)
+
+    def _known(self, batch: Batch) -> Tensor:
+        """1 or 0 for each tag. In a blend, it must be known of both examples."""
+        known = tf.not_equal(tf.cast(batch[LABEL], tf.int32), UNKNOWN)
+        if OTHER_LABEL in batch:
+            known &= tf.not_equal(tf.cast(batch[OTHER_LABEL], tf.int32), UNKNOWN) | (batch[OTHER_SHARE][:, None] <= 0)
+        return tf.cast(known, tf.float32)
 
     def _measure(self, logits: Tensor, batch: Batch) -> list[Tensor]:
-        shares = self._targets(batch)
+        shares, known = self._targets(batch), self._known(batch)
         targets = shares * (1 - self._smoothing) + self._smoothing * tf.reduce_mean(shares, 1, True)
-        entropies = tf.nn.softplus(logits) - targets * logits
+        entropies = known * (tf.nn.softplus(logits) - targets * logits)
         weights = 1 + shares * (0 if self._class_weights is None else self._class_weights - 1)  # where it has the tag
-        if self._function:
-            losses = self._function(targets, logits) * tf.reduce_mean(weights, 1)
+        if self._function:  # it sees an unknown tag as one that is absent, and surely predicted so
+            losses = self._function(known * targets, known * logits + (1 - known) * _SURELY_ABSENT) * tf.reduce_mean(
+                weights, 1
+            )
         else:
             losses = tf.reduce_sum(entropies * weights, 1)
         return [losses, tf.reduce_sum(entropies, 1)]

@@ -14,6 +14,7 @@ from cifar10_estimator.data.dataset import DataSet
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.opening import dataset_of, read_source
 from cifar10_estimator.data.photos.images import files_under
+from cifar10_estimator.data.photos.surplus import warn_of_surplus
 from cifar10_estimator.data.sources.source import Source
 from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets, without_seen
 from cifar10_estimator.errors import UserError
@@ -27,7 +28,7 @@ def with_data_settings(config: Config, settings: dict[str, Any]) -> Config:
     if "data_dir" in settings:
         config = dataclasses.replace(config, synthetic=False)
         if os.path.abspath(os.path.expanduser(settings["data_dir"])) != config.data_dir:
-            config = dataclasses.replace(config, labels=())  # the job's classes choose among its readings
+            config = dataclasses.replace(config, labels=(), files=())  # the job's classes choose among its readings
     return dataclasses.replace(config, **settings)
 
 
@@ -70,6 +71,7 @@ class JobData:
         names = original.without_unused(spec.class_names) if self._job_dir.is_original else spec.class_names
         spec.kind.check_known(source.index.labels, source.index.names, names)
         dataset = dataset_of(source, config, like=spec)
+        warn_of_surplus(*source.surpluses(), spec.drops_alpha)
         if dataset.spec.shape != spec.shape:
             raise UserError(
                 f"The model was trained on other data: its images are {spec.shape}, not {dataset.spec.shape}; "

@@ -153,8 +153,8 @@ def test_a_folder_without_subsets_is_split_without_overlap(tmp_path):
 
 
 def test_an_image_past_the_pixel_limit_is_refused_from_its_header():
-    with pytest.raises(images.UnreadableImage, match="64,000,000 pixels"):
-        images.decode(b"P5 9000 9000 255 ", 3)
+    with pytest.raises(images.UnreadableImage, match="120,000,000 pixels"):
+        images.decode(b"P5 11000 11000 255 ", 3)
 
 
 @pytest.fixture

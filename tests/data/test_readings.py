@@ -238,7 +238,7 @@ def test_a_jobs_classes_choose_the_reading(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["eval_examples"] == 6
 
 
-def test_labels_are_left_out_by_name(tmp_path, refused):
+def test_labels_are_left_out_by_name(tmp_path, capsys):
     root = lay_out(tmp_path / "data", "{word}/{name}/p{n}.png")
     lay_out(root, "test/not sure, really/p{n}.png", [0])
     command(
@@ -251,9 +251,8 @@ def test_labels_are_left_out_by_name(tmp_path, refused):
     kept = {n: own for n, own in expected().items() if own[1] != "bee"}
     assert read(root, "--exclude-labels=not sure, really", "--exclude-labels=bee") == kept
     assert read(tmp_path / "out", "--exclude-labels=bee") == kept
-    assert "did you mean bee?" in refused(
-        f"--data-dir={root}", f"--job-dir={tmp_path / 'job'}", "--exclude-labels=ant,bees"
-    )
+    assert read(root, "--exclude-labels=not sure, really", "--exclude-labels=bees") == expected()
+    assert "no label of the data; did you mean bee?" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("column", ["sender", "folders:2"])

@@ -122,7 +122,7 @@ def test_an_unlabelled_test_folder_is_passed_over(text, flat, tmp_path, capsys):
         ("id,label\n" + ROWS + "0,zebra\n", "Line 14 of"),
         ("id,label\n" + ROWS.replace('"café"', "Café", 1), "spell a class one way"),
         ("id,label\n" + ROWS.replace('"dog, big"', "dog, big", 1), "stray quote or separator"),
-        ("id,label\n" + ROWS.replace('"café"', '"café', 1), "stray quote or separator"),
+        ("id,label\n" + ROWS.replace('"café"', '"café', 1), "has a quote that is not closed"),
         ("id,label\n" + ROWS.replace("zebra", "zebra.", 1), "spell a class one way"),
         ("id,label\n" + ROWS.replace("zebra", "zebra\0", 1), "control character"),
         ("a,b,label\n" + "".join(f"{n},{11 - n},{n % 2}x\n" for n in range(12)), "--image-column"),

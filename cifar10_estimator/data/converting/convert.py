@@ -11,9 +11,10 @@ from cifar10_estimator.buckets import is_bucket
 from cifar10_estimator.buckets.mirror import Mirror
 from cifar10_estimator.config.choices import DataSetKind
 from cifar10_estimator.config.schema import DataSettings
-from cifar10_estimator.data import labels
 from cifar10_estimator.data.converting import download, packing, replacing
+from cifar10_estimator.data.other_tasks import warn_of_other_task
 from cifar10_estimator.data.photos.images import files_under
+from cifar10_estimator.data.photos.surplus import warn_of_surplus
 from cifar10_estimator.data.records import record_folder
 from cifar10_estimator.data.records.manifest import FILE_NAME, Manifest, read_manifest
 from cifar10_estimator.data.sources import cifar, folder, idx, parquet, shapes
@@ -66,13 +67,14 @@ def _read(conversion: Conversion, data_dir: Path) -> Source:
 
 def _stage(conversion: Conversion, origin: str, staging: Path, previous: Manifest | None) -> Manifest:
     source, settings = _read(conversion, staging.parent), conversion.settings
-    labels.warn_of_other_task(settings.task, source.index.kind.task, source.index.names)
+    warn_of_other_task(settings.task, source.index.kind.task, source.index.names)
     earlier = replacing.earlier_index(staging.parent, previous, source.index)
     drawn = draw(source.index, HELD_OUT, source.is_published, earlier)
     drawn.announce()
     warn_of_subsets(drawn.index)
 
     spec = packing.spec_of_records(source, settings, conversion.keeps_size)
+    warn_of_surplus(*source.surpluses(), spec.drops_alpha)
     files = packing.pack(source, drawn.index, spec, staging, conversion.shard_mb)
     counts = {subset: len(drawn.index.rows_of(subset)) for subset in files}
     unreadable = [f"{name}: {fault}" for name, fault in source.unreadable.items()]

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from cifar10_estimator.config.choices import DataSetKind
 from cifar10_estimator.data.converting.convert import Conversion, convert, is_unconverted, raw_dataset_in
-from cifar10_estimator.data.photos.images import files_under
+from cifar10_estimator.data.photos.images import files_under, names_under
+from cifar10_estimator.data.photos.other_formats import refuse_other_formats
 from cifar10_estimator.data.records import record_folder
 from cifar10_estimator.data.records.manifest import read_manifest
 from cifar10_estimator.data.sources.archives import refuse_archives
@@ -20,6 +21,7 @@ def _convert_found(data_dir: Path) -> None:
     dataset = raw_dataset_in(data_dir)
     if dataset is None and (next(files_under(data_dir), None) or is_unconverted(data_dir)):
         refuse_archives(files_under(data_dir))
+        refuse_other_formats(data_dir, list(names_under(data_dir)))
         raise UserError(
             f"{data_dir} holds no whole records, no images and no raw CIFAR or MNIST; run `main.py convert` or "
             "correct --data-dir."

@@ -1,26 +1,21 @@
 """All that a folder holds: its images, their folders and subsets, and the tables that name them."""
 
 import functools
-import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from cifar10_estimator.config.schema import LabelSettings
 from cifar10_estimator.data.labels import plain
-from cifar10_estimator.data.layouts import sheets
-from cifar10_estimator.data.layouts.finder import ImageFinder
-from cifar10_estimator.data.layouts.folders import Folders, Place, places_of, wrapper_depths
-from cifar10_estimator.data.layouts.sheets import Line, sample_of
-from cifar10_estimator.data.layouts.table import Origin, Row, Table, images_named
+from cifar10_estimator.data.layouts.companions import Companions, find_companions
+from cifar10_estimator.data.layouts.folders import Folders, Place, may_be_classes, places_of, wrapper_depths
+from cifar10_estimator.data.layouts.table import Row, Table
+from cifar10_estimator.data.layouts.tables import TableSearch
 from cifar10_estimator.data.photos import images
-from cifar10_estimator.data.subsets.names import SUBSET_OF, words_of
 from cifar10_estimator.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 FOLDERS = "folders:"
-_ENOUGH_NAMED, _MOSTLY_NO_TABLES = 20, (".txt", ".json")
+_ASIDE = Place(None, (), is_aside=True)
 
 
 def level_in(flag: str, value: str) -> int:
@@ -31,91 +26,41 @@ def level_in(flag: str, value: str) -> int:
     return int(number) if value.startswith(FOLDERS) else 0
 
 
-def subsets_in_name(name: str) -> set[str]:
-    return {SUBSET_OF[word] for word in words_of(name) if word in SUBSET_OF}
-
-
 class Evidence:
     def __init__(self, root: Path, files: Sequence[str], settings: LabelSettings, known_names: Sequence[str]) -> None:
         """`files` are all that are under `root`, and `known_names` the classes of a job that is about to use them."""
         self.root, self.settings, self.known_names = root, settings, known_names
         self.others = [name for name in files if not images.is_image(name)]
-        folders = {name: tuple(name.split("/")[:-1]) for name in files if images.is_image(name)}
-        self.images = list(folders)
-        self._of_folders = places_of(root, dict.fromkeys(folders.values()))
-        self.places = {name: self._of_folders[own] for name, own in folders.items() if own in self._of_folders}
+        self.images = images.matching(list(filter(images.is_image, files)), settings.files, root)
+        # The user who chooses the files has said which are examples.
+        self.companions = Companions({}, []) if settings.files else find_companions(root, self.images)
+        self._folders = {
+            image: tuple(image.split("/")[:-1]) for image in self.images if image not in self.companions.confirmed
+        }
 
-    @functools.cached_property
-    def _finder(self) -> ImageFinder:
-        return ImageFinder(dict.fromkeys(self.images, Place(None, (), True)) | self.places)
+        self._place_images(classes=[])
+        doubted = may_be_classes(self._of_folders, set(self._folders.values()), known_names)
+        if classes := [folders for folders in doubted if not self._is_labelled_otherwise(folders)]:
+            self._place_images(classes)
 
-    def _origin(self, path: Path, sheet: str = "") -> Origin:
-        whole, root = path.absolute(), self.root.absolute()
-        folders = whole.parent.relative_to(root).parts if whole.is_relative_to(root) else ()
-        around = (self._of_folders.get(folders[:depth]) for depth in range(len(folders), -1, -1))
-        named = subsets_in_name(sheet) or subsets_in_name(path.stem)
-        subset = named.pop() if len(named) == 1 else next(filter(None, around)).subset
-        return Origin(path, sheet, "".join(f"{name}/" for name in folders), subset)
-
-    def _is_by_chance(self, origin: Origin, lines: Sequence[Line]) -> bool:
-        """Prose may mention an image, and the numbers in a list of classes may be those of files."""
-        counts = images_named(self._finder, origin, sample := sample_of(lines))
-        column = counts.index(most := max(counts))
-        if origin.path.suffix.lower() in _MOSTLY_NO_TABLES and 2 * most < min(len(sample), _ENOUGH_NAMED):
-            return True
-        has_no_repeats = all(len({line.cell(n) for line in sample}) == len(sample) for n in range(len(counts)))
-        is_numbered = sum(plain(line.cell(column)).isdecimal() for line in sample) >= most
-        return is_numbered and has_no_repeats and not origin.subset and 2 * len(lines) < len(self.images)
-
-    def _read(self, path: Path, is_given: bool) -> Iterator[Table]:
-        def count(origin: Origin, lines: Sequence[Line]) -> int:
-            return max(images_named(self._finder, origin, sample_of(lines)), default=0)
-
-        try:
-            found = sheets.read_sheets(path, functools.partial(count, self._origin(path)))
-        except UserError as error:
-            if is_given or path.suffix.lower() not in _MOSTLY_NO_TABLES:
-                raise
-            logger.warning(f"passing over a file: {error}")
-            return
-        for name, lines in found:
-            if count(origin := self._origin(path, name), lines) and (is_given or not self._is_by_chance(origin, lines)):
-                yield Table(origin, lines, self._finder, self.settings)
-
-    def _may_be_table(self, path: Path) -> bool:
-        """Not a competition's sample, whose labels are made up, nor Excel's lock, nor a note on a single image."""
-        if (
-            path.suffix.lower() not in sheets.SUFFIXES
-            or "submission" in path.name.lower()
-            or path.name.startswith("~$")
-        ):
-            return False
-        is_note = any(map(self._finder.has_stem, (path.stem, Path(path.stem).stem)))
-        return path.suffix.lower() not in _MOSTLY_NO_TABLES or bool(subsets_in_name(path.stem)) or not is_note
-
-    def _given_table(self, given: str) -> list[Table]:
-        path = self.root / given
-        if not path.is_file():
-            raise UserError(f"--labels={given} does not exist; give a table of images and labels, or {FOLDERS}1.")
-        if not (tables := list(self._read(path, is_given=True))):
-            raise UserError(f"No column of {path} names an image in {self.root}; correct --labels.")
-        return tables
-
-    def _found_tables(self, paths: Sequence[Path]) -> list[Table]:
-        return [table for path in filter(self._may_be_table, paths) for table in self._read(path, is_given=False)]
-
-    @functools.cached_property
-    def tables(self) -> list[Table]:
-        """Those for training come first, and the longest of them."""
-        paths = [self.root / name for name in self.others]
+    def _place_images(self, classes: Sequence[Folders]) -> None:
+        """`classes` are folders that are no subsets, whatever their names."""
+        self._of_folders = places_of(self.root, dict.fromkeys(self._folders.values()), classes)
+        self.places = {image: self._of_folders[own] for image, own in self._folders.items() if own in self._of_folders}
+        self.tables: list[Table] = []
         given = [each for each in self.settings.labels if not level_in("--labels", each)]
-        tables = [table for each in given for table in self._given_table(each)]
-        if not given:
-            tables = self._found_tables(paths)
-        elif not any(table.origin.subset or any(row.subset for row in table.rows) for table in tables):
-            lists = self._found_tables([path for path in paths if subsets_in_name(path.stem)])
-            tables += [table for table in lists if not table.possible]  # choosing the labels keeps the split
-        return sorted(tables, key=lambda table: (table.origin.subset not in (None, "train"), -len(table.rows)))
+        if self.images and (self.others or given):
+            places = dict.fromkeys(self.images, _ASIDE) | self.places
+            self.tables = TableSearch(self.root, places, self._of_folders, self.settings).tables(self.others, given)
+
+    def _is_labelled_otherwise(self, folders: Folders) -> bool:
+        """Whether a table gives the images of this folder several labels, so that it is not a class."""
+        for table in self.tables:
+            inside = [row for row in table.rows if self._folders.get(row.image, ())[: len(folders)] == folders]
+            for columns in table.likely or table.possible:
+                if len({tuple(map(row.line.cell, columns)) for row in inside}) > 1:
+                    return True
+        return False
 
     @functools.cached_property
     def folder_subsets(self) -> dict[str, str]:

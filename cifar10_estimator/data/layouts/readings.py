@@ -14,6 +14,7 @@ from cifar10_estimator.data.layouts.columns import Part, cells_in
 from cifar10_estimator.data.layouts.evidence import FOLDERS, Evidence, level_in
 from cifar10_estimator.data.layouts.folders import holds_the_images
 from cifar10_estimator.data.layouts.table import FEW_CLASSES, Columns, Table
+from cifar10_estimator.data.other_tasks import other_task
 from cifar10_estimator.errors import UserError, counted, listed
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,14 @@ class Reading:
     @functools.cached_property
     def trained(self) -> list[Cells]:
         return [own for image, own in self.cells.items() if self.subsets.get(image, "train") == "train"]
+
+    @property
+    def covered(self) -> int:
+        """How many training images it accounts for. A table that offers it may list some as not yet labelled."""
+        if not self.is_likely:
+            return len(self.trained)
+        listed = {row.image for part in self.parts for row in part.table.rows}
+        return sum(self.subsets.get(image, "train") == "train" for image in listed)
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
@@ -97,13 +106,27 @@ def _counterpart(first: Table, columns: Columns, other: Table) -> Columns:
     """The columns of another table of the set that say the same."""
     is_alike = bool(first.header) == bool(other.header)
     if is_alike and (same := other.columns_named(first.flag_value(columns))):
-        return same if other.header or same in other.possible or not other.likely else other.likely[0]
+        if other.header or same in other.possible:
+            return same
+        if other.likely:
+            return other.likely[0]
+        return same if set(same) <= set(other.others) else ()
     return other.likely[0] if columns in first.likely and len(other.likely) == 1 else ()
+
+
+def _is_of_other_things(first: Part, other: Part) -> bool:
+    """Without headers, a table that says something else of the same images is a rival, and no part."""
+    if first.table.header or other.table.header:
+        return False
+    own, theirs = (part.table.values(part.columns[0]) for part in (first, other))
+    images = {row.image for row in first.table.rows}
+    return own.isdisjoint(theirs) and all(row.image in images for row in other.table.rows)
 
 
 def _by_columns(evidence: Evidence, task: str, first: Table, columns: Columns) -> Reading:
     parts = [Part(table, _counterpart(first, columns, table)) for table in evidence.tables if table is not first]
-    parts = [Part(first, columns), *(part for part in parts if part.columns)]
+    own = Part(first, columns)
+    parts = [own, *(part for part in parts if part.columns and not _is_of_other_things(own, part))]
     flag = shlex.quote(f"--label-column={first.flag_value(columns)}")
     return Reading(flag, cells_in(parts, task), evidence.subsets, parts, columns in first.likely)
 
@@ -159,7 +182,7 @@ def _weigh(readings: Sequence[Reading], task: str) -> None:
     for reading in (each for each in readings if not each.doubt):
         # One image of each class is believed of the outermost folders, and of names under a header such as `label`.
         is_believed = reading.is_likely and not reading.is_numbered if reading.parts else reading is readings[0]
-        if reading.parts and 2 * len(reading.trained) < most:
+        if reading.parts and 2 * reading.covered < most:
             reading.doubt = f"it covers only {len(reading.trained):,} of {most:,} training images"
         elif task == TaskKind.SINGLE_LABEL and len(reading.names) > max(FEW_CLASSES, len(reading.trained) // 2):
             reading.doubt = "" if is_believed else "few images share one"
@@ -183,7 +206,7 @@ def _refusal(evidence: Evidence, readings: Sequence[Reading], may_change_task: b
     most = max(len(each.trained) for each in readings)
     shown = [each for each in readings if each.is_likely or not each.parts or 2 * len(each.trained) >= most]
     offers = [
-        f"{each}{f' (add --task={task})' if may_change_task and (task := labels.other_task(each.names)) else ''}"
+        f"{each}{f' (add --task={task})' if may_change_task and (task := other_task(each.names)) else ''}"
         for each in sorted(shown, key=lambda each: bool(each.doubt))[:_MOST_SHOWN]
     ]
     return UserError(

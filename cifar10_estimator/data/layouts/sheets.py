@@ -1,90 +1,21 @@
-"""Files as rows of cells: separated text, lists of paths, JSON and workbooks."""
+"""A file as sheets. It is read whole, or refused."""
 
-import csv
-import io
 import json
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import python_calamine
-
-from cifar10_estimator.data.photos.images import EXTENSIONS
-from cifar10_estimator.errors import UserError, first_line
+from cifar10_estimator.data.layouts import known_formats, separated, workbook
+from cifar10_estimator.data.layouts.lines import CountImages, Sheet, lines_of
+from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import read_text
 
-MOST_BYTES, MOST_COLUMNS = 2**28, 1000
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+WORKBOOKS = ".xlsx", ".xlsm", ".xls", ".ods"
 _JSON_LINES = ".jsonl", ".ndjson"
-SUFFIXES = (".csv", ".tsv", *_WORKBOOKS, *_JSON_LINES, ".json", ".txt", ".lst")
-_SAMPLED_ROWS = 500
-_PATH_FIRST = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, sorted(EXTENSIONS)))})|\S+) +([^\t]*)", re.IGNORECASE)
-
-
-class Line(NamedTuple):
-    number: int
-    cells: list[str]
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-
-CountImages = Callable[[Sequence[Line]], int]  # how many the best column of these lines names
-
-
-class Sheet(NamedTuple):
-    name: str  # within its file, if that has several
-    lines: list[Line]
-
-
-def sample_of(rows: Sequence[Any]) -> Sequence[Any]:
-    return rows[:: len(rows) // _SAMPLED_ROWS + 1]
-
-
-def _lines(rows: Iterable[tuple[int, Iterable[Any]]]) -> list[Line]:
-    def text(value: Any) -> str:
-        value = int(value) if isinstance(value, float) and value.is_integer() else value
-        return "" if value is None else str(value).strip()
-
-    lines = (Line(number, list(map(text, cells))) for number, cells in rows)
-    return [line for line in lines if any(line.cells)]
-
-
-def _split(text: str, separator: str | None) -> list[Line]:
-    """Without a separator, a line is a path and then a label, both of which may hold spaces."""
-    if separator is None:
-        found = ((line, _PATH_FIRST.fullmatch(line[:5000].strip())) for line in text.split("\n"))
-        return _lines(enumerate((match.groups() if match else [line] for line, match in found), 1))
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    with suppress(csv.Error):  # a cell too long to be one
-        return _lines((reader.line_num, cells) for cells in reader)
-    return []
-
-
-def _of_text(path: Path, images_named: CountImages) -> list[Line]:
-    """By the separator under which it names the most images."""
-    text = read_text(path)
-    sample = "\n".join(sample_of(text.split("\n")))
-
-    def score(separator: str | None) -> tuple[int, int]:
-        # A whole line that ends in a path names its image too, so the rows must also fall into columns.
-        lines = _split(sample, separator)
-        widths = Counter(len(line.cells) for line in lines if len(line.cells) > 1)
-        return images_named(lines), max(widths.values(), default=0)
-
-    scores = {separator: score(separator) for separator in [*"\t,; ", None]}
-    best = max(scores, key=scores.__getitem__)
-    return _split(text, best) if scores[best][0] else []
-
-
-def _of_records(records: Sequence[tuple[int, Any]]) -> list[Line]:
-    if not all(isinstance(record, dict) for _, record in records):
-        return _lines((number, record if isinstance(record, list) else [record]) for number, record in records)
-    keys = list(dict.fromkeys(key for _, record in records for key in record))[:MOST_COLUMNS]
-    return _lines([(0, keys), *((number, map(record.get, keys)) for number, record in records)])
+SUFFIXES = (".csv", ".tsv", *WORKBOOKS, *_JSON_LINES, ".json", ".txt", ".lst")
+_MOST_BYTES, _MOST_CELLS = 2**28, 20_000_000
 
 
 def _parsed(text: str, place: str) -> Any:
@@ -94,38 +25,77 @@ def _parsed(text: str, place: str) -> Any:
         raise UserError(f"{place} is not valid JSON ({error}); correct it.") from None
 
 
-def _of_json(content: Any) -> Iterator[Sheet]:
-    """A list of records, such lists by name, or a mapping between images and labels either way round."""
-    entries = content.items() if isinstance(content, dict) else ()
-    lists = {key: own for key, own in entries if isinstance(own, list) and own and isinstance(own[0], dict)}
-    if isinstance(content, list):
-        lists = {"": content}
-    elif not lists:
-        listed = {key: own if isinstance(own, list) else [own] for key, own in entries}
-        lists = {"": [[key, each] for key, own in listed.items() for each in own]}
-    for name, records in lists.items():
-        yield Sheet(name, _of_records(list(enumerate(records, 1))))
+def _cell(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, list | dict) else value
+
+
+def _of_records(path: Path, name: str, records: Sequence[tuple[int, Any]]) -> Sheet:
+    """Each is numbered, and is an object or a list of values."""
+    if not all(isinstance(record, dict) for _, record in records):
+        rows = ((number, record if isinstance(record, list) else [record]) for number, record in records)
+        return Sheet(name, lines_of((number, map(_cell, row)) for number, row in rows))
+    keys = list(dict.fromkeys(key for _, record in records for key in record))
+    if len(keys) * len(records) > _MOST_CELLS:
+        raise UserError(f"{path} has over {_MOST_CELLS:,} cells; keep only the keys of image and label.")
+    cells = ((number, [_cell(record.get(key)) for key in keys]) for number, record in records)
+    return Sheet(name, lines_of([(0, keys), *cells]), has_header=True)
+
+
+def _lists_in(content: Any) -> dict[str, list[Any]]:
+    """Of a list of records, such lists by name, records by image, or images and labels mapped either way round."""
+    if not isinstance(content, dict):
+        return {"": content} if isinstance(content, list) else {}
+    lists = {key: own for key, own in content.items() if isinstance(own, list) and own and isinstance(own[0], dict)}
+    if lists:
+        return lists
+    if all(isinstance(own, dict) for own in content.values()):
+        return {"": [{"id": key} | own for key, own in content.items()]}
+    values = {key: (own or [""]) if isinstance(own, list) else [own] for key, own in content.items()}
+    return {"": [[key, each] for key, own in values.items() for each in own]}
+
+
+def _of_json(path: Path, images_named: CountImages) -> Iterator[Sheet]:
+    content = _parsed(read_text(path), str(path))
+    if known_formats.is_coco(content):
+        records = known_formats.coco_records(content, path)
+        yield _of_records(path, "", list(enumerate(records, 1)))._replace(answers=["label"])
+    elif known_formats.is_label_studio(content):
+        records, questions = known_formats.label_studio_records(content, path)
+        sheet = _of_records(path, "", list(enumerate(records, 1)))._replace(answers=questions)
+        yield known_formats.with_files_named(sheet, images_named)
+    else:
+        for name, records in _lists_in(content).items():
+            yield _of_records(path, name, list(enumerate(records, 1)))
 
 
 def _of_workbook(path: Path) -> Iterator[Sheet]:
-    try:
-        with python_calamine.CalamineWorkbook.from_path(path) as book:
-            for name in book.sheet_names:
-                rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                yield Sheet(name if len(book.sheet_names) > 1 else "", _lines(enumerate(rows, 1)))
-    except python_calamine.CalamineError as error:
-        raise UserError(f"{path} is not a whole workbook ({first_line(error)}); save it again, or as CSV.") from None
+    done = subprocess.run([sys.executable, "-P", workbook.__file__, path], capture_output=True, text=True)
+    if done.returncode:
+        is_damaged = done.returncode == workbook.DAMAGED
+        cause = done.stdout.partition("\n")[0] if is_damaged else f"it needs over {workbook.MOST_MEMORY >> 20:,} MiB"
+        raise UserError(
+            f"{path} is not a whole workbook, or spans too many cells ({cause}); delete any stray cell far from the "
+            "others, save it again or as CSV, or move it away."
+        )
+    sheets = json.loads(done.stdout)
+    for name, rows in sheets.items():
+        yield Sheet(name if len(sheets) > 1 else "", lines_of(rows))
+
+
+def _sheets_in(path: Path, images_named: CountImages) -> Iterator[Sheet]:
+    suffix = path.suffix.lower()
+    if suffix in WORKBOOKS:
+        yield from _of_workbook(path)
+    elif suffix == ".json":
+        yield from _of_json(path, images_named)
+    elif suffix in _JSON_LINES:
+        texts = [(number, text) for number, text in enumerate(read_text(path).split("\n"), 1) if text.strip()]
+        yield _of_records(path, "", [(number, _parsed(text, f"Line {number} of {path}")) for number, text in texts])
+    else:
+        yield Sheet("", separated.read_lines(path, images_named))
 
 
 def read_sheets(path: Path, images_named: CountImages) -> list[Sheet]:
-    if path.stat().st_size > MOST_BYTES:
-        raise UserError(f"{path} is larger than {MOST_BYTES // 2**20} MiB; keep only the columns of image and label.")
-    suffix = path.suffix.lower()
-    if suffix in _WORKBOOKS:
-        return list(_of_workbook(path))
-    if suffix == ".json":
-        return list(_of_json(_parsed(read_text(path), str(path))))
-    if suffix in _JSON_LINES:
-        lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-        return [Sheet("", _of_records([(n, _parsed(line, f"Line {n} of {path}")) for n, line in lines]))]
-    return [Sheet("", _of_text(path, images_named))]
+    if path.stat().st_size > _MOST_BYTES:
+        raise UserError(f"{path} is larger than {_MOST_BYTES // 2**20} MiB; keep only the columns of image and label.")
+    return [known_formats.as_label_studio_table(sheet, images_named) for sheet in _sheets_in(path, images_named)]

@@ -17,7 +17,7 @@ from cifar10_estimator.data.photos import images
 from cifar10_estimator.files import stamp
 
 # The extent is NaN for an image of 8 bits.
-_CHECK = np.dtype([("checksum", "u4"), ("digest", "u8"), ("shape", "i4", 3), ("extent", "f8", 3)])
+_CHECK = np.dtype([("checksum", "u4"), ("digest", "u8"), ("shape", "i4", 3), ("extent", "f8", 3), ("surplus", "u1")])
 _LEAST_REMEMBERED = 100  # files; fewer take no time
 Content = Callable[[str], bytes]  # of the file with this id
 
@@ -35,7 +35,7 @@ def check_files(ids: Sequence[str] | np.ndarray, content_of: Content) -> Checks:
             content = content_of(ids[row])
             images.check_decodes(content)
             extent = images.extent(content) or (np.nan,) * 3
-            found[row] = zlib.crc32(content), digest_of(content), images.peek(content), extent
+            found[row] = zlib.crc32(content), digest_of(content), images.peek(content), extent, images.surplus(content)
         except (images.UnreadableImage, OSError) as error:
             faults[row] = str(error)
         progress.update()

@@ -1,10 +1,12 @@
 """Image files as people have them, turned into uint8 arrays."""
 
 import contextlib
+import fnmatch
 import functools
 import io
 import math
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,16 +18,20 @@ from PIL import ExifTags, Image, ImageOps
 from cifar10_estimator.config.choices import Interpolation, Resize
 from cifar10_estimator.data.contract import DataSpec, Shape
 from cifar10_estimator.data.photos import colours
+from cifar10_estimator.data.photos.surplus import WITH_ALPHA, Surplus, surplus_of
 from cifar10_estimator.errors import UserError, first_line, import_extra
 from cifar10_estimator.kernels import photos
 
-PIXEL_LIMIT = 64_000_000
+PIXEL_LIMIT = 120_000_000  # above those of a "108 MP" phone
 HEIC = ".heic", ".heif"
 EXTENSIONS = {".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 EXTENSIONS |= {".avif", *HEIC}  # named as unreadable where Pillow lacks them, not passed over
 Image.init()
 _FORMATS = tuple(name for name in ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF") if name in Image.OPEN)
 _HEIC_BRANDS = [b"ftyp" + each for each in (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")]
+# Thumbnails, deleted files and snapshots, as macOS, Windows, Synology and QNAP keep them among the user's own.
+_OF_SYSTEMS = {"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "#recycle", "#snapshot"}
+_OF_SYSTEMS |= {"@Recycle", "@Recently-Snapshot", "@__thumb"}
 _AS_STORED = DataSpec((0, 0, 0), ())
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom. What lies outside the image is black
@@ -40,7 +46,7 @@ class UnreadableImage(Exception):
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name in _OF_SYSTEMS
 
 
 def names_under(folder: Path) -> Iterator[str]:
@@ -61,6 +67,22 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 def is_image(path: Path | str) -> bool:
     return os.path.splitext(path)[1].lower() in EXTENSIONS
+
+
+def matching(names: list[str], patterns: Sequence[str], folder: object) -> list[str]:
+    """Under --files. A pattern may match a path within the folder, or any end of it that begins with a whole name."""
+    if not patterns or not names:
+        return names
+
+    def expression(own: list[str]) -> re.Pattern[str]:
+        ways = [fnmatch.translate(start + each.removeprefix("./")) for each in own for start in ("", "*/")]
+        return re.compile("|".join(ways) or "(?!)", re.IGNORECASE)
+
+    wanted = expression([each for each in patterns if not each.startswith("!")] or ["*"])
+    unwanted = expression([each[1:] for each in patterns if each.startswith("!")])
+    if not (kept := [name for name in names if wanted.match(name) and not unwanted.match(name)]):
+        raise UserError(f"--files={' '.join(patterns)} leaves no image of {folder}, which has {names[0]}; correct it.")
+    return kept
 
 
 @functools.cache
@@ -141,6 +163,12 @@ def extent(source: bytes) -> colours.Extent | None:
     return None if values is None else colours.extent_of(values)
 
 
+def surplus(source: Path | bytes) -> Surplus:
+    """What `decode` might leave out."""
+    with _open(source) as stored, _as_unreadable():
+        return surplus_of(stored)
+
+
 def decode(
     source: Path | bytes | Image.Image, channels: int, data: DataSpec = _AS_STORED, least: int = 0
 ) -> Image.Image:
@@ -162,7 +190,7 @@ def decode(
         profile = stored.info.get("icc_profile")
         if image.mode == "CMYK" and data.to_srgb:
             image = colours.from_cmyk(image, profile)
-        if image.has_transparency_data:
+        if image.has_transparency_data and not (data.drops_alpha and image.mode in WITH_ALPHA):
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB")
     if colours.transform_to_srgb(profile):

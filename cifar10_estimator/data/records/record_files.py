@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 _REMEMBER_INDEX_ABOVE_BYTES = 2**30
 _SAMPLED = 32
 _CLEARLY_ROUGHER = 1.15
+_LEAST_JUDGED = 1000  # values
+_OTHER_SPREAD = 0.5  # between two histograms, of 2 at most
 _T = TypeVar("_T")
 
 
@@ -51,6 +53,16 @@ def given_shape(settings: DataSettings) -> Shape | None:
 
 def _roughness(image: np.ndarray) -> int:
     return sum(int(np.abs(np.diff(image.astype(np.int16), axis=axis)).sum()) for axis in (0, 1))
+
+
+def _has_four_byte_values(content: bytes) -> bool:
+    """Among pixels, every fourth byte is spread as the others are. The highest byte of a wider number is not."""
+    words = np.frombuffer(content, np.uint8, len(content) // 4 * 4).reshape(-1, 4)
+    words = words[words.any(1)]
+    if len(words) < _LEAST_JUDGED:
+        return False
+    *others, fourth = (np.bincount(column // 16, minlength=16) / len(words) for column in words.T)
+    return max(np.abs(fourth - other).sum() for other in others) > _OTHER_SPREAD
 
 
 class RecordFiles:
@@ -139,6 +151,11 @@ class RecordFiles:
 
     def _square_shape(self, position: int) -> Shape:
         length, advice = int(self.scan.lengths[position]), "give --image-shape=ROWS,COLUMNS,CHANNELS"
+        if length % 4 == 0 and _has_four_byte_values(b"".join(self._payloads(self._sample))):
+            raise UserError(
+                f"The images in {self._paths[0]} look like float32, int32 or four bands, and not like pixels of one "
+                f"byte a value; write grey or RGB images of uint8, or PNG or JPEG files. If they are such, {advice}."
+            )
         for channels in (3, 1):
             if (side := math.isqrt(length // channels)) and side * side * channels == length:
                 if (side, side, channels) != CIFAR10_SHAPE:
@@ -163,6 +180,11 @@ class RecordFiles:
         if not any(self._look_at(self._sample, images.extent)):
             return []
         return list(self._look_at(np.arange(len(self)), images.extent))
+
+    def surpluses(self) -> tuple[np.ndarray, list[str]]:
+        """Of a sample of the PNG or JPEG images, with their names."""
+        sample = np.unique(self._sample)
+        return np.array(list(self._look_at(sample, images.surplus)), np.uint8), list(map(self.describe, sample))
 
     def is_planar(self, shapes: np.ndarray, byte_order: str) -> bool:
         """Whether raw images are stored a colour at a time. Read the wrong way, pictures are rougher."""

@@ -4,31 +4,45 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
+
+import numpy as np
 
 from cifar10_estimator.config.schema import LabelSettings
 from cifar10_estimator.data.index import Index
-from cifar10_estimator.data.label_kinds import NUMBERS
+from cifar10_estimator.data.label_kinds import NUMBERS, TAGS
 from cifar10_estimator.data.layouts import readings, sheets
-from cifar10_estimator.data.layouts.columns import cells_in
-from cifar10_estimator.data.layouts.evidence import Evidence, subsets_in_name
+from cifar10_estimator.data.layouts.columns import cells_in, lacking_in
+from cifar10_estimator.data.layouts.evidence import Evidence
 from cifar10_estimator.data.layouts.readings import Reading
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.photos.checks import check_files, check_folder
+from cifar10_estimator.data.photos.other_formats import refuse_other_formats
 from cifar10_estimator.data.settled import Settled
 from cifar10_estimator.data.sources.archives import refuse_archives
 from cifar10_estimator.data.sources.image_files import Entry, ImageFiles, index_of
 from cifar10_estimator.data.sources.source import ReadOptions
-from cifar10_estimator.errors import UserError, listed
+from cifar10_estimator.data.subsets.names import subsets_in_name
+from cifar10_estimator.errors import UserError, counted, listed
 
 logger = logging.getLogger(__name__)
 
 
 def _name_the_unused(evidence: Evidence, reading: Reading) -> None:
-    if unused := [image for image in evidence.images if image not in reading.cells]:
+    unused, companions = (
+        [image for image in evidence.images if image not in reading.cells],
+        evidence.companions.confirmed,
+    )
+    if beside := [image for image in unused if image in companions]:
         logger.warning(
-            f"passing over {len(unused):,} images that have no label or no subset, such as {evidence.root / unused[0]}."
+            f"passing over {len(beside):,} masks or thumbnails, such as {evidence.root / beside[0]}, which belongs to "
+            f"{companions[beside[0]]}; --files chooses other files."
+        )
+    if unused := [image for image in unused if image not in companions]:
+        logger.warning(
+            f"passing over {counted(len(unused), 'image that has', 'images that have')} no label or no subset, "
+            f"such as {evidence.root / unused[0]}."
         )
     read = {table.origin.path.absolute() for table in evidence.tables}
     others = [name for name in evidence.others if (evidence.root / name).absolute() not in read]
@@ -38,18 +52,49 @@ def _name_the_unused(evidence: Evidence, reading: Reading) -> None:
             f"the split in {listed(splits, 3)} is not used; if you need it, unpack it, or list the images' paths in "
             "train.txt, val.txt and test.txt."
         )
+    tables = [name for name in others if name.lower().endswith((".csv", ".tsv", ".jsonl", *sheets.WORKBOOKS))]
+    if tables and not reading.parts and not evidence.settings.labels:
+        logger.warning(f"the folders give the labels, as no image here is named by {listed(tables, 3)}.")
     if others:
         logger.info(f"Files that are not images: {listed(others, 3)}.")
+
+
+def _refuse_namesakes(evidence: Evidence) -> None:
+    if evidence.companions.namesakes:
+        photo, other = min(evidence.companions.namesakes, key=lambda pair: pair.photo.lower().endswith(".png"))
+        raise UserError(
+            f"Many images have a namesake that may be a mask or a copy, as {evidence.root / photo} has {other}; "
+            f"choose the examples, as with --files='*{Path(photo).suffix}', or take them all with --files='*'."
+        )
+
+
+def _with_copies_merged(root: Path, listed: Index) -> Index:
+    """Folders can give an image several tags only by each holding a copy of it."""
+    digests = check_folder(root, listed.ids).found["digest"].tolist()
+    firsts, tags, kept = dict[tuple[int, str], int](), listed.labels.copy(), []
+    for row, key in enumerate(zip(digests, listed.subsets)):
+        first = firsts.setdefault(key, row) if digests[row] else row  # one that cannot be read has no digest
+        tags[first] |= listed.labels[row]
+        if first == row:
+            kept.append(row)
+    if len(kept) < len(listed):
+        logger.info(
+            f"{len(listed):,} files are copies of {len(kept):,} images, which get the tags of all their folders."
+        )
+    return replace(listed, labels=tags).select(np.array(kept))
 
 
 def index_by(reading: Reading, evidence: Evidence, options: ReadOptions) -> Index:
     """It opens no image."""
     reading = readings.completed(reading, evidence, options.task)
     cells_in(reading.parts, options.task, checks=True)
+    for table in evidence.tables:
+        table.describe_splits()
     _name_the_unused(evidence, reading)
     groups = evidence.groups(must_exist=options.is_for_training)
+    lacking = lacking_in(reading.parts) if options.kind is TAGS else {}
     entries = [
-        Entry(image, reading.subsets.get(image, "train"), cells, groups.get(image, ""))
+        Entry(image, reading.subsets.get(image, "train"), cells, groups.get(image, ""), lacking.get(image))
         for image, cells in reading.cells.items()
     ]
     if options.kind is not NUMBERS:
@@ -62,8 +107,14 @@ def find_labels(root: Path, files: Sequence[str], options: ReadOptions) -> Index
     evidence = Evidence(root, files, options.settings, options.known_names)
     if not evidence.images:
         refuse_archives([root, *(root / name for name in evidence.others)])
+        refuse_other_formats(root, evidence.others)
         raise UserError(f"{root} holds no image files; give a folder with a folder of images for each class.")
-    return index_by(readings.choose(evidence, options.task, options.is_for_training), evidence, options)
+    reading = readings.choose(evidence, options.task, options.is_for_training)
+    if reading.parts:
+        return index_by(reading, evidence, options)
+    _refuse_namesakes(evidence)
+    listed = index_by(reading, evidence, options)
+    return _with_copies_merged(root, listed) if options.kind is TAGS else listed
 
 
 def digest_of_reading(root: Path, files: Sequence[str], options: ReadOptions) -> str:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cifar10_estimator.data import labels
+from cifar10_estimator.data import labels, marks
 from cifar10_estimator.data.contract import SUBSETS, DataSpec
 from cifar10_estimator.data.examples import Pixels, resized_pixels
 from cifar10_estimator.data.index import Index, group_digest, text_column
-from cifar10_estimator.data.label_kinds import CLASSES, NUMBERS
+from cifar10_estimator.data.label_kinds import CLASSES, NUMBERS, TAGS
 from cifar10_estimator.data.labels import Cells
+from cifar10_estimator.data.other_tasks import advice_on
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.photos.checks import Checks, Content
 from cifar10_estimator.data.photos.colours import Extent
@@ -31,14 +32,34 @@ class Entry(NamedTuple):
     subset: str
     cells: Cells
     group: str = ""
+    lacking: Cells | None = None  # the tags that it is known to lack; any other is unknown. None if it lacks all others
 
 
 def _check_trained(root: Path, entries: Sequence[Entry], names: Sequence[str]) -> None:
     trained = {entry.cells for entry in entries if entry.subset == "train"}
     for entry in entries:
         if entry.cells not in trained:
-            fix = labels.advice_on(names) or "add some, or give it to --exclude-labels"
+            fix = advice_on(names) or "add some, or give it to --exclude-labels"
             raise UserError(f"The class {entry.cells[0]} of {root / entry.id} has no training images; {fix}.")
+
+
+def _check_spellings(root: Path, entries: Sequence[Entry], names: Sequence[str], known: Sequence[str]) -> None:
+    """Names that a job already has apart stay so."""
+    firsts: dict[str, str] = {}
+    for name in names:
+        first = firsts.setdefault(labels.likeness(name), name)
+        if first != name and not (first in known and name in known):
+            one, other = (next(entry.id for entry in entries if each in entry.cells) for each in (first, name))
+            raise UserError(f"{root / one} is of {first!r}, and {other} of {name!r}; spell a class one way.")
+
+
+def _mark_unknown(tags: np.ndarray, entries: Sequence[Entry], names: Sequence[str]) -> None:
+    numbers = {name: number for number, name in enumerate(names)}
+    for own, entry in zip(tags, entries):
+        if entry.lacking is not None:
+            is_unknown = own != marks.PRESENT
+            is_unknown[[numbers[name] for name in entry.lacking if name in numbers]] = False
+            own[is_unknown] = marks.UNKNOWN
 
 
 def index_of(root: Path, entries: Sequence[Entry], options: ReadOptions, listed_names: Sequence[str] = ()) -> Index:
@@ -46,10 +67,13 @@ def index_of(root: Path, entries: Sequence[Entry], options: ReadOptions, listed_
     kind = options.kind
     names = listed_names or labels.sorted_classes(name for entry in entries for name in entry.cells)
     # Of numbers, --exclude-labels names values that stand for no label, and not columns.
-    must_exist = options.is_for_training and kind is not NUMBERS
-    excluded = labels.excluded(options.settings.exclude_labels, set(names), must_exist)
+    excluded = labels.excluded(options.settings.exclude_labels, set(names))
     if kind is not NUMBERS:
+        if options.is_for_training:
+            labels.warn_of_absent(excluded, names)
         names = [name for name in names if name not in excluded]
+        if not listed_names:
+            _check_spellings(root, entries, names, options.known_names)
     kept = [
         entry._replace(cells=cells) for entry in entries if (cells := kind.without(entry.cells, excluded)) is not None
     ]
@@ -61,11 +85,14 @@ def index_of(root: Path, entries: Sequence[Entry], options: ReadOptions, listed_
         kind.check_count(names, root, "put each class in a folder of its own, or check the labels")
         if kind is CLASSES and not listed_names:
             _check_trained(root, kept, names)
+    encoded = kind.encoded([entry.cells for entry in kept], names, lambda row: str(root / kept[row].id))
+    if kind is TAGS:
+        _mark_unknown(encoded, kept, names)
     return Index.of(
         kind,
         names,
         [entry.id for entry in kept],
-        kind.encoded([entry.cells for entry in kept], names, lambda row: str(root / kept[row].id)),
+        encoded,
         subsets=text_column([entry.subset for entry in kept]),
         groups=np.array([group_digest(entry.group) for entry in kept], np.uint64),
     )
@@ -91,7 +118,10 @@ class ImageFiles(Source):
                     f"No {subset} image could be read ({fault}); mend that, or replace the files named above."
                 )
         self._trained = found[readable.rows_of("train")] if readable.has("train") else found
-        self.stored_shapes = self._trained["shape"]
+        self.stored_shapes, self._surpluses = self._trained["shape"], found["surplus"]
+
+    def surpluses(self) -> tuple[np.ndarray, Sequence[object]]:
+        return self._surpluses, self.index.ids.tolist()
 
     def extents(self) -> list[Extent]:
         found = self._trained["extent"]

@@ -7,15 +7,16 @@ import json
 import logging
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cifar10_estimator.config.choices import TaskKind
+from cifar10_estimator.data import marks
 from cifar10_estimator.data.contract import SUBSETS
-from cifar10_estimator.data.labels import Cells, tag_splitter
+from cifar10_estimator.data.labels import Cells
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.photos.checks import check_files
 from cifar10_estimator.data.sources.image_files import Entry, ImageFiles, index_of
@@ -28,12 +29,12 @@ from cifar10_estimator.data.subsets.names import (
     subsets_of_words,
     words_of,
 )
+from cifar10_estimator.data.tag_lists import tag_splitter
 from cifar10_estimator.errors import UserError, first_line, import_extra, listed
 
 logger = logging.getLogger(__name__)
 
 _LABELS = ("label", "labels", "fine_label", "class", "category", "target", "tags")
-_BITS = {"0", "1", "0.0", "1.0", "True", "False"}
 
 
 class _File:
@@ -135,25 +136,42 @@ def _files_by_subset(source: Path) -> dict[str, list[Path]]:
     return found
 
 
-def _cells(files: Sequence[_File], task: str, names: Sequence[str]) -> Iterator[Cells | None]:
-    """Of each row; None where it has no label. `names` are those that the files list."""
-    rows = [(file, own) for file in files for own in file.stored]
-    split = tag_splitter({own[0] for _, own in rows if isinstance(own[0], str)})
-    lists = [own[0] for _, own in rows if isinstance(own[0], list)]
-    are_hot = len(set(map(len, lists))) == 1 and len(lists[0]) > 2 and all(set(map(str, own)) <= _BITS for own in lists)
-    for file, own in rows:
+def _marks(rows: Sequence[Sequence[Any]]) -> np.ndarray | None:
+    """[rows, tags], if each row has a yes or a no for each: in a column for each, or in one list."""
+    if len(rows[0]) == 1:
+        lengths = {len(own) if isinstance(own, list) else 0 for (own,) in rows if own is not None}
+        if len(lengths) != 1 or (length := lengths.pop()) <= 2:
+            return None
+        rows = [own or [None] * length for (own,) in rows]
+    found = [[marks.mark_of("" if value is None else str(value)) for value in own] for own in rows]
+    return None if any(None in own for own in found) else marks.tags_of(np.array(found))
+
+
+def _cells(files: Sequence[_File], task: str, names: Sequence[str]) -> Iterator[tuple[Cells | None, Cells | None]]:
+    """Of each row: its label, or None, and then the tags that it is known to lack, as an Entry has them."""
+    rows = [own for file in files for own in file.stored]
+
+    def named(values: Iterable[Any]) -> Cells:
+        return tuple(names[each] if type(each) is int and 0 <= each < len(names) else str(each) for each in values)
+
+    if rows and task != TaskKind.REGRESSION and (tags := _marks(rows)) is not None:
+        for stored, own in zip(rows, tags):
+            present, absent = (named(np.flatnonzero(own == mark).tolist()) for mark in (marks.PRESENT, marks.ABSENT))
+            yield None if all(value is None for value in stored) else present, absent
+        return
+    if task != TaskKind.REGRESSION and len(files[0].label_columns) > 1:
+        raise UserError(f"The columns {listed(names)} of {files[0].path} are not all 0 and 1; name one column.")
+    split = tag_splitter({own[0] for own in rows if isinstance(own[0], str)})
+    for own in rows:
         values = own[0] if isinstance(own[0], list) and len(own) == 1 else list(own)
         if None in values or (task == TaskKind.SINGLE_LABEL and values in ([-1], [""], [])):
-            yield None
+            yield None, None
         elif task == TaskKind.REGRESSION:
-            yield None if any(each != each for each in values) else tuple(map(str, values))
-        elif len(own) > 1:
-            yield tuple(name for name, is_set in zip(file.label_columns, values) if is_set)
+            yield None if any(each != each for each in values) else tuple(map(str, values)), None
         elif task == TaskKind.MULTI_LABEL and isinstance(own[0], str):
-            yield split(own[0])
+            yield split(own[0]), None
         else:
-            values = np.flatnonzero(values).tolist() if are_hot else values
-            yield tuple(names[each] if type(each) is int and 0 <= each < len(names) else str(each) for each in values)
+            yield named(values), None
 
 
 def _listed_names(files: Sequence[_File], task: str) -> tuple[str, ...]:
@@ -171,7 +189,7 @@ def _listed_names(files: Sequence[_File], task: str) -> tuple[str, ...]:
 def _entries(files: Sequence[_File], subset: str, base: Path, task: str, names: Sequence[str]) -> list[Entry]:
     rows = [(file, row) for file in files for row in range(len(file.stored))]
     entries = []
-    for (file, row), cells in zip(rows, _cells(files, task, names)):
+    for (file, row), (cells, lacking) in zip(rows, _cells(files, task, names)):
         if cells is None:
             continue
         if task == TaskKind.SINGLE_LABEL and len(cells) != 1:
@@ -180,7 +198,7 @@ def _entries(files: Sequence[_File], subset: str, base: Path, task: str, names: 
                 "choose another --label-column."
             )
         group = "" if file.groups[row] is None else str(file.groups[row])
-        entries.append(Entry(f"{file.path.relative_to(base)}:{row}", subset, cells, group))
+        entries.append(Entry(f"{file.path.relative_to(base)}:{row}", subset, cells, group, lacking))
     if unlabelled := len(rows) - len(entries):
         logger.warning(f"passing over {unlabelled:,} {subset} images that have no label.")
     return entries

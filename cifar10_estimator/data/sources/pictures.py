@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
-from cifar10_estimator.data import labels
+from cifar10_estimator.data import labels, marks
 from cifar10_estimator.data.contract import Range
 from cifar10_estimator.data.index import Index, text_column
 from cifar10_estimator.data.label_kinds import CLASSES, NUMBERS, TAGS
 from cifar10_estimator.data.labels import MOST_CLASSES, Cells
 from cifar10_estimator.data.photos import colours, images
 from cifar10_estimator.data.photos.checks import check_files
+from cifar10_estimator.data.photos.surplus import WITH_ALPHA
 from cifar10_estimator.data.sources.arrays import Arrays, Part
 from cifar10_estimator.data.sources.image_files import ImageFiles
 from cifar10_estimator.data.sources.source import ReadOptions, Source
@@ -57,7 +58,10 @@ def _file_of(pictures: Sequence[Any], place: int, pixel_range: Range | None) -> 
     try:
         image = as_image(pictures[place], pixel_range)
         if isinstance(image, Image.Image):
-            upright = images.decode(image, 1 if image.mode == "L" else 3)
+            if image.mode in WITH_ALPHA:  # what that band is, is decided for all images together
+                upright = ImageOps.exif_transpose(image)
+            else:
+                upright = images.decode(image, 1 if image.mode == "L" else 3)
             upright.save(file := io.BytesIO(), "PNG", compress_level=1)
             return file.getvalue()
         return image.read_bytes() if isinstance(image, Path) else image
@@ -113,9 +117,9 @@ def _encoded(given: Sequence[Any], options: ReadOptions) -> tuple[Sequence[str],
             raise UserError("The labels are not all finite numbers; give each image one, or a row of them.")
         names = ["value"] if table.shape[1] == 1 else [f"value_{column}" for column in range(table.shape[1])]
         return known if len(known) == len(names) else names, table.astype(np.float32)
-    if table is not None and isinstance(given[0], np.ndarray | list) and np.isin(table, (0, 1)).all():
+    if table is not None and isinstance(given[0], np.ndarray | list) and marks.are_marks(table):
         numbered = [str(column) for column in range(table.shape[1])]
-        return known if len(known) == len(numbered) else numbered, table.astype(np.uint8)
+        return known if len(known) == len(numbered) else numbered, marks.tags_of(table)
 
     cells: list[Cells] = []
     for place, own in enumerate(given):

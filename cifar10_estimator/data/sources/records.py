@@ -21,7 +21,7 @@ from cifar10_estimator.data.records.record_files import RecordFiles, given_shape
 from cifar10_estimator.data.records.record_labels import labels_of
 from cifar10_estimator.data.records.tfrecord import REMAKE
 from cifar10_estimator.data.sources.source import ReadOptions, Source
-from cifar10_estimator.errors import UserError, listed
+from cifar10_estimator.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -113,18 +113,19 @@ class Records(Source):
         )
 
     def _without_excluded(self, index: Index) -> Index:
-        may_be_gone = self._manifest and self._manifest.source  # `convert` may have left them out already
-        must_exist = self._options.is_for_training and not may_be_gone
-        if not (excluded := labels.excluded(self._options.settings.exclude_labels, index.names, must_exist)):
+        if not (excluded := labels.excluded(self._options.settings.exclude_labels, index.names)):
             return index
+        if self._options.is_for_training:
+            labels.warn_of_absent(excluded, index.names)
         names = tuple(name for name in index.names if name not in excluded)
         index.kind.check_count(names, self._root, "check --exclude-labels")
-        if len(names) == len(index.names):
-            logger.warning(f"{self._root} has no label {listed(sorted(excluded))} to leave out.")
         return index.relabelled(names)
 
     def extents(self) -> Sequence[Extent | None]:
         return self._files["train"].extents()
+
+    def surpluses(self) -> tuple[np.ndarray, Sequence[object]]:
+        return self._files["train"].surpluses() if self.is_encoded else super().surpluses()
 
     def pixels(self, data: DataSpec) -> Pixels:
         parts = [own.pixels(data, self._raw_shapes.get(subset), self._is_planar) for subset, own in self._files.items()]

@@ -36,6 +36,10 @@ class Source(ABC):
         """Of the training images that have more than 8 bits."""
         return ()
 
+    def surpluses(self) -> tuple[np.ndarray, Sequence[object]]:
+        """The Surplus of each image file, or of a sample of them, and their names."""
+        return np.zeros(0, np.uint8), ()
+
 
 @dataclass(frozen=True)
 class ReadOptions:

@@ -24,6 +24,10 @@ def split_word_in(name: str) -> str | None:
     return next((word for word in reversed(words_of(name)) if word in SUBSET_OF), None)
 
 
+def subsets_in_name(name: str) -> set[str]:
+    return {SUBSET_OF[word] for word in words_of(name) if word in SUBSET_OF}
+
+
 def subset_named(name: str) -> str | None:
     """The subset that a whole name stands for: `Training_set` and `val2017` do, but `freight_train` does not."""
     words = [word for word in words_of(name) if word not in _FILLERS]

@@ -61,6 +61,7 @@ setup(
         "keras>=3.16,<4",
         "lazy-loader>=0.4",
         "matplotlib>=3.7",
+        "msgspec>=0.19",
         "numpy>=1.26",
         "pillow>=13",
         "python-calamine>=0.4",

@@ -64,18 +64,20 @@ def train(
         return _train(on_arrays, callbacks, started)
 
 
-def open_job(job_dir: str | Path, checkpoint: str | int = "latest", **settings: Any) -> TrainedJob:
-    """Loads a job's model once, to evaluate, predict and export with. `checkpoint` may be "best" or a step.
+def open_job(job_dir: str | Path, checkpoint: str | int = "final", **settings: Any) -> TrainedJob:
+    """Loads a job's model, to evaluate, predict and export with. `checkpoint` may be "latest", "best" or a step.
 
-    The settings are those that the commands take, such as `num_gpus`, `precision` and `calibrate`.
+    The settings are those that the commands take, such as `num_gpus`, `precision`, and `model` for code of your own.
     """
     check_job(checked_path("--job-dir", str(job_dir)), str(checkpoint))
     return TrainedJob(JobDirectory(job_dir), str(checkpoint), **settings)
 
 
-def predict(job_dir: str | Path, images: Any, checkpoint: str | int = "latest") -> dict[str, np.ndarray]:
+def predict(
+    job_dir: str | Path, images: Any, checkpoint: str | int = "final", **settings: Any
+) -> dict[str, np.ndarray]:
     """`open_job` and its `predict` in one call."""
-    with open_job(job_dir, checkpoint) as job:
+    with open_job(job_dir, checkpoint, **settings) as job:
         return job.predict(images)
 
 
@@ -129,7 +131,7 @@ def create_network(config: Config) -> tuple[Network, Values]:
         return _classifier(plan.model), inference_weights(plan.model, trainer.starting_values())
 
 
-def load_model(job_dir: str | Path, checkpoint: str | int = "latest") -> tuple[Network, Values]:
-    """A job's network, and its weights by name with any masks. `checkpoint` may be "best" or a step."""
-    trained = open_job(job_dir, checkpoint).trained
+def load_model(job_dir: str | Path, checkpoint: str | int = "final", **settings: Any) -> tuple[Network, Values]:
+    """A job's network, and its weights by name with any masks. It takes what `open_job` does."""
+    trained = open_job(job_dir, checkpoint, **settings).trained
     return _classifier(trained.model), trained.weights_with_masks()

@@ -110,6 +110,8 @@ def _job_from_1(record: Record) -> Record:
         config["byte_order"] = defaults["byte_order"] = "channels_first"
     if began_before_third and config["model"].endswith(".keras"):
         defaults["learning_rate"] = 0.1
+    else:  # the default did not follow the optimiser
+        defaults["learning_rate"] = config["learning_rate"]
 
     data = _DATA_OF_1 | {"interpolation": config["interpolation"], "counts": {}, "fingerprints": {}} | record["data"]
     if config["synthetic"]:  # those were of the labels alone

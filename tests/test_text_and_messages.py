@@ -19,6 +19,23 @@ def test_text_reads_the_same_however_it_was_saved(text, end, encoding, tmp_path)
     assert read_text(tmp_path / "file") == text
 
 
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        ("横棒 円盤", "cp932"),
+        ("合格 不合格", "gbk"),
+        ("정상 불량", "cp949"),
+        ("брак норма", "cp1251"),
+        ("kočka kůň", "cp1250"),
+    ],
+)
+def test_text_in_another_code_page_is_refused_and_not_garbled(names, encoding, tmp_path):
+    rows = "".join(f"images/p{n:03}.png,{names.split()[n % 2]}\n" for n in range(50))
+    (tmp_path / "file").write_bytes(rows.encode(encoding))
+    with pytest.raises(UserError, match="save it as UTF-8"):
+        read_text(tmp_path / "file")
+
+
 def test_text_that_is_cut_within_a_character_is_named(tmp_path):
     (tmp_path / "file").write_bytes("seed=1".encode("utf-16")[:-1])
     with pytest.raises(UserError, match="file is damaged text"):

@@ -75,6 +75,7 @@ class Launcher:
         config = {"cluster": self._cluster, "task": {"type": task.role, "index": task.number}}
         paths = [os.environ.get("PYTHONPATH", ""), str(Path(__file__).parents[2])]  # a checkout is not installed
         environment = {
+            "NCCL_SOCKET_IFNAME": "lo",  # its ports, too, stay on this machine
             **os.environ,
             "TF_CONFIG": json.dumps(config),
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),

@@ -34,7 +34,8 @@ def announce(cluster: Cluster) -> None:
 def meet(own: SparseCluster, timeout: float) -> Cluster:
     is_server, known = own.task.role == Role.PS, dict(own.known)
     bypass_proxy(known.values())
-    server = start_server(known, own.task, v1.ConfigProto(device_count={"GPU": 0})) if is_server else None
+    without_gpus = v1.ConfigProto(device_count={"GPU": 0})
+    server = start_server(known, own.task, without_gpus, is_whole=False) if is_server else None
     hosts = [own.task] if server else [task for task in known if task.role == Role.PS]
     boards = {host: Board(host, known[host], own.task) for host in hosts}
     deadline = time.monotonic() + timeout

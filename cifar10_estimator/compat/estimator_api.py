@@ -11,8 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorflow.python.tools.module_util import get_parent_dir_for_name
+from tensorflow.python.training import server_lib
 from tensorflow.python.util import tf_export
 
+from cifar10_estimator import ports
 from cifar10_estimator.compat import restore_log_levels, tf, v1
 
 logger = logging.getLogger(__name__)
@@ -70,6 +72,32 @@ def _list_its_names_too() -> None:
     tf_export.get_v2_names = extended(tf_export.get_v2_names, tf_export.API_ATTRS["estimator"].names)
 
 
+def _confine_servers() -> None:
+    """Those of a script, and those that Estimator starts for it."""
+    usual = tf.distribute.Server.__init__
+
+    def init(
+        server: Any,
+        server_or_cluster_def: Any,
+        job_name: str | None = None,
+        task_index: int | None = None,
+        protocol: str | None = None,
+        config: Any = None,
+        start: bool = True,
+    ) -> None:
+        wanted = server_lib._make_server_def(server_or_cluster_def, job_name, task_index, protocol, config)
+        tasks = {(job.name, number): address for job in wanted.cluster.job for number, address in job.tasks.items()}
+        has_workers = any(role != "ps" for role, _ in tasks)  # a sparse cluster tells its servers of none
+        own = tasks.pop((wanted.job_name, wanted.task_index), "localhost:0")
+        with ports.confined(own, list(tasks.values()), is_whole=has_workers) as confine:
+            usual(server, wanted, start=False)
+            confine(int(server.target.rpartition(":")[2]))
+        if start:
+            server.start()
+
+    tf.distribute.Server.__init__ = init
+
+
 def restore_estimator() -> None:
     """Brings back `tf.estimator` and `tf.compat.v1.estimator`, before or after `import tensorflow`.
 
@@ -79,6 +107,7 @@ def restore_estimator() -> None:
         return
     restore_log_levels()
     _list_its_names_too()
+    _confine_servers()
     if not importlib.util.find_spec("tf_keras"):
         logger.warning(
             "tf-keras is missing, so your own model_fn will work, but canned estimators and tf.compat.v1.layers will "

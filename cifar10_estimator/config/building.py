@@ -24,6 +24,7 @@ from cifar10_estimator.config.parsing import parse_settings
 from cifar10_estimator.config.pretrained import Pretrained, is_published, read_pretrained
 from cifar10_estimator.config.recipes import RECIPES
 from cifar10_estimator.config.schema import FIELDS, FLAGS, Config, settings_with
+from cifar10_estimator.config.tables import rate_for
 from cifar10_estimator.errors import UserError, did_you_mean
 from cifar10_estimator.hub import HUB
 
@@ -112,13 +113,19 @@ class _Stored(NamedTuple):
     defaults: dict[str, Any]
 
 
+def _may_name_code(name: str, value: Any) -> bool:
+    return name in settings_with(Trait.MAY_BE_CODE) and ":" in str(value)
+
+
 def _stored_in(job_dir: str) -> _Stored:
     # A fault is named when the job is opened.
-    with contextlib.suppress(OSError, UserError, LookupError, TypeError, ValueError):
+    with contextlib.suppress(OSError, UserError, LookupError, TypeError, ValueError, AttributeError):
         if job_dir and (folder := Storage(job_dir).path).is_dir():
             record = migrations.read(folder / "config.json", migrations.JOB, "")
             has_begun = any(folder.glob("model.ckpt-*.index"))
-            return _Stored(dict(record["config"]), dict(record["defaults"]) if has_begun else {})
+            # A job may come from anyone, and no default of ours names code.
+            defaults = {name: value for name, value in record["defaults"].items() if not _may_name_code(name, value)}
+            return _Stored(dict(record["config"]), defaults if has_begun else {})
     return _Stored({}, {})
 
 
@@ -143,16 +150,19 @@ def _pretrained(model: str, given: dict[str, Any], stored: _Stored) -> Pretraine
     return read_pretrained(model) if is_published(model) else None
 
 
-def _defaults(record: ModelRecord, recipe: str) -> dict[str, Any]:
-    """Of every setting: the built-in ones, then the model's, then the recipe's."""
+def _defaults(record: ModelRecord, recipe: str, optimizer: str | None) -> dict[str, Any]:
+    """Of every setting: the built-in ones, then the model's, then the recipe's. The rate suits the `optimizer`."""
     overrides = record.recipe_overrides.get(recipe, {})
-    return _merge(dataclasses.asdict(Config()), dict(record.defaults), {**RECIPES[recipe], **overrides})
+    defaults = _merge(dataclasses.asdict(Config()), dict(record.defaults), {**RECIPES[recipe], **overrides})
+    if optimizer:
+        defaults["learning_rate"] = rate_for(optimizer, defaults["learning_rate"], known_for=defaults["optimizer"])
+    return defaults
 
 
 def defaults_of(config: Config, is_gan: bool) -> dict[str, Any]:
     """Today's, for a new job to store."""
     record = pretrained_record(config.pretrained) if config.pretrained else model_record(config.model, is_gan)
-    return _defaults(record, config.recipe)
+    return _defaults(record, config.recipe, config.optimizer)
 
 
 def _implied_by(given: dict[str, Any], hparams: dict[str, Any], record: ModelRecord, recipe: str) -> dict[str, Any]:
@@ -181,7 +191,7 @@ def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
     if record.is_gan != gan:
         raise wrong_kind(model, gan)
 
-    defaults = _defaults(record, recipe)
+    defaults = _defaults(record, recipe, given.get("optimizer"))
     if (stored.settings.get("model"), stored.settings.get("recipe")) == (model, recipe):
         defaults |= stored.defaults
     implied = _implied_by(given, hparams, record, recipe)

@@ -26,6 +26,7 @@ class Trait(enum.Flag):
     OF_MACHINE = enum.auto()  # goes back to its default when a trained job is opened
     FOR_INFERENCE = enum.auto()  # a flag of evaluate, predict and export too
     NEEDS_LABELS = enum.auto()  # a GAN has no use for it
+    MAY_BE_CODE = enum.auto()  # it takes my_module:name
     DERIVED = enum.auto()  # worked out from the others, and so no flag
     SAVING_PACE = enum.auto()  # when checkpoints are written and evaluated
 

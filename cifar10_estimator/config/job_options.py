@@ -12,7 +12,9 @@ from cifar10_estimator.errors import UserError
 _FORMATS = {kind.value: kind for kind in ExportFormat}
 _FORMATS |= {"savedmodel": ExportFormat.SAVED_MODEL, "litert": ExportFormat.TFLITE}
 
-CHECKPOINT = option("checkpoint", str, "latest", "latest, best or a step.")
+CHECKPOINT = option(
+    "checkpoint", str, "final", "latest, best or a step; final is best under early stopping or auto, else latest."
+)
 TOP_K = option(
     "top_k", int, 1, "Classes for each example; the next are class_2, label_2, probability_2.", least=1, most=1000
 )
@@ -44,7 +46,7 @@ def check_job(job_dir: str, checkpoint: str) -> None:
         raise UserError("--job-dir is missing; give a training run's folder.")
     if not (is_bucket(job_dir) or Storage(job_dir).path.is_dir()):
         raise UserError(f"--job-dir={job_dir} does not exist; give a training run's folder.")
-    if checkpoint not in ("latest", "best") and not checkpoint.isdecimal():
+    if checkpoint not in ("final", "latest", "best") and not checkpoint.isdecimal():
         raise UserError(f"--checkpoint={checkpoint} is not known; give latest, best or a step number.")
 
 

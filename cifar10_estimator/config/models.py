@@ -7,6 +7,7 @@ from typing import Any
 from cifar10_estimator.config.architectures import FAMILIES
 from cifar10_estimator.config.pretrained import Pretrained, is_published
 from cifar10_estimator.config.recipes import RECIPES
+from cifar10_estimator.config.schema import Config
 from cifar10_estimator.hub import HUB
 
 _ZOO = "cifar10_estimator.models.zoo"
@@ -186,6 +187,12 @@ def pretrained_record(pretrained: Pretrained) -> ModelRecord:
     }
     overrides: dict[str, Any] = {"finetune": rates, "probe": {"freeze": "backbone"}}
     return ModelRecord(f"{_ZOO}.{family.network}", defaults, overrides, drops_blocks=True)
+
+
+def names_code(config: Config) -> bool:
+    """Whether its model is one of the user's own, which has to be imported."""
+    is_keras = config.model.startswith(KERAS_APPLICATION) or config.model.endswith(KERAS_FILE)
+    return not (config.model in MODELS or config.pretrained or is_keras)
 
 
 def model_record(name: str, gan: bool = False) -> ModelRecord:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from cifar10_estimator import hub
 from cifar10_estimator.config import architectures
 from cifar10_estimator.config.choices import Interpolation
@@ -42,8 +44,8 @@ class Pretrained:
 
 def parse_pretrained(label: str, value: Any) -> Pretrained:
     try:
-        return value if isinstance(value, Pretrained) else Pretrained(**value)
-    except TypeError:
+        return value if isinstance(value, Pretrained) else msgspec.convert(value, Pretrained)
+    except msgspec.ValidationError:
         raise UserError("The setting `pretrained` is not as a job wrote it; restore the job's config.json.") from None
 
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 from cifar10_estimator.errors import UserError, as_users_fault
 
 _importing: list[str] = []
+_named: set[str] = set()  # all that the user has named in this process
 
 
 class Reference(str):
@@ -83,14 +84,20 @@ def _import(module: str) -> Any:
     return found
 
 
+def was_named(reference: str) -> bool:
+    return reference in _named
+
+
 def load(reference: str, flag: str) -> Any:
+    """Call it only with what the user has named, and never with what a stored job says."""
+    _named.add(reference)
     if isinstance(reference, Reference):
         return reference.target
     module, _, name = reference.rpartition(":")
     if "<" in name or (module == "__main__" and not hasattr(sys.modules[module], name.partition(".")[0])):
         raise UserError(
             f"{flag}={reference} was defined inside a function or a notebook, so it cannot be imported; move it to a "
-            "file, and write its module:name in the job's config.json."
+            "file and name that, or from Python give the object itself."
         )
     with as_users_fault(f"{flag}={reference} cannot be loaded", "correct it, run from its folder, or set PYTHONPATH"):
         return reduce(getattr, name.split("."), _import(module))

@@ -41,7 +41,7 @@ from cifar10_estimator.hub import HUB
 
 DEFINES_JOB, PER_WORKER, PATH = Trait.DEFINES_JOB, Trait.PER_WORKER, Trait.PATH
 OF_MACHINE, FOR_INFERENCE, SAVING_PACE = Trait.OF_MACHINE, Trait.FOR_INFERENCE, Trait.SAVING_PACE
-NEEDS_LABELS, DERIVED = Trait.NEEDS_LABELS, Trait.DERIVED
+NEEDS_LABELS, DERIVED, MAY_BE_CODE = Trait.NEEDS_LABELS, Trait.DERIVED, Trait.MAY_BE_CODE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class JobSettings:
         None, "--recipe=auto chooses a model whose int8 LiteRT file is at most this large.", DEFINES_JOB, above=0
     )
     pinned: tuple[str, ...] = setting((), "Until --recipe=auto has chosen: the settings that were given.", DERIVED)
-    ends_with_best: bool = setting(False, "The best checkpoint takes the last one's place at the end.", DERIVED)
+    ends_with_best: bool = setting(False, "The job's model is its best checkpoint, as under early stopping.", DERIVED)
     train_batch_size: int = setting(128, "Examples a step, over all towers of one machine.", PER_WORKER, least=1)
     eval_batch_size: int = setting(100, "Examples an evaluation step.", PER_WORKER | FOR_INFERENCE, least=1)
 
@@ -167,7 +167,10 @@ class LossSettings:
     """What a classifier minimises."""
 
     loss: str = setting(
-        "", "my_module:name of loss(targets, logits); the task's own if unset.", NEEDS_LABELS, parse=parse_reference
+        "",
+        "my_module:name of loss(targets, logits); the task's own if unset.",
+        NEEDS_LABELS | MAY_BE_CODE,
+        parse=parse_reference,
     )
     label_smoothing: float = setting(0.0, "Share of each label spread over all classes.", least=0, below=1)
     class_weights: str = setting("", "balanced, or a weight for each class.", NEEDS_LABELS, parse=parse_class_weights)
@@ -185,8 +188,8 @@ class ModelSettings:
     model: str = setting(
         "resnet",
         f"A built-in network, {HUB}OWNER/NAME or its folder, keras:MobileNetV2, a .keras file, or my_module:name of a "
-        "Network or of a function that builds a Keras model.",
-        DEFINES_JOB,
+        "Network or of a function that builds a Keras model. A job of your own code opens only if you name that again.",
+        DEFINES_JOB | FOR_INFERENCE | MAY_BE_CODE,
         parse=parse_model,
     )
     pretrained: Pretrained | None = setting(None, "What a Hub model's files say.", DERIVED, parse=parse_pretrained)
@@ -231,7 +234,7 @@ class UpdateSettings:
     optimizer: str = setting(
         "momentum",
         "The update rule, or my_module:MyOptimizer.",
-        DEFINES_JOB,
+        DEFINES_JOB | MAY_BE_CODE,
         choices=OPTIMIZERS,
         parse=name_or_code(OPTIMIZERS),
     )
@@ -244,13 +247,18 @@ class UpdateSettings:
     gradient_scale: float | str = setting(
         1.0,
         "Multiplies the averaged gradients: a number, STEP:FACTOR,... or my_module:name.",
-        PER_WORKER,
+        PER_WORKER | MAY_BE_CODE,
         parse=parse_scale,
     )
     worker_transforms: tuple[str, ...] = setting(
-        (), "my_module:name,... of gradient transforms that run before workers meet.", parse=parse_references
+        (),
+        "my_module:name,... of gradient transforms that run before workers meet.",
+        MAY_BE_CODE,
+        parse=parse_references,
     )
-    gradient_transforms: tuple[str, ...] = setting((), "The same, after they have met.", parse=parse_references)
+    gradient_transforms: tuple[str, ...] = setting(
+        (), "The same, after they have met.", MAY_BE_CODE, parse=parse_references
+    )
     clip_gradient_norm: float | None = setting(None, "Clip the gradients' global norm to this.", above=0)
     per_example_clip: float | None = setting(None, "Clip each example's gradient norm to this.", above=0)
     noise_multiplier: float = setting(0.0, "Noise on the clipped sum, in units of the clip.", least=0)
@@ -261,7 +269,7 @@ class UpdateSettings:
 class ScheduleSettings:
     """The learning rate at each step."""
 
-    learning_rate: float = setting(0.1, "Base, or peak, learning rate.", least=0)
+    learning_rate: float = setting(0.1, "Base, or peak, learning rate. Each optimiser has its own default.", least=0)
     head_lr_factor: float = setting(1.0, "Multiplies the rate of the layer that gives the logits.", least=0)
     layer_decay: float = setting(1.0, "Each block's rate is this share of the next one's.", above=0, most=1)
     lr_schedule: str = setting("piecewise", "Shape of the rate.", choices=Schedule)
@@ -369,7 +377,9 @@ class CheckpointSettings:
         PER_WORKER | SAVING_PACE | NEEDS_LABELS,
         least=1,
     )
-    callbacks: tuple[str, ...] = setting((), "my_module:name,... of callbacks.", PER_WORKER, parse=parse_references)
+    callbacks: tuple[str, ...] = setting(
+        (), "my_module:name,... of callbacks.", PER_WORKER | MAY_BE_CODE, parse=parse_references
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

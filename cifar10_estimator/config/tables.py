@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from cifar10_estimator.errors import UserError
 
@@ -14,6 +14,28 @@ OPTIMIZERS = {
     "adamw": "cifar10_estimator.optim.optimizers:AdamW",
     "muon": "cifar10_estimator.optim.optimizers:Muon",
 }
+
+
+class UsualRate(NamedTuple):
+    most: float  # for a network that starts from scratch
+    times_adams: float  # for a network whose rate is known for Adam, as a pretrained one's is
+
+
+_OF_SGD, _OF_ADAM = UsualRate(0.1, 10), UsualRate(1e-3, 1)
+USUAL_RATES = {
+    **dict.fromkeys(("momentum", "nesterov", "sgd"), _OF_SGD),
+    **dict.fromkeys(("adam", "adamw"), _OF_ADAM),
+    "muon": UsualRate(0.02, 4),
+}
+
+
+def rate_for(optimizer: str, rate: float, known_for: str) -> float:
+    """From a `rate` that suits another optimiser. The user's own optimiser gets that rate."""
+    own, other = USUAL_RATES.get(optimizer), USUAL_RATES[known_for]
+    if own is None or own == other:
+        return rate
+    return min(own.most, round(rate * own.times_adams, 12) if other == _OF_ADAM else rate)
+
 
 AUGMENTATIONS = {
     "none": "cifar10_estimator.data.batching.augment:unchanged",

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypeAlias
 
+import msgspec
+
 from cifar10_estimator.config.choices import Interpolation, Resize, TaskKind
 from cifar10_estimator.data.label_kinds import KINDS, LabelKind
 
@@ -52,8 +54,10 @@ class DataSpec:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "DataSpec":
-        return cls(**{field.name: _with_tuples(stored[field.name]) for field in fields(cls)})
-
-
-def _with_tuples(stored: Any) -> Any:
-    return tuple(map(_with_tuples, stored)) if isinstance(stored, list) else stored
+        """Raises KeyError or ValueError if it is not as `to_json` made it."""
+        spec = msgspec.convert({field.name: stored[field.name] for field in fields(cls)}, cls)
+        for choices, value in ((Interpolation, spec.interpolation), (Resize, spec.resize), (TaskKind, spec.task)):
+            choices(value)
+        if min(spec.shape) < 0 or not 0 < spec.crop_fraction <= 1:
+            raise ValueError(f"its images are {spec.shape}, cropped to {spec.crop_fraction}")
+        return spec

@@ -1,41 +1,73 @@
 """The best checkpoint so far, and the choice of a checkpoint by name."""
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from cifar10_estimator.config.schema import Config
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import read_json, write_json
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.optim.contract import Variant
-from cifar10_estimator.tasks.contract import Metric
+from cifar10_estimator.tasks.contract import Metric, Task
 
-BEST, LATEST = "best", "latest"
+FINAL, BEST, LATEST = "final", "best", "latest"
 _MOST_RETRIES = 5
+
+
+def _checked(entry: dict[str, Any], path: Path) -> dict[str, Any]:
+    scores = [value for key, value in entry.items() if key.startswith("validation_")]
+    are_numbers = all(type(value) in (int, float) for value in scores)
+    if not (type(entry.get("global_step")) is int and entry["global_step"] >= 0 and scores and are_numbers):
+        raise UserError(f"{path} is not as the job wrote it; restore it, or delete it.")
+    return entry
 
 
 def read_best(job_dir: JobDirectory) -> dict[str, Any] | None:
     path = job_dir / BEST / "best.json"
     if job_dir.backlog.is_open and job_dir.coming_best:
         return job_dir.coming_best
-    return read_json(path, "delete it") if path.exists() else None
+    return _checked(read_json(path, "restore it, or delete it"), path) if path.exists() else None
 
 
-def beats_best(job_dir: JobDirectory, step: int, value: float, metric: Metric, variant: Variant) -> bool:
+def best_entry(step: int, metrics: Mapping[str, Any], task: Task, variant: Variant) -> dict[str, Any]:
+    scores = {f"validation_{metric.name}": float(metrics[metric.name]) for metric in task.deciding}
+    return {"global_step": step, **scores} | ({variant.label: True} if variant.label else {})
+
+
+def deciding_score(entry: dict[str, Any], task: Task) -> tuple[Metric, float] | None:
+    """The first of the task's deciding metrics that the entry has, and its value."""
+    for metric in task.deciding:
+        if f"validation_{metric.name}" in entry:
+            return metric, entry[f"validation_{metric.name}"]
+    return None
+
+
+def beats_best(job_dir: JobDirectory, entry: dict[str, Any], task: Task, variant: Variant) -> bool:
     """A checkpoint is no rival if it is from before the variant settled, or of another kind of model."""
     best = read_best(job_dir)
-    if step < variant.settled_step:
+    if entry["global_step"] < variant.settled_step:
         return False
-    if not best or best["global_step"] < variant.settled_step:
+    if not best or best["global_step"] < variant.settled_step or not (standing := deciding_score(best, task)):
         return True
+    metric, value = standing
     same_kind = "".join(key for key, each in best.items() if each is True) == variant.label
-    return not same_kind or metric.beats(value, best[f"validation_{metric.name}"])
+    return not same_kind or metric.beats(entry[f"validation_{metric.name}"], value)
 
 
-def best_entry(step: int, value: float, metric: Metric, variant: Variant) -> dict[str, Any]:
-    return {"global_step": step, f"validation_{metric.name}": value} | ({variant.label: True} if variant.label else {})
+def ends_with_best(config: Config) -> bool:
+    return config.ends_with_best or bool(config.early_stopping_patience)
+
+
+def final_step(job_dir: JobDirectory) -> int | None:
+    """Of the job's model, where that is its best checkpoint and not its latest. Only `best/` may be left of a run."""
+    if not job_dir.is_ours or (job_dir.saved_steps() and not ends_with_best(job_dir.settings()[0])):
+        return None
+    best = read_best(job_dir)
+    return best["global_step"] if best else None
 
 
 def record_best(job_dir: JobDirectory, entry: dict[str, Any]) -> None:
@@ -45,7 +77,7 @@ def record_best(job_dir: JobDirectory, entry: dict[str, Any]) -> None:
 
 
 def choose_checkpoint(job_dir: JobDirectory, choice: str) -> tuple[Path, Values]:
-    """`choice` is latest, best or a step. If a running job removes the checkpoint meanwhile, it chooses again."""
+    """`choice` is as --checkpoint takes it. If a running job removes the checkpoint meanwhile, it chooses again."""
     for _ in range(_MOST_RETRIES):
         with contextlib.suppress(FileNotFoundError):
             return _choose(job_dir, choice)
@@ -53,8 +85,10 @@ def choose_checkpoint(job_dir: JobDirectory, choice: str) -> tuple[Path, Values]
 
 
 def _choose(job_dir: JobDirectory, choice: str) -> tuple[Path, Values]:
-    best = read_best(job_dir)
-    if choice == LATEST or not job_dir.saved_steps():
+    if choice == FINAL or (choice == LATEST and not job_dir.saved_steps()):
+        choice = LATEST if final_step(job_dir) is None else BEST
+    best = None if choice == LATEST else read_best(job_dir)
+    if choice == LATEST or not (best or job_dir.saved_steps()):
         if newest := checkpoints.newest_whole(job_dir.path):
             return newest
         raise UserError(f"{job_dir} has no checkpoint yet; train first.")
@@ -66,5 +100,7 @@ def _choose(job_dir: JobDirectory, choice: str) -> tuple[Path, Values]:
             return checkpoints.prefix(folder, step), checkpoints.read(checkpoints.prefix(folder, step))
     if best != read_best(job_dir):
         return _choose(job_dir, choice)
+    if choice == BEST:
+        raise UserError(f"{job_dir / BEST} has no checkpoint of step {step}; restore it, or delete its best.json.")
     kept = ", ".join(map(str, job_dir.saved_steps()))
     raise UserError(f"{job_dir} has no checkpoint of step {step}; choose best, or one of {kept}.")

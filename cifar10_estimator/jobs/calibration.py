@@ -10,11 +10,9 @@ import numpy as np
 from cifar10_estimator.arrays import npz
 from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.jobs.directory import CALIBRATION, JobDirectory
 from cifar10_estimator.models.contract import Model, Values
 from cifar10_estimator.tasks.contract import TEMPERATURE, Calibration
-
-_FOLDER = "calibration"
 
 
 class Familiar(NamedTuple):
@@ -32,7 +30,7 @@ def _path(job_dir: JobDirectory, weights: Values) -> Path:
     checksum = 0
     for value in weights.values():
         checksum = zlib.crc32(np.ascontiguousarray(value).data, checksum)
-    return job_dir / _FOLDER / f"{checksum:08x}.npz"
+    return job_dir / CALIBRATION / f"{checksum:08x}.npz"
 
 
 def write_fitted(job_dir: JobDirectory, weights: Values, fitted: Fitted) -> None:

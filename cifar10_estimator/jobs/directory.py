@@ -20,15 +20,17 @@ from cifar10_estimator.config.parsing import parse_settings
 from cifar10_estimator.config.schema import FIELDS, Config
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.index import Index
-from cifar10_estimator.errors import UserError, listed
+from cifar10_estimator.errors import UserError, first_line, listed
 from cifar10_estimator.hub import HUB
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.backlog import Backlog
 from cifar10_estimator.jobs.history import History
+from cifar10_estimator.jobs.record_types import check_types
 
 CONFIG_FILE = "config.json"
 MODEL_FILE = "initial-model.keras"
 INDEX_FILE, EXAMPLES_FILE, SAMPLE_FILE = "index.npz", "examples-used.csv", "export-check.png"
+CALIBRATION = "calibration"
 _LOCK = ".lock"
 _WITHIN_JOB = r"((^|/)best)?((^|/)model\.ckpt-[^/]*)?$|/export/\w+/\d+/variables(/variables[^/]*)?$"
 FIXED_SUBSETS = "train", "validation"  # a job may be given other test examples
@@ -122,14 +124,20 @@ class JobDirectory(Storage):
         if not self.is_ours:
             raise UserError(f"{self} has no {CONFIG_FILE}; give --job-dir the folder of a training run.")
         try:
-            yield migrations.read(path, migrations.JOB, fix)
-        except (KeyError, TypeError) as error:
-            raise UserError(f"{path} is incomplete ({error}); {fix}.") from None
+            stored = migrations.read(path, migrations.JOB, fix)
+            check_types(stored)
+            yield stored
+        except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+            raise UserError(f"{path} is incomplete or damaged ({first_line(error)}); {fix}.") from None
 
     def settings(self) -> tuple[Config, DataSpec]:
         with self.record() as stored:
             settings = {name: stored["config"][name] for name in FIELDS}  # none is left to today's default
-            return Config(**parse_settings(settings | {"job_dir": str(self)})), DataSpec.from_json(stored["data"])
+            try:
+                config = Config(**parse_settings(settings | {"job_dir": str(self)}))
+            except UserError as error:  # the user gave no such flag
+                raise ValueError(str(error).partition(";")[0]) from None
+            return config, DataSpec.from_json(stored["data"])
 
     def last_run(self) -> dict[str, Any]:
         """Its `Job.run`."""

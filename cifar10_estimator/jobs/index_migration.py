@@ -44,7 +44,7 @@ def _is_whole(row: list[str]) -> bool:
     return is_known and bool(re.fullmatch(r"sha256:[0-9a-f]{16}", row[5]))
 
 
-def _read_list(path: Path, spec: DataSpec) -> tuple[Index, np.ndarray]:
+def _read_list(path: Path, spec: DataSpec, counts: dict[str, int]) -> tuple[Index, np.ndarray]:
     """The job's examples, and the digests of all that it has been trained on."""
     fill([path])
     damaged = UserError(f"{path} is not as the job wrote it; restore it, or delete it.")
@@ -57,6 +57,11 @@ def _read_list(path: Path, spec: DataSpec) -> tuple[Index, np.ndarray]:
     ids, subsets, texts, trained_on = (text_column([as_written(row[n]) for row in rows]) for n in range(4))
     digests = np.array([int(row[5].partition(":")[2], 16) for row in rows], np.uint64)
     is_own = subsets != ""
+    found = {subset: int((subsets == subset).sum()) for subset in SUBSETS}
+    if not found["eval"] and counts.get("eval") == found["validation"]:  # it is tested on its validation set
+        del found["eval"]
+    if any(counts.get(subset, count) != count for subset, count in found.items()):  # it was cut short
+        raise damaged
 
     # These labels serve only to say which images have been relabelled, so a name that was written lossily is no fault.
     cells = [(text,) if spec.kind is CLASSES else tuple(filter(None, text.split("|"))) for text in texts[is_own]]
@@ -145,10 +150,10 @@ def recover(job_dir: JobDirectory, at_hand: Config | None, descendants: tuple[Pa
     config, spec = job_dir.settings()
     with job_dir.record() as record:
         unindexed = record.get("unindexed", _OF_TODAY)
-        untraced = tuple(record.get("untraced", ()))
+        untraced, counts = tuple(record.get("untraced", ())), record["data"]["counts"]
 
     if (job_dir / EXAMPLES_FILE).is_file():
-        listed, trained = _read_list(job_dir / EXAMPLES_FILE, spec)
+        listed, trained = _read_list(job_dir / EXAMPLES_FILE, spec, counts)
         found = _found_in_data(job_dir, at_hand, unindexed) if unindexed["took_outermost_folders"] else None
         settled = found or Settled(listed, spec, pixel_settings(config))
         return Kept(settled, index_file.with_validated(trained, listed, untraced))

@@ -18,11 +18,14 @@ _TO_OUR_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (2, 3, 1, 0)}  # PyTorch puts a kern
 
 
 def find(given: str) -> Path | None:
-    """The .safetensors file, if that is what --warm-start-from names."""
+    """The .safetensors file, or the list of such shards, if that is what --warm-start-from names."""
     if given.startswith(hub.HUB):
-        return hub.fetch(given, hub.file_named_by(given) or hub.WEIGHTS_FILE)
+        name = hub.file_named_by(given)
+        return hub.fetch(given, name) if name else hub.fetch_weights(given)
     path = storage.source_of(given)
-    path = path / hub.WEIGHTS_FILE if path.is_dir() else path
+    if path.is_dir():
+        has_weights = any(path.glob(f"{hub.WEIGHTS_FILE}*")) or any(path.glob("pytorch_model*.bin"))
+        return hub.fetch_weights(str(path)) if has_weights else None
     return path if path.suffix == ".safetensors" and path.is_file() else None
 
 
@@ -30,11 +33,11 @@ def check_source(given: str, model: Model) -> None:
     """Other networks have the very same names and shapes of weights. Only a configuration beside them tells."""
     own = model.pretrained
     if own and given == own.weights:
-        hub.fetch(given, hub.WEIGHTS_FILE)
+        hub.fetch_weights(given)
         return
     if not (given and (own or model.name in IMAGENET_RESNETS) and (file := find(given))):
         return
-    if file.name != hub.WEIGHTS_FILE:  # a configuration describes only that one
+    if file.name not in (hub.WEIGHTS_FILE, hub.SHARDS_FILE):  # a configuration describes no other
         return
     source = hub.at_revision(given, hub.revision_of(file)) if given.startswith(hub.HUB) else str(file.parent)
     try:
@@ -58,12 +61,15 @@ def check_source(given: str, model: Model) -> None:
 def read(path: Path) -> Values:
     """By PyTorch's names, with the axes in our order. Tokens and their positions have those already."""
     safetensors = import_extra("safetensors", "pretrained", "A .safetensors file")
-    fill([path])
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-    except (safetensors.SafetensorError, TypeError) as error:
-        raise UserError(f"{path} is not a whole .safetensors file ({first_line(error)}); get it again.") from None
+    parts = hub.shards_in(path) if path.name == hub.SHARDS_FILE else [path]
+    stored: Values = {}
+    fill(parts)
+    for part in parts:
+        try:
+            with safetensors.safe_open(part, "numpy") as file:
+                stored |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        except (safetensors.SafetensorError, TypeError) as error:
+            raise UserError(f"{part} is not a whole .safetensors file ({first_line(error)}); get it again.") from None
     return {
         name: value
         if value.ndim == 3 and not name.endswith("weight")

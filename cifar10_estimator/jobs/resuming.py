@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from cifar10_estimator import migrations
+from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.config.building import defaults_of
 from cifar10_estimator.config.fields import Trait, flag_name
 from cifar10_estimator.config.schema import FLAGS, Config, settings_with
@@ -17,11 +18,14 @@ from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import write_json
 from cifar10_estimator.jobs import checkpoints, examples_file, index_file
 from cifar10_estimator.jobs.directory import (
+    CALIBRATION,
     CONFIG_FILE,
     EXAMPLES_FILE,
     FIXED_SUBSETS,
+    INDEX_FILE,
     MODEL_FILE,
     OUTCOMES,
+    SAMPLE_FILE,
     JobDirectory,
     data_differences,
     has_content,
@@ -176,7 +180,12 @@ def _set_outcomes_aside(job_dir: JobDirectory, reason: str) -> None:
         numbered = (job_dir / f"earlier-run-{number}" for number in itertools.count(1))
         folder = next(path for path in numbered if not path.exists())
         folder.mkdir()
-        shutil.copyfile(job_dir / CONFIG_FILE, folder / CONFIG_FILE)
+        needed = [job_dir / name for name in (CONFIG_FILE, INDEX_FILE, EXAMPLES_FILE, SAMPLE_FILE, MODEL_FILE)]
+        needed = [path for path in (*needed, *(job_dir / CALIBRATION).glob("*.npz")) if path.is_file()]
+        fill(needed)
+        for path in needed:  # to open it as a job
+            (copy := folder / path.relative_to(job_dir.path)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
         for path in left:
             path.rename(folder / path.name)
         logger.warning(f"{job_dir} {reason}, so an earlier run's results are moved to {folder}.")

@@ -15,6 +15,7 @@ from cifar10_estimator.config.schema import WarmStartSettings
 from cifar10_estimator.data.labels import class_numbers
 from cifar10_estimator.errors import UserError, listed
 from cifar10_estimator.jobs import checkpoints, foreign, pretrained
+from cifar10_estimator.jobs.best import BEST, final_step
 from cifar10_estimator.jobs.directory import parent_of
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import Model, Role, Values
@@ -29,6 +30,8 @@ def _prefix(given: str) -> Path:
     if not path.is_dir():
         if path.is_file() or Path(f"{path}.index").is_file():
             return path
+    elif (parent := parent_of(given)) and parent.path == path and (step := final_step(parent)) is not None:
+        return checkpoints.prefix(path / BEST, step)
     elif steps := checkpoints.saved_steps(path):
         return checkpoints.prefix(path, steps[-1])
     elif found := sorted([*path.glob("*.ckpt"), *(index.with_suffix("") for index in path.glob("*.index"))]):

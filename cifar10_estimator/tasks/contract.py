@@ -122,7 +122,7 @@ class Evaluator(Protocol):
 
 class Task(Protocol):
     outputs: int  # the width of the model's head
-    best: Metric | None  # by which checkpoints are compared; None where nothing is validated
+    best: Metric | None  # its main score; None where nothing is validated
     samples: Batch | None = None  # fixed inputs whose outputs are pictured, where the model makes images
     label_type: Any = np.int32
     has_classes: bool = False  # whether it chooses one of its outputs for each image
@@ -130,6 +130,11 @@ class Task(Protocol):
     calibration: Calibration | None = None  # until it has one, its evaluator fits one
     # From logits that were computed in 16 bits, which examples might score otherwise in 32. None if all might.
     close_calls: Callable[[np.ndarray], np.ndarray] | None = None
+
+    @property
+    def deciding(self) -> Sequence[Metric]:
+        """Checkpoints are compared by the first of these that both have."""
+        return [self.best] if self.best else []
 
     def objectives(self, has_penalty: bool = False) -> Sequence[Objective]:
         """A training step makes one update for each, in this order."""

@@ -13,6 +13,7 @@ from cifar10_estimator.tasks.regression_scores import NumberScores
 from cifar10_estimator.tasks.supervised import Supervised
 
 VALUES = "values"
+_RELATIVE_ERROR = Metric("error_in_deviations", higher_is_better=False, style=".4g")
 _AGREEING = 0.1  # deviations
 
 
@@ -30,6 +31,11 @@ class Regression(Supervised):
         super().__init__(names, settings, labels)
         self._means, self._deviations = np.array(scales, np.float32).T
         self.units = {"means": [mean for mean, _ in scales], "deviations": [deviation for _, deviation in scales]}
+
+    @property
+    def deciding(self) -> Sequence[Metric]:
+        """Of several numbers, the one with the largest unit would decide the mean of their errors."""
+        return [_RELATIVE_ERROR, self.best] if self.outputs > 1 else [self.best]
 
     def _targets_of(self, labels: Tensor) -> Tensor:
         return (labels - self._means) / self._deviations

@@ -49,6 +49,8 @@ class NumberScores(Evaluator):
     def metrics(self) -> dict[str, Any]:
         losses = self._huber(self._errors)
         means = {name: own.mean() for name, own in self._by_column().items()}
+        if len(self._names) > 1:
+            means["error_in_deviations"] = (self._by_column()["mean_absolute_error"] / self._deviations).mean()
         return means | {"loss": losses.sum() / max(1, len(losses)), "examples": np.int64(len(losses))}
 
     def error(self) -> float:

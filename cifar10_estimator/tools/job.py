@@ -47,7 +47,7 @@ def _parsed(settings: dict[str, Any], allowed: Sequence[str], taker: str) -> dic
 class TrainedJob:
     """One checkpoint of a job, loaded once. `open_job` makes one."""
 
-    def __init__(self, job_dir: JobDirectory, checkpoint: str = "latest", **settings: Any) -> None:
+    def __init__(self, job_dir: JobDirectory, checkpoint: str = "final", **settings: Any) -> None:
         allowed = [name for name in settings_with(Trait.FOR_INFERENCE) if name != "job_dir"]
         settings = _parsed(settings, allowed, "A trained job")
         runtime, stored = open_checkpoint(job_dir, checkpoint, settings)

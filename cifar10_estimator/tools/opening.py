@@ -2,9 +2,12 @@
 
 import dataclasses
 import logging
+import shlex
 from typing import Any
 
+from cifar10_estimator.config import references
 from cifar10_estimator.config.fields import Trait
+from cifar10_estimator.config.models import names_code
 from cifar10_estimator.config.schema import Config, settings_with
 from cifar10_estimator.data.opening import read_source
 from cifar10_estimator.errors import UserError
@@ -29,11 +32,24 @@ def _on_this_machine(config: Config, settings: dict[str, Any]) -> Config:
     return with_data_settings(dataclasses.replace(config, **usual), settings)
 
 
+def _check_model(job_dir: JobDirectory, config: Config, given: str | None) -> None:
+    """A job may come from anyone, so the only code that runs is code that the user names."""
+    if not names_code(config):
+        if given not in (None, config.model):
+            raise UserError(f"{job_dir} holds {config.model}, which needs no code of yours; drop --model.")
+    elif not given and not references.was_named(config.model):
+        raise UserError(
+            f"{job_dir} needs the code of its model, and a job's own word does not run code; if you trust that code, "
+            f"add {shlex.quote(f'--model={config.model}')}, or from Python give it as model=."
+        )
+
+
 def open_checkpoint(job_dir: JobDirectory, choice: str, settings: dict[str, Any]) -> tuple[Runtime, Values]:
     """`settings` take the place of the job's own."""
     if job_dir.is_original:
         checkpoint, stored = choose_checkpoint(job_dir, choice)
         config = Config(job_dir=str(job_dir), **original.resnet_settings(checkpoint, stored))
+        _check_model(job_dir, config, settings.get("model"))
         config, names = _on_this_machine(config, settings), None
         if "data_dir" in settings:
             check_is_there(config, was_given=True)
@@ -41,6 +57,7 @@ def open_checkpoint(job_dir: JobDirectory, choice: str, settings: dict[str, Any]
         data = original.data_spec(stored, names)
     else:
         config, data = job_dir.settings()
+        _check_model(job_dir, config, settings.get("model"))
         checkpoint, stored = choose_checkpoint(job_dir, choice)
         config = _on_this_machine(config, settings)
     data = dataclasses.replace(data, shrinks=settings.get("shrink_photos", data.shrinks))

@@ -50,7 +50,8 @@ def score(job: TrainedJob, subset: str, output: Path, shown: int, method: str, m
             progress.update(len(labels))
     predicted, losses, norms = map(np.concatenate, zip(*results))
     order = np.argsort(-norms, kind="stable")
-    rows = ((examples.ids[i], examples.labels[i], predicted[i], f"{losses[i]:.6g}", f"{norms[i]:.6g}") for i in order)
+    truths, said = (np.array(names, object)[numbers] for numbers in (examples.labels, predicted))
+    rows = ((examples.ids[i], truths[i], said[i], f"{losses[i]:.6g}", f"{norms[i]:.6g}") for i in order)
     write_csv(output, ("id", "label", "predicted", "loss", "gradient_norm"), rows)
     top = order[:shown]
     sheet = output.with_suffix(".top.png" if output.suffix == ".png" else ".png")

@@ -29,7 +29,7 @@ def _work_in_words(plan: Plan) -> str:
     if not length.total_steps:
         return "a probe"
     steps = f"{length.total_steps:,} steps of {length.examples_per_step:g} over {examples:,} examples"
-    steps += f" ({length.epochs:.1f} epochs)"
+    steps += f" ({length.epochs:.1f} epochs), by {plan.config.optimizer} at a rate of {plan.config.learning_rate:g}"
     return f"a probe and then {steps}" if plan.config.fit_head else steps
 
 

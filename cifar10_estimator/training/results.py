@@ -15,7 +15,16 @@ from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.exports.saved_model import is_our_export
 from cifar10_estimator.files import read_json, replacing, write_json
 from cifar10_estimator.jobs import checkpoints
-from cifar10_estimator.jobs.best import BEST, LATEST, beats_best, best_entry, choose_checkpoint, read_best, record_best
+from cifar10_estimator.jobs.best import (
+    BEST,
+    LATEST,
+    beats_best,
+    best_entry,
+    choose_checkpoint,
+    ends_with_best,
+    read_best,
+    record_best,
+)
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.probing.neighbours import near_duplicates, warn_of_near_duplicates
 from cifar10_estimator.reporting import pictures
@@ -109,9 +118,10 @@ class Results:
     def keep_if_best(self) -> None:
         """The checkpoint that was scored last."""
         assert self._validated
-        standing = self._validated.step, float(self._validation[self._metric.name]), self._metric
-        if beats_best(self._job_dir, *standing, self._plan.update.variant):
-            self._job_dir.coming_best = entry = best_entry(*standing, self._plan.update.variant)
+        task, variant = self._plan.model.task, self._plan.update.variant
+        entry = best_entry(self._validated.step, self._validation, task, variant)
+        if beats_best(self._job_dir, entry, task, variant):
+            self._job_dir.coming_best = entry
             self._job_dir.backlog.add(functools.partial(self._write_best, entry, self._validated))
 
     def validate(self, step: int, stored: Values | None = None, again: bool = False) -> Metrics | None:
@@ -130,24 +140,24 @@ class Results:
 
     # The end of the run.
 
-    def _with_best_weights(self, last: TrainedModel, best: dict[str, Any]) -> TrainedModel:
-        earlier = f"the model of step {best[GLOBAL_STEP]:,}" if best[GLOBAL_STEP] else "the probe"
-        logger.info(f"Step {last.step:,} does not beat {earlier} on validation, so the job ends with that.")
-        stored = last.stored | choose_checkpoint(self._job_dir, BEST)[1] | {GLOBAL_STEP: last.stored[GLOBAL_STEP]}
-        checkpoints.write(self._job_dir.path, stored, self._plan.config.keep_checkpoint_max)
-        self._validation[self._metric.name] = best[f"validation_{self._metric.name}"]
-        return self._trainer.trained(stored)
-
-    def _final(self) -> TrainedModel:
+    def _last(self) -> TrainedModel:
         """The latest checkpoint, validated."""
         _, stored = choose_checkpoint(self._job_dir, LATEST)
         step = int(stored[GLOBAL_STEP])
         if not (self._validated and self._validated.step == step):
             self.validate(step, stored)
-        last, best = self._validated or self._trainer.trained(stored), read_best(self._job_dir)
-        if self._plan.config.ends_with_best and best and best[GLOBAL_STEP] != step:
-            return self._with_best_weights(last, best)
-        return last
+        return self._validated or self._trainer.trained(stored)
+
+    def _final(self, last: TrainedModel) -> TrainedModel:
+        """The last checkpoint stays as it is, for a run that goes on."""
+        best = read_best(self._job_dir)
+        if not (ends_with_best(self._plan.config) and best and best[GLOBAL_STEP] != last.step):
+            return last
+        earlier = f"the model of step {best[GLOBAL_STEP]:,}" if best[GLOBAL_STEP] else "the probe"
+        logger.info(f"Step {last.step:,} does not beat {earlier} on validation, so the job ends with that.")
+        self.score(choose_checkpoint(self._job_dir, BEST)[1], shown_as="")
+        assert self._validated
+        return self._validated
 
     def _scores(self, trained: TrainedModel) -> Metrics:
         unseen, metric, calibration = self._plan.unseen, self._metric.name, trained.calibration
@@ -171,11 +181,12 @@ class Results:
         }
 
     def finish(self) -> Metrics:
-        """Tests and exports the latest checkpoint, and writes result.json."""
-        trained = self._final()
+        """Tests and exports the job's model, and writes result.json."""
+        last = self._last()
+        trained = self._final(last)
         task = self._plan.model.task
         totals = self._job_dir / TOTALS_FILE
-        result: Metrics = {GLOBAL_STEP: trained.step}
+        result: Metrics = {GLOBAL_STEP: trained.step, "last_step": last.step}
         if task.makes_images:
             with replacing(self._job_dir / "samples.png") as scratch:
                 pictures.sheet(trained.runtime.exporter.samples(trained.stored)).save(scratch)

@@ -7,7 +7,7 @@ import pytest
 from cifar10_estimator import make_config
 from cifar10_estimator.cli import COMMANDS
 from cifar10_estimator.cli.training_flags import parse_training
-from tests.helpers import ROOT
+from tests.helpers import ROOT, command
 
 ORIGINAL_DEFAULTS = {
     "num_gpus": 1,
@@ -147,3 +147,28 @@ def test_help_and_flag_errors_never_import_tensorflow(words):
         assert done.stdout.startswith("usage: ") and done.returncode == 0
     else:
         assert done.stderr.startswith("Error: ") and done.stderr.count("\n") == 1 and done.returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ({"optimizer": "adam"}, 1e-3),
+        ({"optimizer": "adam", "learning_rate": 0.1}, 0.1),
+        ({"optimizer": "muon"}, 0.02),
+        ({"optimizer": "adamw", "recipe": "fast"}, 1e-3),
+        ({"optimizer": "nesterov", "model": "lenet"}, 0.01),
+        ({"optimizer": "momentum", "model": "mnist_convnet"}, 0.01),
+        ({"optimizer": "sgd", "model": "keras:MobileNetV2"}, 1e-3),
+        ({"optimizer": "adam", "recipe": "finetune"}, 1.5e-3),
+    ],
+)
+def test_each_optimiser_has_its_own_rate(settings, rate):
+    assert make_config(**settings).learning_rate == rate
+
+
+@pytest.mark.no_exports
+def test_the_opening_lines_name_the_optimiser_and_its_rate(tmp_path, capsys):
+    flags = "--synthetic", "--model=tests.networks:Linear", "--optimizer=adam", f"--job-dir={tmp_path}"
+    for steps in (1, 2):
+        command(*flags, f"--train-steps={steps}")
+        assert "by adam at a rate of 0.001" in capsys.readouterr().err

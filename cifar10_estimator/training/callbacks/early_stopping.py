@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from cifar10_estimator.jobs.best import read_best
+from cifar10_estimator.jobs.best import deciding_score, read_best
 from cifar10_estimator.training.contract import Callback, Run
 from cifar10_estimator.training.plan import Plan
 
@@ -24,11 +24,11 @@ def has_stalled(plan: Plan, step: int) -> bool:
 def stops_early(plan: Plan, step: int) -> bool:
     """The same, and says why."""
     best = read_best(plan.job_dir) if has_stalled(plan, step) else None
-    if best and (metric := plan.model.task.best):
+    if best and (standing := deciding_score(best, plan.model.task)):
+        metric, value = standing
         logger.info(
             f"Stopping early at step {step:,}: the validation {metric.name} has not passed "
-            f"{best[f'validation_{metric.name}']:{metric.style}} since step {best['global_step']:,}, whose model is in "
-            "export/best."
+            f"{value:{metric.style}} since step {best['global_step']:,}."
         )
     return bool(best)
 

@@ -14,12 +14,15 @@ logger = logging.getLogger(__name__)
 Cells = tuple[str, ...]  # what a source says of one example: its class, its tags, or a number for each column
 
 MOST_CLASSES = 100_000
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
 def plain(text: str) -> str:
     """Spreadsheets pad cells, and write whole numbers as 3.0. macOS stores accents decomposed."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", text).strip())
+    text = unicodedata.normalize("NFC", text).strip()
+    whole = _WHOLE_NUMBER.fullmatch(text)
+    return whole[1] if whole else text
 
 
 def spelling(name: str) -> str:

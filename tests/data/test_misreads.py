@@ -104,6 +104,18 @@ READ = {
         "{n}.png",
         {"a_csv": lines("{n},http://example.org/a{n}.jpg,{name}", header="id,url,label")},
     ),
+    "captions beside a table": (
+        "p{n}.png",
+        {
+            "a_csv": TABLE,
+            "captions_json": json.dumps(
+                {
+                    "images": [{"id": n, "file_name": f"p{n}.png"} for n in ALL],
+                    "annotations": [{"image_id": n, "caption": f"insect {n}"} for n in ALL],
+                }
+            ),
+        },
+    ),
     "records by image": ("p{n}.png", {"a_json": json.dumps({f"p{n}.png": {"label": NAMES[n % 3]} for n in ALL})}),
 }
 
@@ -140,6 +152,11 @@ REFUSED = {
 def test_it_is_refused_and_the_folders_do_not_become_the_classes(words, tmp_path, refused):
     root = lay_out(tmp_path / "data", "site{half}/p{n}.png", **REFUSED[words])
     assert re.search(words, refused("convert", "--dataset=folder", f"--source={root}", f"--data-dir={tmp_path}/out"))
+
+
+def test_a_column_of_masks_names_no_examples(tmp_path):
+    lay_out(tmp_path, "images/{n}.png", a_csv=lines("{n},masks/{n}_m.png,{name}", header="id,mask,label"))
+    assert all(name.startswith("images/") for name in index_of(lay_out(tmp_path, "masks/{n}_m.png")).ids)
 
 
 def test_a_list_for_each_class_gives_the_labels_when_it_is_asked_to(tmp_path):

@@ -47,7 +47,7 @@ def test_predict_and_the_export_leave_it_out_too(tmp_path):
     command(f"--data-dir={data}", f"--job-dir={job}", "--model=tests.networks:Linear", "--train-steps=1")
     path, wanted = data / "class0/00.png", ce.predict(job, BANDS[0, ..., :3])["logits"]
     np.testing.assert_allclose(ce.predict(job, path)["logits"], wanted, atol=1e-5)
-    served = serve(result_of(job)["export_dir"], "image_bytes", image_bytes=[path.read_bytes()])
+    served = serve(result_of(job)["export_dir"], "serving_bytes", image_bytes=[path.read_bytes()])
     np.testing.assert_allclose(served["logits"], wanted, atol=1e-4)
 
 

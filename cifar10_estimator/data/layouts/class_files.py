@@ -1,5 +1,6 @@
 """A file for each class, such as cat_train.txt. It lists that class's images, or says yes or no of each image."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -37,9 +38,10 @@ def _are_of_classes(family: Sequence[Table]) -> bool:
 
 def _as_labelled(table: Table, is_zero_unsure: bool) -> Table:
     name, has_marks = _class_of(table), _has_marks(table)
+    listed_name = json.dumps([name])  # so that its spaces part no tags
     lines = [Line(0, ["image", "class", "present"] if has_marks else ["image", "class"])]
     for row in table.rows:
-        cells = [row.line.cell(table.image_column), name]
+        cells = [row.line.cell(table.image_column), listed_name]
         if has_marks:
             mark = row.line.cell(table.others[0])
             cells.append("?" if is_zero_unsure and mark_of(mark) == 0 else mark)

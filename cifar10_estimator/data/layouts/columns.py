@@ -53,7 +53,7 @@ def _names_by_row(part: Part, task: str) -> list[Cells]:
     """Of a single column."""
     cells = [row.line.cell(part.columns[0]) for row in part.table.rows]
     distinct, has_a_row_each = set(cells), len({row.image for row in part.table.rows}) == len(cells)
-    if task == TaskKind.MULTI_LABEL and has_a_row_each and "class" not in part.table.sheet.answers:
+    if task == TaskKind.MULTI_LABEL and has_a_row_each:
         split = tag_splitter(distinct)
         by_cell = {cell: split(cell) for cell in distinct}
     else:

@@ -13,12 +13,15 @@ from PIL import Image
 
 from cifar10_estimator.data.photos import images
 
-_TELLING_WORD = re.compile(r"mask|thumb|segment|annot|ground.?truth|label|preview|(?<![a-z])(seg|gt)s?(?![a-z])")
+COMPANION_WORD = re.compile(r"mask|thumb|segment|annot|ground.?truth|label|preview|(?<![a-z])(seg|gt)s?(?![a-z])")
 _LEAST_PAIRS, _PAIRS_SEEN = 2, 12
 _MOST_FOLDERS = 50  # that are compared for one name
 _SIDE = 64
 _MOST_SHADES, _FLAT_SHARE = 6, 0.9  # a mask has so few shades in so much of it
 _ALIKE = 8  # the mean difference of two small copies of one picture, of 255
+
+ByStem = dict[tuple[str, str], list[str]]  # images, by their folder and their stem in lower case
+Kind = tuple[str, str]  # in what two paths differ (the extension, the stem or the folder), and how
 
 
 class Pair(NamedTuple):
@@ -32,7 +35,7 @@ class Companions(NamedTuple):
 
 
 class _Glance(NamedTuple):
-    size: tuple[int, int]
+    size: list[int]  # the shorter side first, as a photo may be stored turned
     is_flat: bool
     small: np.ndarray
 
@@ -42,9 +45,8 @@ def _glance(path: Path) -> _Glance:
     counts = np.sort(grey.resize((_SIDE, _SIDE), Image.Resampling.NEAREST).histogram())
     small = np.asarray(grey.resize((8, 8), Image.Resampling.BOX), int)
     rows, columns, _ = images.peek(path)
-    return _Glance(
-        (min(rows, columns), max(rows, columns)), counts[-_MOST_SHADES:].sum() >= _FLAT_SHARE * _SIDE**2, small
-    )
+    is_flat = counts[-_MOST_SHADES:].sum() >= _FLAT_SHARE * _SIDE**2
+    return _Glance(sorted((rows, columns)), is_flat, small)
 
 
 def _belongs(root: Path, pair: Pair) -> bool:
@@ -65,43 +67,45 @@ def _shorter_stems(stem: str) -> Iterator[tuple[str, str]]:
             yield before, "*" + re.sub(r"\d+", "#", stem[gap.start() :])
         if re.search(r"[a-z]", before):
             yield after, re.sub(r"\d+", "#", stem[: gap.end()]) + "*"
-    if (word := _TELLING_WORD.match(stem)) and (number := re.search(r"[_\-. ]?\d.*", stem)):  # mask_7 beside image_7
+    if (word := COMPANION_WORD.match(stem)) and (number := re.search(r"[_\-. ]?\d.*", stem)):  # mask_7 beside image_7
         yield from ((name + number[0], f"{word[0]}#") for name in ("image", "img", "photo"))
 
 
-def _pairs_by_kind(ids: Sequence[str]) -> dict[tuple[str, str], list[Pair]]:
-    """A kind is the way in which the two names differ: in the extension, the stem or the folder, and how."""
-    by_stem: dict[tuple[str, str], list[str]] = defaultdict(list)
+def _in_one_folder(by_stem: ByStem) -> Iterator[tuple[Kind, Pair]]:
+    for (folder, stem), own in by_stem.items():
+        for photo, other in itertools.permutations(own, 2):
+            yield ("extension", f"{Path(photo).suffix} {Path(other).suffix}".lower()), Pair(photo, other)
+        for shorter, pattern in _shorter_stems(stem):
+            if photos := by_stem.get((folder, shorter)):
+                yield from ((("stem", pattern), Pair(photos[0], other)) for other in own)
+
+
+def _in_their_own_folders(by_stem: ByStem) -> Iterator[tuple[Kind, Pair]]:
+    """Such as masks/. The photo is the namesake whose path has the most folders in common with theirs."""
+    marked = {folder: word[0] for folder, _ in by_stem if (word := COMPANION_WORD.search(folder.lower()))}
+    of_photos = defaultdict(list)  # folders, by stem
+    for folder, stem in by_stem:
+        if folder not in marked:
+            of_photos[stem].append(folder)
+    for (folder, stem), own in by_stem.items():
+        if folder not in marked:
+            continue
+        stems = stem, *(shorter for shorter, _ in _shorter_stems(stem))
+        if name := next((each for each in stems if each in of_photos), None):
+            parts = set(folder.split("/"))
+            nearest = max(of_photos[name][:_MOST_FOLDERS], key=lambda other: len(parts & {*other.split("/")}))
+            yield from ((("folder", marked[folder]), Pair(by_stem[nearest, name][0], other)) for other in own)
+
+
+def _pairs_by_kind(ids: Sequence[str]) -> dict[Kind, list[Pair]]:
+    by_stem: ByStem = defaultdict(list)
     for image in ids:
         folder, name = os.path.split(image)
         by_stem[folder, os.path.splitext(name)[0].lower()].append(image)
-    telling = {folder for folder, _ in by_stem if _TELLING_WORD.search(folder.lower())}
-    plain_folders = defaultdict(list)  # by stem
-    if telling:
-        for folder, stem in by_stem:
-            if folder not in telling:
-                plain_folders[stem].append(folder)
-
     kinds = defaultdict(list)
-    for (folder, stem), own in by_stem.items():
-        for photo, other in itertools.permutations(own, 2):
-            kinds["extension", f"{Path(photo).suffix} {Path(other).suffix}".lower()].append(Pair(photo, other))
-        for shorter, pattern in _shorter_stems(stem):
-            for photo in by_stem.get((folder, shorter), ())[:1]:
-                kinds["stem", pattern] += [Pair(photo, other) for other in own]
-        if folder in telling:
-            for name in dict.fromkeys([stem, *(shorter for shorter, _ in _shorter_stems(stem))]):
-                if near := _nearest(folder, plain_folders.get(name, [])):
-                    marked = next(part for part in folder.lower().split("/") if _TELLING_WORD.search(part))
-                    kinds["folder", marked] += [Pair(by_stem[near[0], name][0], other) for other in own]
-                    break
+    for kind, pair in itertools.chain(_in_one_folder(by_stem), _in_their_own_folders(by_stem)):
+        kinds[kind].append(pair)
     return kinds
-
-
-def _nearest(folder: str, others: Sequence[str]) -> list[str]:
-    """The one, if any, whose path shares the most names with this folder's."""
-    names = set(folder.split("/"))
-    return sorted(others[:_MOST_FOLDERS], key=lambda other: -len(names.intersection(other.split("/"))))[:1]
 
 
 def find_companions(root: Path, ids: Sequence[str]) -> Companions:
@@ -109,7 +113,9 @@ def find_companions(root: Path, ids: Sequence[str]) -> Companions:
     confirmed: dict[str, str] = {}
     namesakes: list[Pair] = []
     for (difference, pattern), pairs in _pairs_by_kind(ids).items():
-        is_told = difference == "stem" and bool(_TELLING_WORD.search(pattern))
+        # In a folder such as with_mask, that word may be the class's.
+        is_told = difference == "stem" and bool(COMPANION_WORD.search(pattern))
+        is_told &= not any(COMPANION_WORD.search(os.path.dirname(pair.photo).lower()) for pair in pairs)
         if len(pairs) < _LEAST_PAIRS and not is_told:
             continue
         seen = pairs[:: len(pairs) // _PAIRS_SEEN + 1]

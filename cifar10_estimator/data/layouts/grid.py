@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cifar10_estimator.data.labels import plain
+from cifar10_estimator.data.layouts.companions import COMPANION_WORD
 from cifar10_estimator.data.layouts.finder import Finder, images_named
 from cifar10_estimator.data.layouts.lines import MOST_COLUMNS, Line, Origin, Sheet, samples_of
 from cifar10_estimator.data.marks import mark_of
@@ -79,9 +80,9 @@ class _Reader:
         return self._finder.candidates(line.cell(column), self._origin.subset, self._origin.home, line.cells)
 
     def _naming_columns(self) -> list[int]:
-        """The best first. A bare number never names an image while a file's name is at hand."""
-        columns = sorted(self._of_files or range(len(self._counts)), key=lambda column: -self._counts[column])
-        return [column for column in columns if 2 * self._counts[column] > self._counts[columns[0]]]
+        """Those that name about as many images as any does, or that hold files' names."""
+        most = max(self._counts)
+        return [column for column, count in enumerate(self._counts) if 2 * count > most or column in self._of_files]
 
     def _header_place(self, column: int) -> tuple[int | None, int]:
         """The header's position among the lines, and that of the first row. Titles may stand above either."""
@@ -91,9 +92,8 @@ class _Reader:
         usual = sorted(min(2, len(line.cells)) for line in self._sample)[len(self._sample) // 2]
         naming = (n for n, line in enumerate(lines) if len(line.cells) >= usual and self._find(line, column))
         first = next(naming, 0)
-        if first and len(lines[first - 1].cells) < usual and self._find(lines[first - 1], column):
-            is_count = is_bare_number(lines[first - 1].cell(column))
-            first = first if is_count else first - 1
+        if first and self._find(lines[first - 1], column) and not is_bare_number(lines[first - 1].cell(column)):
+            first -= 1  # a row with no label, where a number alone would be a count
         above = [
             number
             for number, line in enumerate(lines[: min(first, _MOST_TITLES)])
@@ -136,7 +136,9 @@ class _Reader:
         if named is not None and named < len(self._counts) and self._counts[named]:
             return named
         titles = [*header, *[""] * len(self._counts)]
-        columns = sorted(self._naming_columns())
+        columns = self._naming_columns()
+        columns = [n for n in columns if not COMPANION_WORD.search(titles[n].lower())] or columns
+        # A bare number never names an image while a file's name is at hand.
         columns = [n for n in columns if not all(is_bare_number(line.cell(n)) for line in rows)] or columns
         columns = [n for n in columns if titles[n]] or columns
         columns = [n for n in columns if is_header(titles[n], IMAGE_HEADERS)] or columns
@@ -151,13 +153,14 @@ class _Reader:
     def _is_damaged(self, line: Line, column: int) -> bool:
         """Whether its image is there, but has run together with another cell or a stray mark."""
         cell = line.cell(column if len(line.cells) > 1 else 0)
-        parts = _STRAY.split(cell)
-        parts = [part for part in (*parts, "".join(parts)) if len(parts) > 1]
-        parts += [part for part in cell.split(" ")[:1] if part != cell and is_image(part)]
+        parts = [*_STRAY.split(cell), _STRAY.sub("", cell)] if _STRAY.search(cell) else []
+        first_word, space, _ = cell.partition(" ")
+        if space and is_image(first_word):
+            parts.append(first_word)
         return any(self._finder.candidates(part) for part in parts if part and not is_bare_number(part))
 
     def grid(self, image_column: str) -> Grid:
-        best = self._naming_columns()[0]
+        best = max(self._of_files or self._naming_columns(), key=self._counts.__getitem__)
         place, start = self._header_place(best)
         header = [] if place is None else self._sheet.lines[place].cells
         below = [line for line in self._sheet.lines[start:] if line.cells != header]

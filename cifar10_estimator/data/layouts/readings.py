@@ -43,8 +43,8 @@ class Reading:
         """How many training images it accounts for. A table that offers it may list some as not yet labelled."""
         if not self.is_likely:
             return len(self.trained)
-        listed = {row.image for part in self.parts for row in part.table.rows}
-        return sum(self.subsets.get(image, "train") == "train" for image in listed)
+        named = {row.image for part in self.parts for row in part.table.rows}
+        return sum(self.subsets.get(image, "train") == "train" for image in named)
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
@@ -115,8 +115,8 @@ def _counterpart(first: Table, columns: Columns, other: Table) -> Columns:
 
 
 def _is_of_other_things(first: Part, other: Part) -> bool:
-    """Without headers, a table that says something else of the same images is a rival, and no part."""
-    if first.table.header or other.table.header:
+    """A table that says something else of the same images is a rival and no part, unless its header is the same."""
+    if first.table.header and first.titles == other.titles:
         return False
     own, theirs = (part.table.values(part.columns[0]) for part in (first, other))
     images = {row.image for row in first.table.rows}

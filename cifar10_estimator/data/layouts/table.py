@@ -38,6 +38,7 @@ class Table:
         self._grid = grid = grid_of(origin, sheet, finder, settings.image_column)
         self.header, self.image_column, self._lines = grid.header, grid.images, grid.lines
         self._values_by_column: dict[int, set[str]] = {}
+        self._marks_by_column: dict[int, np.ndarray] = {}
 
         taken = {grid.images, *self.columns_named(settings.label_column.replace(ONE_HOT, ""))}
         self._tried_as_splits = {n: splits.subsets_in(grid, n, origin) for n in range(grid.width) if n not in taken}
@@ -105,9 +106,11 @@ class Table:
 
     def marks(self, column: int) -> np.ndarray:
         """By row, of a column that says yes or no."""
-        cells = [row.line.cell(column) for row in self.rows]
-        by_cell = {cell: mark_of(cell) for cell in set(cells)}
-        return np.array([by_cell[cell] for cell in cells], np.float32)
+        if column not in self._marks_by_column:
+            cells = [row.line.cell(column) for row in self.rows]
+            by_cell = {cell: mark_of(cell) for cell in set(cells)}
+            self._marks_by_column[column] = np.array([by_cell[cell] for cell in cells], np.float32)
+        return self._marks_by_column[column]
 
     def _repeats(self, column: int) -> bool:
         return len(self.values(column)) <= max(FEW_CLASSES, len(self._lines) // 2)

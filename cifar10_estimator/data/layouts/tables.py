@@ -82,14 +82,14 @@ class TableSearch:
         if is_given or sheet.answers or not counts:
             return bool(counts)
         most = max(counts)
-        is_prose = origin.path.suffix.lower() in _MOSTLY_NO_TABLES and 2 * most < min(len(sample), _ENOUGH_NAMED)
-        if is_prose and len(sample) == len(sheet.lines):
-            return False
-        has_no_repeats = all(len({line.cell(n) for line in sample}) == len(sample) for n in range(len(counts)))
         is_numbered = sum(is_bare_number(line.cell(counts.index(most))) for line in sample) >= most
-        if is_prose:  # unless it is a long table, of which few images are at hand
-            return not is_numbered and len({len(line.cells) for line in sample}) <= 2
-        return not (is_numbered and has_no_repeats and not origin.subset and 2 * len(sheet.lines) < len(self._places))
+        if origin.path.suffix.lower() in _MOSTLY_NO_TABLES and 2 * most < min(len(sample), _ENOUGH_NAMED):
+            # It is prose, unless it is a long table of which few images are at hand.
+            is_long = len(sample) < len(sheet.lines)
+            return is_long and not is_numbered and len({len(line.cells) for line in sample}) <= 2
+        has_no_repeats = all(len({line.cell(n) for line in sample}) == len(sample) for n in range(len(counts)))
+        is_short = 2 * len(sheet.lines) < len(self._places)
+        return not (is_numbered and has_no_repeats and is_short and not origin.subset)
 
     def _tables_in(self, path: Path, finder: Finder, is_given: bool) -> Iterator[Table]:
         for sheet in self._sheets(path, finder, is_given):

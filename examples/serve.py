@@ -22,7 +22,7 @@ def classify(_=None):
     try:
         found = model.signatures["serving_bytes"](image_bytes=tf.constant([flask.request.get_data()]))
     except tf.errors.OpError:
-        return {"error": "Post a whole JPEG or PNG file of at most 64 million pixels."}, 400
+        return {"error": "Post a whole JPEG or PNG file of at most 120 million pixels."}, 400
     best = int(found["classes"][0])
     return {"label": names[best], "probability": float(found["probabilities"][0, best])}
 

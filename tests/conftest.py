@@ -12,6 +12,7 @@ import pytest
 
 from cifar10_estimator.cli import COMMANDS, main
 from cifar10_estimator.compat import tf
+from cifar10_estimator.config import references
 from tests import no_exports, warm
 from tests.helpers import MAIN, write_cifar_binary
 
@@ -47,6 +48,12 @@ def exports_as_marked(request, monkeypatch):
     """A file's `no_exports` mark holds for all its tests but those that are marked `exports`."""
     if request.node.get_closest_marker("no_exports") and not request.node.get_closest_marker("exports"):
         monkeypatch.setenv(no_exports.VARIABLE, "1")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_code_named_yet():
+    """A process opens jobs of any model that it has trained, which must not depend on the files that ran before."""
+    references._named.clear()
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ def names_in(value: Any) -> list[str]:
     if isinstance(paths := value.get("taxonomy"), list):
         return [name for path in paths for name in names_in(path)[-1:]]
     for key, answer in value.items():
-        if str(key).endswith(("choices", "labels")) or key in ("rating", "number", "name"):
+        if str(key).endswith(("choices", "labels")) or key in ("label", "name", "rating", "number"):
             return names_in(answer)
     return [json.dumps(value, default=str)]  # no name, which `is_record` tells
 

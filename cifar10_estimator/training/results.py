@@ -186,7 +186,7 @@ class Results:
         trained = self._final(last)
         task = self._plan.model.task
         totals = self._job_dir / TOTALS_FILE
-        result: Metrics = {GLOBAL_STEP: trained.step, "last_step": last.step}
+        result: Metrics = {GLOBAL_STEP: last.step, "model_step": trained.step}
         if task.makes_images:
             with replacing(self._job_dir / "samples.png") as scratch:
                 pictures.sheet(trained.runtime.exporter.samples(trained.stored)).save(scratch)

@@ -139,6 +139,8 @@ def count_and_short_header(root, names, examples):
     rows = [(each.file, *(" 1" if name in each.labels else "-1" for name in names)) for each in examples]
     header = [f'"{name}"' for name in names]
     put(root / "list_attr.txt", f"{len(examples) - 1}\n" + text([*header, ""], rows, " "))
+    rows = [(each.file, each.key, each.shade) for each in examples]
+    put(root / "list_landmarks.txt", f"{len(examples)}\n" + text(["eye_x", "eye_y"], rows, " "))
     rows = [(each.file, SUBSET_NUMBERS[each.subset]) for each in examples]
     put(root / "list_eval_partition.txt", text(None, rows, " "))
 

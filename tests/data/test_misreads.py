@@ -159,6 +159,12 @@ def test_a_column_of_masks_names_no_examples(tmp_path):
     assert all(name.startswith("images/") for name in index_of(lay_out(tmp_path, "masks/{n}_m.png")).ids)
 
 
+def test_another_table_of_the_same_images_adds_no_tags(tmp_path):
+    marks = lines("p{n}.png 1 -1", range(12)) + lines("p{n}.png -1 1", range(12, 23))
+    lay_out(tmp_path, "p{n}.png", attributes_txt="Old Young\n" + marks, identity_txt=lines("p{n}.png {half}"))
+    assert index_of(tmp_path, "--task=multi_label", "--label-column=one-hot").names == ("Old", "Young")
+
+
 def test_a_list_for_each_class_gives_the_labels_when_it_is_asked_to(tmp_path):
     assert read(lay_out(tmp_path, "p{n}.png", **LISTS), "--label-column=class") == expected(split=None)
 

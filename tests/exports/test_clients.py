@@ -169,7 +169,7 @@ def test_the_server_answers_forty_at_once_beside_idle_connections(job, photos):
             stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(start)
         with concurrent.futures.ThreadPoolExecutor(40) as pool:
             answers = list(pool.map(post, [path.read_bytes() for path in paths]))
-        assert [post(each) for each in (b"", b"text", encoded(np.zeros((9000, 9000), bool)))] == [400] * 3
+        assert [post(each) for each in (b"", b"text", encoded(np.zeros((11000, 11000), bool)))] == [400] * 3
     expected = ce.predict(job, paths)["probabilities"]
     found = [row[NAMES.index(answer["label"])] for row, answer in zip(expected, answers)]
     np.testing.assert_allclose([[answer["probability"] for answer in answers], found], [expected.max(1)] * 2, atol=0.02)

@@ -162,9 +162,9 @@ class Detached(ce.Network):
 
 @pytest.mark.parametrize("optimizer", ["momentum", "adamw"])
 def test_a_weight_without_a_gradient_is_not_decayed(optimizer):
-    steps = Steps(model=Detached, weight_decay=0.5, optimizer=optimizer)
+    steps = Steps(model=Detached, weight_decay=0.5, optimizer=optimizer, learning_rate=0.1)
     assert_same(steps.after, {name: steps.before[name] for name in ("unused/kernel", "detached/kernel")}, 0)
-    free = Steps(model=Detached, weight_decay=0, optimizer=optimizer)
+    free = Steps(model=Detached, weight_decay=0, optimizer=optimizer, learning_rate=0.1)
     np.testing.assert_allclose(
         free.after["logits/kernel"] - steps.after["logits/kernel"], 0.05 * free.before["logits/kernel"], atol=1e-6
     )

@@ -1,6 +1,7 @@
 """Users' losses, transforms, optimisers and callbacks, against NumPy."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -174,9 +175,11 @@ def test_a_job_of_a_scripts_own_classes_opens_elsewhere(tmp_path, capsys, refuse
     (tmp_path / "my_script.py").write_text(SCRIPT)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     subprocess.run([PYTHON, "my_script.py"], cwd=tmp_path, check=True)
-    command("evaluate", f"--job-dir={tmp_path / 'job'}")
+    words = "evaluate", f"--job-dir={tmp_path / 'job'}"
+    model = re.search(r"--model=[^,]+", refused(*words))[0]
+    command(*words, model)
     assert json.loads(capsys.readouterr().out)["global_step"] == 1
 
     monkeypatch.delitem(sys.modules, "my_script")
     (tmp_path / "my_script.py").write_text(SCRIPT.replace('__name__ == "__main__"', "True"))
-    assert "starts a run when it is imported" in refused("evaluate", f"--job-dir={tmp_path / 'job'}")
+    assert "starts a run when it is imported" in refused(*words, model)

@@ -94,7 +94,7 @@ def test_muon_keeps_the_singular_vectors_and_the_kernels_norm():
     np.testing.assert_allclose(
         orthogonalise(tf.constant(matrix / np.linalg.norm(matrix))), left * values @ right, atol=1e-4
     )
-    steps = Steps(model=TINY_PLAIN, optimizer="muon")
+    steps = Steps(model=TINY_PLAIN, optimizer="muon", learning_rate=0.1)
     before, after = steps.before["conv2/kernel"], steps.after["conv2/kernel"]
     assert np.linalg.norm(after) == pytest.approx(np.linalg.norm(before), rel=1e-5)
     assert np.linalg.norm(after - before) / np.linalg.norm(before) == pytest.approx(0.1, rel=0.3)

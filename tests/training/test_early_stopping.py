@@ -36,9 +36,10 @@ def test_an_interrupted_run_stops_alike_and_keeps_its_metrics(data_dir, tmp_path
     command(*flags, f"--job-dir={whole}")
     result, validations = result_of(whole), rows_of(whole, "validation")
     accuracies = [float(row["accuracy"]) for row in validations.values()]
-    assert list(validations) == list(range(5, result["last_step"] + 1, 5))  # once an epoch
+    assert list(validations) == list(range(5, result["global_step"] + 1, 5))  # once an epoch
     assert (
-        accuracies.index(max(accuracies)) == len(accuracies) - 3 > 0 and result["best_step"] == result["last_step"] - 10
+        accuracies.index(max(accuracies)) == len(accuracies) - 3 > 0
+        and result["best_step"] == result["global_step"] - 10
     )
 
     # The best step is saved and not yet validated.
@@ -57,7 +58,7 @@ def test_an_interrupted_run_stops_alike_and_keeps_its_metrics(data_dir, tmp_path
     assert float(rows_of(whole, "test")[result["best_step"]]["loss"]) == pytest.approx(result["loss"], rel=1e-5)
     shown, last = (
         events(whole).Scalars("accuracy")[-1].value,
-        float(rows_of(whole, "train")[result["last_step"]]["accuracy"]),
+        float(rows_of(whole, "train")[result["global_step"]]["accuracy"]),
     )
     assert 0.1 < shown <= last and "accuracy" in events(whole / "eval_validation").Tags()["scalars"]
 
@@ -67,7 +68,7 @@ def test_the_jobs_model_is_its_best(data_dir, tmp_path):
     settings = {"data_dir": data_dir, "model": "tests.networks:Linear", "batch_size": 32, "seed": 1, "mixup": 0.2}
     result = ce.train(ce.make_config(**settings, job_dir=tmp_path / "job", early_stopping_patience=2, learning_rate=1))
     job, best, last = (ce.open_job(tmp_path / "job", *choice) for choice in ([], ["best"], ["latest"]))
-    assert job.step == result["global_step"] == result["best_step"] == last.step - 10 == result["last_step"] - 10
+    assert job.step == result["model_step"] == result["best_step"] == last.step - 10 == result["global_step"] - 10
     assert result["loss"] == pytest.approx(best.evaluate()["loss"], rel=1e-5)
     assert result["loss"] != pytest.approx(last.evaluate()["loss"], rel=1e-3)
     images = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)

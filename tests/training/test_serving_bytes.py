@@ -97,8 +97,8 @@ def test_colour_profiles(kind, curve):
 
 
 @pytest.mark.parametrize(
-    ("kind", "words"), [("PNG", "limit of 64,000,000"), ("JPEG", "limit of 64,000,000"), ("GIF", "not a PNG")]
+    ("kind", "words"), [("PNG", "limit of 120,000,000"), ("JPEG", "limit of 120,000,000"), ("GIF", "not a PNG")]
 )
 def test_a_small_file_of_too_many_pixels_is_refused(kind, words):
     with pytest.raises(tf.errors.InvalidArgumentError, match=words):
-        decoding.decoder(DataSpec((16, 24, 3), ()))(tf.constant([saved(Image.new("L", (8001, 8000)), kind)]))
+        decoding.decoder(DataSpec((16, 24, 3), ()))(tf.constant([saved(Image.new("L", (12001, 10000)), kind)]))

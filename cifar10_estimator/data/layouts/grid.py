@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cifar10_estimator.data.labels import plain
+from cifar10_estimator.data.labels import is_number, plain
 from cifar10_estimator.data.layouts.companions import COMPANION_WORD
 from cifar10_estimator.data.layouts.finder import Finder, images_named
 from cifar10_estimator.data.layouts.lines import MOST_COLUMNS, Line, Origin, Sheet, samples_of
@@ -106,30 +106,35 @@ class _Reader:
         place = max(above, key=lambda n: sum(is_header(cell, _ANY_HEADERS) for cell in lines[n].cells))
         return place, place + 1
 
-    def _completed(self, heading: Line, rows: Sequence[Line], column: int) -> list[str]:
-        """R and CelebA give the first column no name. Any other header that is too short is refused."""
-        header = heading.cells
-        padded = [*header, *[""] * (heading.width - len(header))]  # its last columns may have no names
-        if not rows or min(len(line.cells) for line in rows) <= len(header):
-            return padded
-        title = header[column] if column < len(header) else ""
+    def _lacks_first_name(self, place: int, rows: Sequence[Line], column: int) -> bool:
+        """Whether the cells bear out that the header at this place is as R or CelebA writes one."""
+        header = self._sheet.lines[place].cells
+        if any(len(line.cells) != len(header) + 1 for line in rows):
+            return False
+        titles = [*header, ""]
+        if is_header(titles[column], IMAGE_HEADERS):
+            return False
         if column:
-            is_shifted = is_header(header[min(column, len(header)) - 1], IMAGE_HEADERS)
-            is_shifted &= not is_header(title, IMAGE_HEADERS)
-        else:
-            are_marks = all(mark_of(cell) is not None for line in rows for cell in line.cells[1:])
-            has_own_name = is_header(title, IMAGE_HEADERS) or any(
-                is_header(cell, _OTHER_HEADERS) for cell in header[1:]
-            )
-            is_shifted = is_header(title, _OTHER_HEADERS) or (are_marks and not has_own_name)
-        if is_shifted and all(len(line.cells) == len(header) + 1 for line in rows):
+            return is_header(titles[column - 1], IMAGE_HEADERS)
+        if is_header(titles[0], _OTHER_HEADERS):
+            return True
+        if any(is_header(title, _OTHER_HEADERS) for title in titles):
+            return False
+        cells = {cell for line in rows for cell in line.cells[1:]}
+        has_count = place > 0 and is_bare_number(" ".join(self._sheet.lines[place - 1].cells))
+        return all(mark_of(cell) is not None or (has_count and is_number(cell)) for cell in cells)
+
+    def _titles(self, place: int, rows: Sequence[Line], column: int) -> list[str]:
+        """One for each column, from the header at this place. One that is too short is completed or refused."""
+        _, header, width = self._sheet.lines[place]
+        if rows and self._lacks_first_name(place, rows, column):
             return ["" if column else "image", *header]
-        if len(rows[0].cells) <= len(padded):
-            return padded
-        raise UserError(
-            f"Line {rows[0].number} of {self._origin} has {len(rows[0].cells)} cells, and its header "
-            f"{len(header)} names; name every column, or put quotes around a cell that holds the separator."
-        )
+        if rows and all(len(line.cells) > max(width, len(header)) for line in rows):
+            raise UserError(
+                f"Line {rows[0].number} of {self._origin} has {len(rows[0].cells)} cells, and its header "
+                f"{len(header)} names; name every column, or put quotes around a cell that holds the separator."
+            )
+        return [*header, *[""] * (width - len(header))]  # its last columns may have no names
 
     def _image_column(self, header: Sequence[str], rows: Sequence[Line], given: str) -> int:
         named = _column_named(header, len(self._counts), given)
@@ -165,7 +170,7 @@ class _Reader:
         header = [] if place is None else self._sheet.lines[place].cells
         below = [line for line in self._sheet.lines[start:] if line.cells != header]
         rows = [line for line in self._sample if line.cells != header and self._find(line, best)]
-        titles = [] if place is None else self._completed(self._sheet.lines[place], rows, best)
+        titles = [] if place is None else self._titles(place, rows, best)
         column = self._image_column(titles, rows, image_column)
 
         lines, others = list[Line](), list[Line]()

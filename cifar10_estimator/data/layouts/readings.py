@@ -119,8 +119,9 @@ def _is_of_other_things(first: Part, other: Part) -> bool:
     if first.table.header and first.titles == other.titles:
         return False
     own, theirs = (part.table.values(part.columns[0]) for part in (first, other))
-    images = {row.image for row in first.table.rows}
-    return own.isdisjoint(theirs) and all(row.image in images for row in other.table.rows)
+    if len(first.columns) == len(other.columns) and not own.isdisjoint(theirs):
+        return False
+    return not {row.image for row in first.table.rows}.isdisjoint(row.image for row in other.table.rows)
 
 
 def _by_columns(evidence: Evidence, task: str, first: Table, columns: Columns) -> Reading:

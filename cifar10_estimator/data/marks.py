@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from cifar10_estimator.data.labels import plain
+from cifar10_estimator.data.labels import is_number
 
 ABSENT, PRESENT, UNKNOWN = 0, 1, 2  # a tag's values in a label. One that is unknown is neither learnt nor scored
 
 UNSURE = 0.5  # as a mark, which is otherwise 1, 0, -1, or NaN for a blank
 _VALUES = {
-    **dict.fromkeys(("1", "+1", "true", "yes", "y", "present", "positive"), 1.0),
-    **dict.fromkeys(("0", "false", "no", "n", "absent", "negative"), 0.0),
-    "-1": -1.0,
+    **dict.fromkeys(("true", "yes", "y", "present", "positive"), 1.0),
+    **dict.fromkeys(("false", "no", "n", "absent", "negative"), 0.0),
     "": np.nan,
     **dict.fromkeys(("?", "na", "n/a", "#n/a", "nan", "null", "unsure", "uncertain", "unknown"), UNSURE),
 }
@@ -18,7 +17,11 @@ _VALUES = {
 
 def mark_of(cell: str) -> float | None:
     """None unless it is one."""
-    return _VALUES.get(plain(cell).lower())
+    cell = cell.strip().replace("\N{MINUS SIGN}", "-")
+    if not is_number(cell):
+        return _VALUES.get(cell.lower())
+    number = float(cell.replace(",", "."))
+    return number if number in (-1, 0, 1) else None
 
 
 def are_marks(numbers: np.ndarray) -> bool:

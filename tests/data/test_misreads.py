@@ -144,6 +144,10 @@ REFUSED = {
     "--label-column=class gives 3 labels": LISTS,
     "may be a class or no label": {"a_csv": TABLE.replace("bee", "NA")},
     "which is no name": {"a_jsonl": "\n".join(json.dumps({"id": f"p{n}", "label": {"a": n % 2}}) for n in ALL)},
+    "has no rows": {"labels_csv": "image,label\n"},
+    "Line 5 of .* has '#REF!' in the column bee": {
+        "a_csv": "id,ant,bee,fly\n" + lines("p{n},1,0,0").replace("p3,1,0", "p3,1,#REF!")
+    },
     "over 1,000 columns": {"a_csv": lines("p{n}" + ",{half}" * 1001)},
 }
 

@@ -43,10 +43,7 @@ class Part(NamedTuple):
 
     def marks(self) -> np.ndarray:
         """[rows, columns]."""
-        table, columns = self
-        if others := [table.title(column) for column in columns if not table.is_yes_or_no(column)]:
-            raise UserError(f"The column {others[0]} of {table.origin} is not all 0 and 1; name one column.")
-        return np.column_stack([table.marks(column) for column in columns])
+        return np.column_stack([self.table.marks(column) for column in self.columns])
 
 
 def _names_by_row(part: Part, task: str) -> list[Cells]:

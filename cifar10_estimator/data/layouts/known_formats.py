@@ -40,7 +40,9 @@ def is_coco(content: Any) -> bool:
 def coco_records(content: Record, path: Path) -> list[Record]:
     """One for each image. Its label lists the categories of its objects."""
     categories = content["categories"] if _are_records(content.get("categories")) else []
-    names = {str(each.get("id")): str(each.get("name", each.get("id"))) for each in categories}
+    names = {str(each.get("id")): each.get("name") for each in categories}
+    if nameless := [number for number, name in names.items() if name in (None, "")]:
+        raise UserError(f"The category {nameless[0]} of {path} has no name; give it one.")
     labels: dict[str, list[str]] = {str(image.get("id")): [] for image in content["images"]}
     if len(labels) < len(content["images"]):
         raise UserError(f"Two images of {path} have the same id; export it again.")
@@ -49,7 +51,7 @@ def coco_records(content: Record, path: Path) -> list[Record]:
         if image not in labels or (names and category not in names):
             lacking = f"category {category}" if image in labels else f"image {image}"
             raise UserError(f"Annotation {number} of {path} is of the {lacking}, which is not listed; export it again.")
-        labels[image].append(names.get(category, category))
+        labels[image].append(str(names.get(category, category)))
     return [
         {key: value for key, value in image.items() if key not in _COCO_UNUSED}
         | {"label": _listed(labels[str(image.get("id"))])}

@@ -20,6 +20,7 @@ ONE_HOT = "one-hot"
 ID_HEADERS = re.compile(r"(image|img|photo|file)?(id|no|number|index|idx)")
 SIZE_HEADERS = re.compile(r"(image|img|file|roi|box|bbox)?(width|height|size|[wh]|[xy](min|max)?)")
 FEW_CLASSES = 10  # so many are believable, however few the images
+_MARKS_FOR_AN_ODD_CELL = 10
 _BOX = 4  # so many bare numbers in a row are no labels
 
 Columns = tuple[int, ...]  # that give a label together
@@ -104,11 +105,24 @@ class Table:
     def is_yes_or_no(self, column: int) -> bool:
         return all(mark_of(value) is not None for value in self.values(column))
 
+    def _is_mostly_yes_or_no(self, column: int) -> bool:
+        """One odd cell must not take a tag's column out of the set unnoticed."""
+        if not (odd := {value for value in self.values(column) if mark_of(value) is None}):
+            return True
+        filled = [plain(cell) for line in self._lines if (cell := line.cell(column))]
+        return _MARKS_FOR_AN_ODD_CELL * sum(cell in odd for cell in filled) < len(filled)
+
     def marks(self, column: int) -> np.ndarray:
-        """By row, of a column that says yes or no."""
+        """By row, of a column that should say yes or no."""
         if column not in self._marks_by_column:
             cells = [row.line.cell(column) for row in self.rows]
             by_cell = {cell: mark_of(cell) for cell in set(cells)}
+            for row, cell in zip(self.rows, cells):
+                if by_cell[cell] is None:
+                    raise UserError(
+                        f"Line {self.place(row.line)} has {cell[:40]!r} in the column {self.title(column)}, which is "
+                        "not all 0 and 1; correct it, or name other columns with --label-column."
+                    )
             self._marks_by_column[column] = np.array([by_cell[cell] for cell in cells], np.float32)
         return self._marks_by_column[column]
 
@@ -152,7 +166,7 @@ class Table:
     @functools.cached_property
     def _hot(self) -> Columns:
         """The columns that each say yes or no to one class or tag."""
-        hot = tuple(filter(self.is_yes_or_no, self.others))
+        hot = tuple(filter(self._is_mostly_yes_or_no, self.others))
         return hot if len(hot) > 1 and self.header and self.settings.task != TaskKind.REGRESSION else ()
 
     # Which are the labels.
@@ -199,6 +213,8 @@ class Table:
         """The likely ones, and then any other that could be a label."""
         if self._answers:
             return list(dict.fromkeys([*self.likely, *self._answers]))
-        others = [n for n in self.others if n not in self._hot and not self.has_header(n, SIZE_HEADERS)]
+        others = [n for n in self.others if not (n in self._hot and self.is_yes_or_no(n))]
+        others = [n for n in others if not self.has_header(n, SIZE_HEADERS)]
         singles = [(column,) for column in others if self._could_be_label(column)]
-        return list(dict.fromkeys([*self.likely, *filter(None, [self._hot]), *singles]))
+        hot = [self._hot] if self._hot and all(map(self.is_yes_or_no, self._hot)) else []
+        return list(dict.fromkeys([*self.likely, *hot, *singles]))

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _MOSTLY_NO_TABLES = ".txt", ".json"
 _ENOUGH_NAMED = 20
 _GLANCE = 2**20  # bytes
-_OF_LABELS = {"label", "labels", "annotation", "annotations", "instances"}
+OF_LABELS = {"label", "labels", "annotation", "annotations", "instances"}
 
 
 class TableSearch:
@@ -55,7 +55,7 @@ class TableSearch:
     def _is_about_the_images(self, path: Path) -> bool:
         """Of a file that cannot be read: by its name, and by the words that it begins with."""
         suffix = path.suffix.lower()
-        if suffix in sheets.WORKBOOKS or subsets_in_name(path.stem) or _OF_LABELS.intersection(words_of(path.stem)):
+        if suffix in sheets.WORKBOOKS or subsets_in_name(path.stem) or OF_LABELS.intersection(words_of(path.stem)):
             return True
         with path.open("rb") as file:
             words = set(re.split(r"[\s,;|\"'/\\]+", file.read(_GLANCE).replace(b"\0", b"").decode(errors="replace")))

@@ -16,6 +16,7 @@ from cifar10_estimator.data.layouts import readings, sheets
 from cifar10_estimator.data.layouts.columns import cells_in, lacking_in
 from cifar10_estimator.data.layouts.evidence import Evidence
 from cifar10_estimator.data.layouts.readings import Reading
+from cifar10_estimator.data.layouts.tables import OF_LABELS
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.photos.checks import check_files, check_folder
 from cifar10_estimator.data.photos.other_formats import refuse_other_formats
@@ -23,27 +24,38 @@ from cifar10_estimator.data.settled import Settled
 from cifar10_estimator.data.sources.archives import refuse_archives
 from cifar10_estimator.data.sources.image_files import Entry, ImageFiles, index_of
 from cifar10_estimator.data.sources.source import ReadOptions
-from cifar10_estimator.data.subsets.names import subsets_in_name
+from cifar10_estimator.data.subsets.names import subsets_in_name, words_of
 from cifar10_estimator.errors import UserError, counted, listed
 
 logger = logging.getLogger(__name__)
 
+_ALWAYS_TABLES = ".csv", ".tsv", ".jsonl", *sheets.WORKBOOKS
+_MOST_TABLES_NAMED = 3
 
-def _name_the_unused(evidence: Evidence, reading: Reading) -> None:
-    unused, companions = (
-        [image for image in evidence.images if image not in reading.cells],
-        evidence.companions.confirmed,
-    )
+
+def _name_unused_images(evidence: Evidence, reading: Reading) -> None:
+    unused = [image for image in evidence.images if image not in reading.cells]
+    companions = evidence.companions.confirmed
     if beside := [image for image in unused if image in companions]:
         logger.warning(
             f"passing over {len(beside):,} masks or thumbnails, such as {evidence.root / beside[0]}, which belongs to "
             f"{companions[beside[0]]}; --files chooses other files."
         )
-    if unused := [image for image in unused if image not in companions]:
-        logger.warning(
-            f"passing over {counted(len(unused), 'image that has', 'images that have')} no label or no subset, "
-            f"such as {evidence.root / unused[0]}."
-        )
+    if others := [image for image in unused if image not in companions]:
+        count = counted(len(others), "image that has", "images that have")
+        logger.warning(f"passing over {count} no label or no subset, such as {evidence.root / others[0]}.")
+
+
+def _check_unused_table(path: Path) -> None:
+    """The folders are about to give the labels. A list of the classes may well stand beside them."""
+    with path.open("rb") as file:
+        has_rows = len(file.read(2**16).strip().splitlines()) > 1
+    if not has_rows and OF_LABELS.intersection(words_of(path.stem)) and path.suffix.lower() not in sheets.WORKBOOKS:
+        raise UserError(f"{path} has no rows; fill it, or add --labels=folders:1 if the folders are the classes.")
+    logger.warning(f"the folders give the labels, as {path} names none of the images.")
+
+
+def _name_unused_files(evidence: Evidence, reading: Reading) -> None:
     read = {table.origin.path.absolute() for table in evidence.tables}
     others = [name for name in evidence.others if (evidence.root / name).absolute() not in read]
     made = {"train", *reading.subsets.values()}
@@ -52,9 +64,9 @@ def _name_the_unused(evidence: Evidence, reading: Reading) -> None:
             f"the split in {listed(splits, 3)} is not used; if you need it, unpack it, or list the images' paths in "
             "train.txt, val.txt and test.txt."
         )
-    tables = [name for name in others if name.lower().endswith((".csv", ".tsv", ".jsonl", *sheets.WORKBOOKS))]
-    if tables and not reading.parts and not evidence.settings.labels:
-        logger.warning(f"the folders give the labels, as no image here is named by {listed(tables, 3)}.")
+    if not reading.parts and not evidence.settings.labels:
+        for name in [name for name in others if name.lower().endswith(_ALWAYS_TABLES)][:_MOST_TABLES_NAMED]:
+            _check_unused_table(evidence.root / name)
     if others:
         logger.info(f"Files that are not images: {listed(others, 3)}.")
 
@@ -90,7 +102,8 @@ def index_by(reading: Reading, evidence: Evidence, options: ReadOptions) -> Inde
     cells_in(reading.parts, options.task, checks=True)
     for table in evidence.tables:
         table.describe_splits()
-    _name_the_unused(evidence, reading)
+    _name_unused_images(evidence, reading)
+    _name_unused_files(evidence, reading)
     groups = evidence.groups(must_exist=options.is_for_training)
     lacking = lacking_in(reading.parts) if options.kind is TAGS else {}
     entries = [

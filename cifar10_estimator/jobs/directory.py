@@ -137,7 +137,10 @@ class JobDirectory(Storage):
                 config = Config(**parse_settings(settings | {"job_dir": str(self)}))
             except UserError as error:  # the user gave no such flag
                 raise ValueError(str(error).partition(";")[0]) from None
-            return config, DataSpec.from_json(stored["data"])
+            data = DataSpec.from_json(stored["data"])
+            if not all(data.shape):
+                raise ValueError(f"its images are {data.shape}")
+            return config, data
 
     def last_run(self) -> dict[str, Any]:
         """Its `Job.run`."""

@@ -39,7 +39,7 @@ def _check_model(job_dir: JobDirectory, config: Config, given: str | None) -> No
             raise UserError(f"{job_dir} holds {config.model}, which needs no code of yours; drop --model.")
     elif not given and not references.was_named(config.model):
         raise UserError(
-            f"{job_dir} needs the code of its model, and a job's own word does not run code; if you trust that code, "
+            f"{job_dir} needs the code of its model, which is run only if you name it; if you trust that code, "
             f"add {shlex.quote(f'--model={config.model}')}, or from Python give it as model=."
         )
 

@@ -6,6 +6,7 @@ import pytest
 
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf, v1
+from cifar10_estimator.data.records.manifest import CIFAR10_CLASSES
 from cifar10_estimator.models.adapters import model_of
 from cifar10_estimator.models.contract import Context, Role
 from cifar10_estimator.reporting.meters import NoiseScale
@@ -122,6 +123,7 @@ def test_score_ranks_wrong_labels_first(trained, data_dir, tmp_path):
     with open(tmp_path / "s.csv") as file:
         rows = list(csv.DictReader(file))
     assert list(rows[0]) == ["id", "label", "predicted", "loss", "gradient_norm"] and len(rows) == 40
+    assert {row[column] for row in rows for column in ("label", "predicted")} <= set(CIFAR10_CLASSES)
     assert len({row["id"] for row in rows[:8]} & {"0", "1", "2", "3"}) >= 3
     assert (tmp_path / "s.png").read_bytes().startswith(b"\x89PNG")
 

@@ -103,6 +103,14 @@ def test_the_cache_tells_apart_all_that_features_depend_on(published, photos, tm
         assert computed(**settings) == count
 
 
+def test_records_that_were_converted_again_at_another_size_get_their_own_features(published, photos, tmp_path):
+    for side in (48, 12):
+        command("convert", "--dataset=folder", f"--source={photos}", f"--data-dir={tmp_path}/d", f"--image-size={side}")
+        flags = "--recipe=probe", f"--model={published('registers')}", "--image-size=28", "--precision=float32"
+        command(*flags, f"--data-dir={tmp_path}/d", f"--job-dir={(job := tmp_path / str(side))}")
+        assert result_of(job)["loss"] == pytest.approx(ce.open_job(job).evaluate()["loss"], rel=1e-3)
+
+
 def test_the_longest_unused_features_make_room(feature_cache, monkeypatch):
     monkeypatch.setattr(cache, "_MOST_BYTES", 10_000)
     for key in "abc":

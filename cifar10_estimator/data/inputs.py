@@ -134,6 +134,7 @@ def open_inputs(
         found = "both images and records" if paths else "no images or records"
         raise UserError(f"--input holds {found}; give one kind.")
     if pictures:
+        pictures = list(map(Path, images.matching(list(map(str, pictures)), settings.files, "--input")))
         examples, names = _from_images(pictures, data), set(data.class_names)
         truths = [_class_of_folder(path, names) for path in examples.ids]
     else:

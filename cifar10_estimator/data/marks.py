@@ -8,8 +8,8 @@ ABSENT, PRESENT, UNKNOWN = 0, 1, 2  # a tag's values in a label. One that is unk
 
 UNSURE = 0.5  # as a mark, which is otherwise 1, 0, -1, or NaN for a blank
 _VALUES = {
-    **dict.fromkeys(("true", "yes", "y", "present", "positive"), 1.0),
-    **dict.fromkeys(("false", "no", "n", "absent", "negative"), 0.0),
+    **dict.fromkeys(("true", "yes", "y", "present", "positive", "accepted", "correct"), 1.0),
+    **dict.fromkeys(("false", "no", "n", "absent", "negative", "rejected", "incorrect"), 0.0),
     "": np.nan,
     **dict.fromkeys(("?", "na", "n/a", "#n/a", "nan", "null", "unsure", "uncertain", "unknown"), UNSURE),
 }

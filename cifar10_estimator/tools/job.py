@@ -1,5 +1,6 @@
 """A trained job, as the commands and programs use it."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Sequence
@@ -55,6 +56,8 @@ class TrainedJob:
         self.trained = TrainedModel(runtime, job_dir, stored, self._own_images, must_calibrate="calibrate" in settings)
         self.step = self.trained.step
         self.data = JobData(job_dir, self.config, runtime.data, was_given="data_dir" in settings)
+        # The job's own --files chose among its own folder's.
+        self._for_inputs = dataclasses.replace(self.config, files=settings.get("files", ()))
         self._job_dir, self._spec, self._task = job_dir, runtime.data, runtime.model.task
         # What is fitted and kept with the job is always float32.
         self._dtype = tf.float32 if self.config.precision == AUTO else runtime.devices.backend.dtype
@@ -137,7 +140,7 @@ class TrainedJob:
         if not (given := pictures.as_list(images)):
             raise UserError("There is nothing to classify; pass at least one image.")
         if any(map(inputs.names_many, given)):
-            return inputs.open_inputs(list(map(os.fspath, given)), self._spec, self.config)[0]
+            return inputs.open_inputs(list(map(os.fspath, given)), self._spec, self._for_inputs)[0]
         return inputs.from_pictures(given, self._spec)
 
     def predict(self, images: Any, *, top_k: int = 1, min_confidence: float = 0.0) -> dict[str, np.ndarray]:
@@ -162,7 +165,7 @@ class TrainedJob:
         ranking = self._ranking(top_k, min_confidence)
         target = job_options.local_path("output", output)
         given = [os.fspath(path) for path in pictures.as_list(paths)]
-        examples, truths = inputs.open_inputs(given, self._spec, self.config, target)
+        examples, truths = inputs.open_inputs(given, self._spec, self._for_inputs, target)
         batches = self.trained.predictions(examples, self._dtype)
         write_predictions(target, self._task, ranking, examples.ids.tolist(), truths, batches)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import cifar10_estimator as ce
 from cifar10_estimator import UserError
 from cifar10_estimator.data.index import digest_of
 from tests.data.layouts import LAYOUTS, drawn, index_of, put, text
@@ -116,6 +117,20 @@ READ = {
             ),
         },
     ),
+    "ids under any header": (
+        "site{half}/{n}.png",
+        {
+            "files_csv": "sample,path\n" + "".join(f"{n + 1},{n}.png\n" for n in ALL),
+            "kinds_csv": "sample,label\n" + "".join(f"{n + 1},{NAMES[n % 3]}\n" for n in ALL),
+        },
+    ),
+    "numbers beside a table of ids": (
+        "{name}/p{n}.png",
+        {
+            "files_csv": lines("{n},p{n}.png", header="id,path"),
+            "log_csv": lines("{n},{n},{half}", header="epoch,step,class"),
+        },
+    ),
     "records by image": ("p{n}.png", {"a_json": json.dumps({f"p{n}.png": {"label": NAMES[n % 3]} for n in ALL})}),
 }
 
@@ -144,6 +159,10 @@ REFUSED = {
     "--label-column=class gives 3 labels": LISTS,
     "may be a class or no label": {"a_csv": TABLE.replace("bee", "NA")},
     "which is no name": {"a_jsonl": "\n".join(json.dumps({"id": f"p{n}", "label": {"a": n % 2}}) for n in ALL)},
+    "column score .* may say whether": {
+        "a_csv": "id,label,score\n" + lines("p{n},{name},0.9") + lines("p{n},moth,0.1")
+    },
+    "marks most rows": {"a_csv": "id,label,is_valid\n" + lines("p{n},{name},1").replace("p3,ant,1", "p3,ant,0")},
     "has no rows": {"labels_csv": "image,label\n"},
     "Line 5 of .* has '#REF!' in the column bee": {
         "a_csv": "id,ant,bee,fly\n" + lines("p{n},1,0,0").replace("p3,1,0", "p3,1,#REF!")
@@ -156,6 +175,13 @@ REFUSED = {
 def test_it_is_refused_and_the_folders_do_not_become_the_classes(words, tmp_path, refused):
     root = lay_out(tmp_path / "data", "site{half}/p{n}.png", **REFUSED[words])
     assert re.search(words, refused("convert", "--dataset=folder", f"--source={root}", f"--data-dir={tmp_path}/out"))
+
+
+def test_ids_that_name_fewer_images_than_another_column_are_not_taken_unasked(tmp_path):
+    lay_out(tmp_path, "{n:04}.png", a_csv="id,shot,label\n" + "".join(f"{n + 1},{n},{NAMES[n % 3]}\n" for n in ALL))
+    with pytest.raises(UserError, match="--image-column"):
+        read(tmp_path)
+    assert read(tmp_path, "--image-column=shot") == expected(split=None)
 
 
 def test_a_column_of_masks_names_no_examples(tmp_path):
@@ -295,6 +321,16 @@ def test_the_user_chooses_among_namesakes(tmp_path):
     assert index_of(tmp_path, "--files=ant/*", "--files=bee/*", "--files=!*.png").names == ("ant", "bee")
     with pytest.raises(UserError, match="leaves no image"):
         index_of(tmp_path, "--files=*.gif")
+
+
+def test_a_job_keeps_its_choice_of_files_for_its_own_folder_alone(tmp_path):
+    with_companions(data := tmp_path / "data", "{name}/p{n}.png", "another photo")
+    config = ce.make_config(
+        data_dir=data, job_dir=tmp_path / "job", model="tests.networks:Linear", train_steps=1, files="*.jpg"
+    )
+    assert ce.train(config)["eval_examples"] == ce.open_job(config.job_dir).evaluate()["eval_examples"]
+    assert len(ce.predict(config.job_dir, data)["ids"]) == 48
+    assert len(ce.predict(config.job_dir, data, files="ant/*.png")["ids"]) == 8
 
 
 @pytest.mark.parametrize("name", ["ant/0.dcm", "ant/IM0001"])

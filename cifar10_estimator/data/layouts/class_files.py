@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cifar10_estimator.data.layouts.lines import Line, Sheet
 from cifar10_estimator.data.layouts.table import Table
@@ -48,7 +49,7 @@ def _as_labelled(table: Table, is_zero_unsure: bool) -> Table:
         lines.append(Line(row.line.number, cells))
     # A bare list may as well be one of blurred photos, or of one site's.
     sheet = Sheet(table.sheet.name, lines, has_header=True, answers=["class"], is_sure=has_marks)
-    labelled = Table(table.origin, sheet, table.finder, table.settings)
+    labelled = Table(table.origin, sheet, table.finder, replace(table.settings, image_column="image"))
     labelled.absent = table.absent
     return labelled
 

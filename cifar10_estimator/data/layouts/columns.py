@@ -84,34 +84,32 @@ def _number_in(cell: str) -> str:
     return names[0] if names and len(names) == 1 else cell
 
 
-def _words_for_no_label(parts: Sequence[Part], rows: Sequence[list[Cells | None]], checks: bool) -> set[str]:
-    """NA is a class among other codes, or if a folder has that name. Among other names, a rare one is a gap."""
-    counts = Counter(name for own in rows for cells in own for name in cells or ())
+def _is_a_folder(name: str, parts: Sequence[Part]) -> bool:
+    return any(name in row.image.split("/")[:-1] for part in parts for row in part.table.rows)
+
+
+def _words_for_no_label(parts: Sequence[Part], counts: Counter[str], checks: bool) -> set[str]:
+    """`counts` are of the rows that have each name. Where NA could as well be a class as a gap, `checks` refuses it."""
     gaps = {name for name in counts if name.lower() in _NO_LABEL}
     doubted = [name for name in counts if name.lower() in _MAYBE_NO_LABEL]
     others = [name for name in counts if name not in gaps and name not in doubted]
     for name in doubted:
-        images = [
-            row.image for part, own in zip(parts, rows) for row, cells in zip(part.table.rows, own) if cells == (name,)
-        ]
         if all(map(is_number, others)):
             gaps.add(name)
-        elif _are_codes([name, *others]) or any(name in image.split("/")[:-1] for image in images):
             continue
-        elif 2 * counts[name] < median(counts[other] for other in others):
+        are_symbols = all(len(each) <= 2 for each in (name, *others))  # such as Na, K and Cl
+        if are_symbols or _is_a_folder(name, parts):
+            continue
+        if 2 * counts[name] < median(counts[other] for other in others):
             gaps.add(name)
-        elif checks and name not in labels.excluded(parts[0].table.settings.exclude_labels, counts):
+            continue
+        are_codes = all(map(str.isupper, (name, *others)))  # such as NA, EMEA and LATAM
+        if checks and not are_codes and name not in labels.excluded(parts[0].table.settings.exclude_labels, counts):
             raise UserError(
                 f"{counts[name]:,} lines of {parts[0].table.origin} have {name}, which may be a class or no label; "
                 f"add --exclude-labels={name} if it is none, or else give that class a longer name."
             )
     return gaps
-
-
-def _are_codes(names: Collection[str]) -> bool:
-    """Such as NA, EU and ASIA, or Na, K and Cl."""
-    are_symbols = all(len(name) <= 2 and name.isalpha() for name in names)
-    return are_symbols or all(name.isupper() and len(name) <= 4 for name in names)
 
 
 class _Checker:
@@ -173,7 +171,8 @@ def cells_in(parts: Sequence[Part], task: str, checks: bool = False) -> dict[str
     """By image, ordered as in class folders. `checks` refuses or names every faulty line."""
     found, checker = dict[str, Cells](), _Checker(task)
     rows = [_rows_cells(part, task) for part in parts]
-    gaps = _words_for_no_label(parts, rows, checks)
+    counts = Counter(name for own in rows for cells in own for name in cells or ())
+    gaps = _words_for_no_label(parts, counts, checks)
     for part, own in zip(parts, rows):
         labelled = [(row, cells) for row, cells in zip(part.table.rows, own) if cells is not None]
         labelled = [(row, cells) for row, cells in labelled if gaps.isdisjoint(cells)]

@@ -146,8 +146,11 @@ class _Reader:
         # A bare number never names an image while a file's name is at hand.
         columns = [n for n in columns if not all(is_bare_number(line.cell(n)) for line in rows)] or columns
         columns = [n for n in columns if titles[n]] or columns
-        columns = [n for n in columns if is_header(titles[n], IMAGE_HEADERS)] or columns
-        columns = [n for n in columns if words_of(titles[n]) != ["id"]] or columns  # beside image_id, it counts rows
+        headed = [n for n in columns if is_header(titles[n], IMAGE_HEADERS)]
+        if telling := [n for n in headed if words_of(titles[n]) != ["id"]]:
+            columns = telling
+        elif headed:  # `id` may only count the rows, so a column that names more images is its rival
+            columns = [n for n in columns if n in headed or self._counts[n] > self._counts[headed[0]]]
         if len({tuple(tuple(self._find(line, n)) for line in rows) for n in columns}) > 1:
             raise UserError(
                 f"It is not clear which column of {self._origin} holds the images; give --image-column "

@@ -19,7 +19,16 @@ SPLIT_WORDS = {"split", "splits", "partition", "partitions"}
 _FIX = "write train, validation or test"
 
 
-def _by_yes_or_no(cells: Counter[str], flagged: str) -> ByCell:
+def _by_yes_or_no(cells: Counter[str], flagged: str, origin: Origin, title: str) -> ByCell:
+    """Of a column such as is_valid. Nobody validates on most of the images, so there it says which are sound."""
+    marked = sum(count for cell, count in cells.items() if mark_of(cell) == 1)
+    if words_of(title) == ["is", "valid"] and origin.subset != "validation" and 2 * marked > cells.total():
+        if marked == cells.total():
+            return dict.fromkeys(cells)
+        raise UserError(
+            f"The column {title} of {origin} marks most rows, so it is no split; delete it, with any rows that are not "
+            "to be used, or head it is_validation."
+        )
     otherwise = "eval" if flagged == "train" else None
     return {cell: flagged if mark_of(cell) == 1 else otherwise for cell in cells}
 
@@ -65,7 +74,7 @@ def subsets_in(grid: Grid, column: int, origin: Origin) -> ByCell:
     words = words_of(title)
     flagged = subset_named(" ".join(words[1:])) if words[:1] == ["is"] else None
     if flagged and all(mark_of(cell) is not None for cell in cells):
-        return _by_yes_or_no(cells, flagged)
+        return _by_yes_or_no(cells, flagged, origin, title)
 
     is_numbered = 1 < len(cells) <= len(SUBSETS) and all(map(is_bare_number, cells))
     if is_numbered and _is_named_as_split(grid, title, origin):

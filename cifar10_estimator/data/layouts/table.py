@@ -134,23 +134,24 @@ class Table:
         is_each = FEW_CLASSES < len(numbers) == len(self._lines) and not self.has_header(column, LABEL_HEADERS)
         return is_each and max(numbers) - min(numbers) < len(numbers) and self.origin.subset in (None, "train")
 
+    def _is_unique(self, column: int) -> bool:
+        images = {row.image for row in self.rows}
+        if column == self.image_column or not 1 < len(images) <= len(self.values(column)):
+            return False
+        pairs = {(plain(row.line.cell(column)), row.image) for row in self.rows}
+        return len(images) == len(pairs) == len(dict(pairs))
+
+    @functools.cached_property
+    def unique_columns(self) -> list[int]:
+        """Those that give each image a name of its own, by which other tables may know it."""
+        if self.header:
+            return [n for n, title in enumerate(self.header[: self._grid.width]) if title and self._is_unique(n)]
+        is_first_of_two = (self.image_column, self._grid.width) == (1, 2) and self.settings.task != TaskKind.REGRESSION
+        return [0] if is_first_of_two and self._is_unique(0) else []
+
     @functools.cached_property
     def id_column(self) -> int | None:
-        """One that gives each image a name of its own, by which other tables may know it."""
-        if self.header:
-            columns = [column for column in range(len(self.header)) if self.has_header(column, ID_HEADERS)]
-        else:
-            is_first_of_two = (self.image_column, self._grid.width) == (
-                1,
-                2,
-            ) and self.settings.task != TaskKind.REGRESSION
-            columns = [0] if is_first_of_two else []
-        images = len({row.image for row in self.rows})
-        for column in columns:
-            pairs = {(plain(row.line.cell(column)), row.image) for row in self.rows}
-            if column != self.image_column and 1 < images == len(pairs) == len(dict(pairs)):
-                return column
-        return None
+        return next((n for n in self.unique_columns if not self.header or self.has_header(n, ID_HEADERS)), None)
 
     @functools.cached_property
     def others(self) -> list[int]:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from cifar10_estimator.config.schema import LabelSettings
@@ -12,7 +13,7 @@ from cifar10_estimator.data.layouts.class_files import with_classes_by_name
 from cifar10_estimator.data.layouts.finder import Finder, ImageFinder, images_named
 from cifar10_estimator.data.layouts.folders import Folders, Place
 from cifar10_estimator.data.layouts.grid import is_bare_number, telling_sample
-from cifar10_estimator.data.layouts.joining import IdFinder, goes_by_numbers
+from cifar10_estimator.data.layouts.joining import IdFinder, goes_by_numbers, id_finders
 from cifar10_estimator.data.layouts.lines import Origin, Sheet
 from cifar10_estimator.data.layouts.splits import SPLIT_WORDS
 from cifar10_estimator.data.layouts.table import Table
@@ -101,24 +102,25 @@ class TableSearch:
         """A sheet goes by ids if it has no files' names, and ids explain as many of its rows as names would."""
         by_sheet = {(table.origin.path, table.origin.sheet): table for table in tables}
         for path in paths:
-            own = by_sheet.get((path, ""))
-            if own and not goes_by_numbers(own):
-                continue
             for sheet in self._sheets(path, ids, is_given):
                 origin, earlier = self._origin(path, sheet.name), by_sheet.get((path, sheet.name))
-                if (earlier and not goes_by_numbers(earlier)) or not self._names_images(origin, sheet, ids, is_given):
+                if earlier and not goes_by_numbers(earlier):
                     continue
-                joined = Table(origin, sheet, ids, self._settings)
-                if ids.is_key_of(joined) and not (earlier and len(earlier.rows) > len(joined.rows)):
+                if not ((key := ids.key_of(origin, sheet)) and self._names_images(origin, sheet, ids, is_given)):
+                    continue
+                joined = Table(origin, sheet, ids, replace(self._settings, image_column=key))
+                is_by_key = joined.image_column == joined.column_named(key)
+                if is_by_key and not (earlier and len(earlier.rows) > len(joined.rows)):
                     by_sheet[path, sheet.name] = joined
         return list(by_sheet.values())
 
     def _read(self, paths: Sequence[Path], is_given: bool, beside: Callable[[], list[Table]] = list) -> list[Table]:
         """`beside` gives further tables that ids may be looked up in."""
         tables = [table for path in paths for table in self._tables_in(path, self._finder, is_given)]
-        named = {table.origin.path for table in tables if not goes_by_numbers(table) and not table.origin.sheet}
-        if named != set(paths) and (ids := IdFinder(tables + beside())):
-            return self._joined(paths, tables, ids, is_given)
+        by_names = {table.origin.path for table in tables if not goes_by_numbers(table) and not table.origin.sheet}
+        if undecided := [path for path in paths if path not in by_names]:
+            for ids in id_finders(tables + beside()):
+                tables = self._joined(undecided, tables, ids, is_given)
         return tables
 
     def _with_agreeing_subsets(self, tables: list[Table]) -> list[Table]:
@@ -131,7 +133,7 @@ class TableSearch:
             origin = self._origin(table.origin.path, table.origin.sheet, by_name=False)
             taken = for_training.intersection(row.image for row in table.rows)
             if table.origin.subset not in ("train", origin.subset) and 2 * len(taken) > len(for_training):
-                table = Table(origin, table.sheet, table.finder, self._settings)
+                table = Table(origin, table.sheet, table.finder, table.settings)
             agreeing.append(table)
         return agreeing
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -48,11 +49,19 @@ def _name_unused_images(evidence: Evidence, reading: Reading) -> None:
 
 def _check_unused_table(path: Path) -> None:
     """The folders are about to give the labels. A list of the classes may well stand beside them."""
-    with path.open("rb") as file:
-        has_rows = len(file.read(2**16).strip().splitlines()) > 1
-    if not has_rows and OF_LABELS.intersection(words_of(path.stem)) and path.suffix.lower() not in sheets.WORKBOOKS:
-        raise UserError(f"{path} has no rows; fill it, or add --labels=folders:1 if the folders are the classes.")
+    if path.suffix.lower() in (".csv", ".tsv") and not OF_LABELS.isdisjoint(words_of(path.stem)):
+        with path.open("rb") as file:
+            has_rows = len(file.read(2**16).strip().splitlines()) > 1
+        if not has_rows:
+            raise UserError(f"{path} has no rows; fill it, or add --labels=folders:1 if the folders are the classes.")
     logger.warning(f"the folders give the labels, as {path} names none of the images.")
+
+
+def _looks_like_a_table(name: str) -> bool:
+    stem, suffix = os.path.splitext(os.path.basename(name).lower())
+    if stem.startswith("~$") or "submission" in stem:
+        return False
+    return suffix in _ALWAYS_TABLES or (suffix == ".json" and not OF_LABELS.isdisjoint(words_of(stem)))
 
 
 def _name_unused_files(evidence: Evidence, reading: Reading) -> None:
@@ -65,7 +74,7 @@ def _name_unused_files(evidence: Evidence, reading: Reading) -> None:
             "train.txt, val.txt and test.txt."
         )
     if not reading.parts and not evidence.settings.labels:
-        for name in [name for name in others if name.lower().endswith(_ALWAYS_TABLES)][:_MOST_TABLES_NAMED]:
+        for name in list(filter(_looks_like_a_table, others))[:_MOST_TABLES_NAMED]:
             _check_unused_table(evidence.root / name)
     if others:
         logger.info(f"Files that are not images: {listed(others, 3)}.")

@@ -79,9 +79,14 @@ def index_of(root: Path, entries: Sequence[Entry], options: ReadOptions, listed_
     ]
     kept.sort(key=lambda entry: SUBSETS.index(entry.subset))
 
-    if not kept or (options.is_for_training and kept[0].subset != "train"):
+    if not kept:
         raise UserError(f"{root} has no labelled training images; add some, or check --exclude-labels.")
     if options.is_for_training:
+        if kept[0].subset != "train":
+            raise UserError(
+                f"{root} has no labelled training images, as the names of its folders or tables hold all out, such as "
+                f"{kept[0].id} for {kept[0].subset}; add some, or rename those."
+            )
         kind.check_count(names, root, "put each class in a folder of its own, or check the labels")
         if kind is CLASSES and not listed_names:
             _check_trained(root, kept, names)

@@ -45,10 +45,11 @@ def _check_counts(root: Path, manifest: Manifest, files: dict[str, RecordFiles])
 
 def _others_files(root: Path, options: ReadOptions) -> dict[str, RecordFiles]:
     paths = record_folder.files_by_subset(root)
-    for name in ("labels", "label_column", "image_column"):
+    for name in ("files", "labels", "label_column", "image_column"):
         if options.is_for_training and getattr(options.settings, name):
             raise UserError(
-                f"{flag_name(name)} is for tables, and {root} holds records; use --label-feature or --image-feature."
+                f"{flag_name(name)} is for tables and image files, and {root} holds records; drop it, or use "
+                "--label-feature or --image-feature."
             )
     names = FeatureNames.of(options.settings, options.task)
     files = {subset: RecordFiles(paths[subset], names) for subset in SUBSETS if subset in paths}

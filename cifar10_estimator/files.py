@@ -23,7 +23,7 @@ from cifar10_estimator.errors import UserError
 _ESCAPED = "backslashreplace"  # a file's name need not be UTF-8
 # Of two bytes or more, as a single one could be a letter of any alphabet.
 _WORD_BEYOND_ASCII = re.compile(rb"(?<![^\s,;])(?=[^\s,;]{2})[^\s,;\x80-\xff]*+[\x80-\xff][^\s,;]*")
-_UNICODE = "utf-8", "utf-8-sig", "utf-16", "utf-32"
+_UNICODE = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _CODE_PAGES = "cp1250", "cp1251", "cp1252", "cp1254", "cp1257", "cp932", "cp949", "gb18030", "big5hkscs", "mac-roman"
 
 
@@ -117,10 +117,10 @@ def locked(path: Path, wait: bool = True, shared: bool = False) -> Iterator[int]
 
 def decode_text(content: bytes, name: object) -> str:
     """UTF-8, UTF-16 or Windows-1252, with any line ends. A few names cannot tell the other code pages apart."""
-    # A table is mostly ASCII, which would drown the words that show its encoding.
-    words = b" ".join(dict.fromkeys(_WORD_BEYOND_ASCII.findall(content)))
+    # A table is mostly ASCII, which would drown the words that show its encoding. UTF-16 cannot be cut into words.
+    sample = content if b"\0" in content else b" ".join(dict.fromkeys(_WORD_BEYOND_ASCII.findall(content)))
     found = chardet.detect(
-        words, include_encodings=_UNICODE + _CODE_PAGES, empty_input_encoding="cp1252", compat_names=False
+        sample, include_encodings=_UNICODE + _CODE_PAGES, empty_input_encoding="cp1252", compat_names=False
     )["encoding"]
     try:
         text = content.decode(found or "utf-8")

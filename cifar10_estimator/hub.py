@@ -121,8 +121,8 @@ def fetch_weights(source: str) -> Path:
             listing = fetch(source, SHARDS_FILE)
         except NoSuchFile:
             raise _without_safetensors(source) from None
-        except Unavailable:
-            raise error from None
+        except Unavailable as second_error:
+            raise (second_error if isinstance(error, NoSuchFile) else error) from None
     fixed = at_revision(source, revision_of(listing)) if source.startswith(HUB) else source
     for shard in shards_in(listing):
         fetch(fixed, shard.name)

@@ -1,3 +1,4 @@
+import random
 import re
 import subprocess
 import sys
@@ -17,6 +18,16 @@ def test_text_reads_the_same_however_it_was_saved(text, end, encoding, tmp_path)
     mark = "\ufeff" * (encoding == "utf-16-be")
     (tmp_path / "file").write_bytes((mark + text.replace("\n", end)).encode(encoding))
     assert read_text(tmp_path / "file") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_unicode_is_never_taken_for_anything_else(encoding, tmp_path):
+    rng = random.Random(0)
+    for _ in range(200):
+        letters = rng.choice(["éüñ", "猫犬円盤", "😀👩", "брак", "고양이", "Ø£€–’"]) + "ab ,;\n"
+        text = "".join(rng.choices(letters, k=rng.randint(1, 60))) + "\n"
+        (tmp_path / "file").write_bytes(text.encode(encoding))
+        assert read_text(tmp_path / "file") == text
 
 
 @pytest.mark.parametrize(

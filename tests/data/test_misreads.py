@@ -230,6 +230,7 @@ def test_a_column_named_label_wins_in_a_table_that_is_partly_labelled(tmp_path):
         (["NA", "EU", "ASIA"] * 8, [], 24),
         (["Na", "K", "Cl"] * 8, [], 24),
         (["NA", *["cat", "dog"] * 11, "cat"], [], 23),
+        (["NA", *["M", "F"] * 11, "M"], [], 23),
         (["NA", "0", "1"] * 8, [], 16),
         (["NA", "cat", "dog"] * 8, ["--exclude-labels=NA"], 16),
     ],

@@ -5,24 +5,21 @@ import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 
 from cifar10_estimator.config.choices import TaskKind
 from cifar10_estimator.data import labels, marks
-from cifar10_estimator.data.labels import Cells, is_number, plain
+from cifar10_estimator.data.labels import Cells, plain
 from cifar10_estimator.data.layouts import negations
+from cifar10_estimator.data.layouts.gaps import WORDS_FOR_A_GAP, gaps_among
 from cifar10_estimator.data.layouts.grid import LABEL_HEADERS, TAG_HEADERS
 from cifar10_estimator.data.layouts.table import Columns, Row, Table
 from cifar10_estimator.data.tag_lists import is_record, listed_in, tag_splitter
 from cifar10_estimator.errors import UserError, listed, plural
 
 logger = logging.getLogger(__name__)
-
-_NO_LABEL = {"n/a", "#n/a", "?"}
-_MAYBE_NO_LABEL = {"na", "nan", "null"}  # also North America, sodium and a bread
 
 
 class Part(NamedTuple):
@@ -35,8 +32,10 @@ class Part(NamedTuple):
 
     def is_marked(self, task: str) -> bool:
         """Whether each column says yes or no to the class or tag that heads it."""
-        if task == TaskKind.REGRESSION or len(self.columns) > 1:
-            return task != TaskKind.REGRESSION
+        if task == TaskKind.REGRESSION:
+            return False
+        if len(self.columns) > 1:
+            return True
         table, (column,) = self
         lists_tags = not table.header or any(table.has_header(column, each) for each in (LABEL_HEADERS, TAG_HEADERS))
         return task == TaskKind.MULTI_LABEL and not lists_tags and table.is_yes_or_no(column)
@@ -66,7 +65,7 @@ def _rows_cells(part: Part, task: str) -> list[Cells | None]:
     table, columns = part
     if task == TaskKind.REGRESSION:
         rows = [tuple(_number_in(row.line.cell(column)) for column in columns) for row in table.rows]
-        return [own if all(own) and _MAYBE_NO_LABEL.isdisjoint(map(str.lower, own)) else None for own in rows]
+        return [own if all(own) and WORDS_FOR_A_GAP.isdisjoint(map(str.lower, own)) else None for own in rows]
     if part.is_marked(task):
         titles = part.titles
         found = [tuple(itertools.compress(titles, own)) for own in (part.marks() == 1).tolist()]
@@ -82,34 +81,6 @@ def _number_in(cell: str) -> str:
     """Label Studio's answers are lists."""
     names = listed_in(cell) if cell.startswith(('["', '{"', "[{")) else None
     return names[0] if names and len(names) == 1 else cell
-
-
-def _is_a_folder(name: str, parts: Sequence[Part]) -> bool:
-    return any(name in row.image.split("/")[:-1] for part in parts for row in part.table.rows)
-
-
-def _words_for_no_label(parts: Sequence[Part], counts: Counter[str], checks: bool) -> set[str]:
-    """`counts` are of the rows that have each name. Where NA could as well be a class as a gap, `checks` refuses it."""
-    gaps = {name for name in counts if name.lower() in _NO_LABEL}
-    doubted = [name for name in counts if name.lower() in _MAYBE_NO_LABEL]
-    others = [name for name in counts if name not in gaps and name not in doubted]
-    for name in doubted:
-        if all(map(is_number, others)):
-            gaps.add(name)
-            continue
-        are_symbols = all(len(each) <= 2 for each in (name, *others))  # such as Na, K and Cl
-        if are_symbols or _is_a_folder(name, parts):
-            continue
-        if 2 * counts[name] < median(counts[other] for other in others):
-            gaps.add(name)
-            continue
-        are_codes = all(map(str.isupper, (name, *others)))  # such as NA, EMEA and LATAM
-        if checks and not are_codes and name not in labels.excluded(parts[0].table.settings.exclude_labels, counts):
-            raise UserError(
-                f"{counts[name]:,} lines of {parts[0].table.origin} have {name}, which may be a class or no label; "
-                f"add --exclude-labels={name} if it is none, or else give that class a longer name."
-            )
-    return gaps
 
 
 class _Checker:
@@ -172,7 +143,7 @@ def cells_in(parts: Sequence[Part], task: str, checks: bool = False) -> dict[str
     found, checker = dict[str, Cells](), _Checker(task)
     rows = [_rows_cells(part, task) for part in parts]
     counts = Counter(name for own in rows for cells in own for name in cells or ())
-    gaps = _words_for_no_label(parts, counts, checks)
+    gaps = gaps_among(counts, [part.table for part in parts], checks)
     for part, own in zip(parts, rows):
         labelled = [(row, cells) for row, cells in zip(part.table.rows, own) if cells is not None]
         labelled = [(row, cells) for row, cells in labelled if gaps.isdisjoint(cells)]

@@ -54,11 +54,13 @@ class Evidence:
             self.tables = TableSearch(self.root, places, self._of_folders, self.settings).tables(self.others, given)
 
     def _is_labelled_otherwise(self, folders: Folders) -> bool:
-        """Whether a table gives the images of this folder several labels, so that it is not a class."""
+        """Whether a table gives several labels to the images of one folder here, so that these are no classes."""
         for table in self.tables:
-            inside = [row for row in table.rows if self._folders.get(row.image, ())[: len(folders)] == folders]
-            for columns in table.likely or table.possible:
-                if len({tuple(map(row.line.cell, columns)) for row in inside}) > 1:
+            rows = [(self._folders.get(row.image, ()), row.line) for row in table.rows]
+            rows = [(own, line) for own, line in rows if own[:-1] == folders[:-1]]
+            for columns in table.likely:
+                pairs = {(own, tuple(map(line.cell, columns))) for own, line in rows}
+                if len(pairs) > len(dict(pairs)):
                     return True
         return False
 

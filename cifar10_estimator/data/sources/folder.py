@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -13,11 +12,10 @@ import numpy as np
 from cifar10_estimator.config.schema import LabelSettings
 from cifar10_estimator.data.index import Index
 from cifar10_estimator.data.label_kinds import NUMBERS, TAGS
-from cifar10_estimator.data.layouts import readings, sheets
+from cifar10_estimator.data.layouts import readings, sheets, unused
 from cifar10_estimator.data.layouts.columns import cells_in, lacking_in
 from cifar10_estimator.data.layouts.evidence import Evidence
 from cifar10_estimator.data.layouts.readings import Reading
-from cifar10_estimator.data.layouts.tables import OF_LABELS
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.photos.checks import check_files, check_folder
 from cifar10_estimator.data.photos.other_formats import refuse_other_formats
@@ -25,59 +23,9 @@ from cifar10_estimator.data.settled import Settled
 from cifar10_estimator.data.sources.archives import refuse_archives
 from cifar10_estimator.data.sources.image_files import Entry, ImageFiles, index_of
 from cifar10_estimator.data.sources.source import ReadOptions
-from cifar10_estimator.data.subsets.names import subsets_in_name, words_of
-from cifar10_estimator.errors import UserError, counted, listed
+from cifar10_estimator.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-_ALWAYS_TABLES = ".csv", ".tsv", ".jsonl", *sheets.WORKBOOKS
-_MOST_TABLES_NAMED = 3
-
-
-def _name_unused_images(evidence: Evidence, reading: Reading) -> None:
-    unused = [image for image in evidence.images if image not in reading.cells]
-    companions = evidence.companions.confirmed
-    if beside := [image for image in unused if image in companions]:
-        logger.warning(
-            f"passing over {len(beside):,} masks or thumbnails, such as {evidence.root / beside[0]}, which belongs to "
-            f"{companions[beside[0]]}; --files chooses other files."
-        )
-    if others := [image for image in unused if image not in companions]:
-        count = counted(len(others), "image that has", "images that have")
-        logger.warning(f"passing over {count} no label or no subset, such as {evidence.root / others[0]}.")
-
-
-def _check_unused_table(path: Path) -> None:
-    """The folders are about to give the labels. A list of the classes may well stand beside them."""
-    if path.suffix.lower() in (".csv", ".tsv") and not OF_LABELS.isdisjoint(words_of(path.stem)):
-        with path.open("rb") as file:
-            has_rows = len(file.read(2**16).strip().splitlines()) > 1
-        if not has_rows:
-            raise UserError(f"{path} has no rows; fill it, or add --labels=folders:1 if the folders are the classes.")
-    logger.warning(f"the folders give the labels, as {path} names none of the images.")
-
-
-def _looks_like_a_table(name: str) -> bool:
-    stem, suffix = os.path.splitext(os.path.basename(name).lower())
-    if stem.startswith("~$") or "submission" in stem:
-        return False
-    return suffix in _ALWAYS_TABLES or (suffix == ".json" and not OF_LABELS.isdisjoint(words_of(stem)))
-
-
-def _name_unused_files(evidence: Evidence, reading: Reading) -> None:
-    read = {table.origin.path.absolute() for table in evidence.tables}
-    others = [name for name in evidence.others if (evidence.root / name).absolute() not in read]
-    made = {"train", *reading.subsets.values()}
-    if splits := [name for name in others if subsets_in_name(Path(name).stem) - made]:
-        logger.warning(
-            f"the split in {listed(splits, 3)} is not used; if you need it, unpack it, or list the images' paths in "
-            "train.txt, val.txt and test.txt."
-        )
-    if not reading.parts and not evidence.settings.labels:
-        for name in list(filter(_looks_like_a_table, others))[:_MOST_TABLES_NAMED]:
-            _check_unused_table(evidence.root / name)
-    if others:
-        logger.info(f"Files that are not images: {listed(others, 3)}.")
 
 
 def _refuse_namesakes(evidence: Evidence) -> None:
@@ -111,8 +59,8 @@ def index_by(reading: Reading, evidence: Evidence, options: ReadOptions) -> Inde
     cells_in(reading.parts, options.task, checks=True)
     for table in evidence.tables:
         table.describe_splits()
-    _name_unused_images(evidence, reading)
-    _name_unused_files(evidence, reading)
+    unused.name_images(evidence, reading)
+    unused.name_files(evidence, reading)
     groups = evidence.groups(must_exist=options.is_for_training)
     lacking = lacking_in(reading.parts) if options.kind is TAGS else {}
     entries = [

@@ -34,6 +34,10 @@ def listed(names: Sequence[object], most: int = 5) -> str:
     return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def in_a_row(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
 def plural(count: int, noun: str, several: str = "") -> str:
     """The noun as it goes with that count. Give `several` unless that only adds an s."""
     return noun if count == 1 else several or f"{noun}s"

@@ -79,6 +79,13 @@ _DATA_OF_1 = {
     "scales": [],
     "shrinks": False,
 }
+_MANIFEST_OF_1: Record = {
+    "interpolation": "bilinear",
+    "unreadable": [],
+    "source": None,
+    "drawn": [],
+    "groups_found_by": [],
+}
 
 
 def spread_tenth(examples: np.ndarray) -> np.ndarray:
@@ -148,7 +155,7 @@ def _manifest_from_1(record: Record) -> Record:
     counts = {subset: int(count) for subset, count in dict(record["counts"]).items()}
     is_plausible = sum(counts.values()) < 10**8  # a count that is wrong is named when the records are read
     ids = _ids_of_first_release(record["dataset"], counts) if is_of_first_release and is_plausible else {}
-    return _DATA_OF_1 | {"interpolation": "bilinear", "unreadable": [], "source": None, "ids": ids} | record
+    return _DATA_OF_1 | _MANIFEST_OF_1 | {"ids": ids} | record
 
 
 # From each version to the next. A release that adds a setting adds a version, which gives old jobs its old value.

@@ -9,7 +9,7 @@ import numpy as np
 
 from cifar10_estimator.config.choices import Subset, Views
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.probing.head import Labelled, fit_head
+from cifar10_estimator.probing.head import Fitter, Labelled
 from cifar10_estimator.probing.probe import Probe
 from cifar10_estimator.training.plan import Plan
 
@@ -42,7 +42,7 @@ def _of_each_class(examples: Examples, classes: np.ndarray, most: int) -> Exampl
 
 def sample_of(plan: Plan, size: int) -> tuple[Examples, Examples]:
     """Training and validation images, of fewer classes if there are too many for so few."""
-    train, validation = plan.dataset.subsets[plan.config.train_subset], plan.unseen[Subset.VALIDATION].examples
+    train, validation = plan.dataset.subsets[Subset.TRAIN], plan.choosing
     trained = _strata(train)
     classes = np.random.default_rng(0).permutation(np.unique(_strata(validation)))
     classes = np.r_[classes, np.setdiff1d(trained, classes)][: size // 2 // _LEAST_OF_A_CLASS]
@@ -68,6 +68,8 @@ def mirroring_helps(plan: Plan, probe: Probe, train: Examples, validation: Examp
     if plain.error > _MOST_ERROR:
         return False
     both = Labelled(np.r_[probe.features(train), probe.features(_mirrored(train))], np.r_[train.labels, train.labels])
-    loss = fit_head(both, Labelled(probe.features(validation), validation.labels), plan.model.task).metrics["loss"]
+    loss = (
+        Fitter(plan.model.task, both).validated(Labelled(probe.features(validation), validation.labels)).metrics["loss"]
+    )
     logger.info(f"  With mirror images too, the loss of {plain.metrics['loss']:.2f} becomes {loss:.2f}.")
     return bool(loss < _HELPING * plain.metrics["loss"])

@@ -13,6 +13,7 @@ from cifar10_estimator.auto.samples import mirroring_helps, sample_of, summary_o
 from cifar10_estimator.config.building import with_choices
 from cifar10_estimator.config.choices import AUTO, Resize, Subset
 from cifar10_estimator.config.schema import Config
+from cifar10_estimator.data.index import Index
 from cifar10_estimator.data.opening import dataset_of, read_source
 from cifar10_estimator.data.sizes import kept_by_crops, spec_for
 from cifar10_estimator.errors import UserError
@@ -21,6 +22,7 @@ from cifar10_estimator.probing.neighbours import VALIDATED, images_to_keep
 from cifar10_estimator.probing.probe import Probe
 from cifar10_estimator.towers.devices import Devices
 from cifar10_estimator.trained.runtime import Runtime
+from cifar10_estimator.training.grouping import with_groups
 from cifar10_estimator.training.plan import Plan, make_plan, with_settings
 from cifar10_estimator.training.state import first_weights
 from cifar10_estimator.training.trainer import runtime_of
@@ -28,6 +30,7 @@ from cifar10_estimator.training.trainer import runtime_of
 logger = logging.getLogger(__name__)
 
 _MOST_TRIALS, _SEARCH_SHARE, _TRIAL_SHARE = 4, 0.25, 0.035  # the shares are of the budget
+_GROUPING_SHARE = 0.25
 _LEAST_SAMPLE, _MOST_SAMPLE = 64, 4096
 # Each is tried where a crop keeps less than this share of the images, and is taken if it gives a clearly lower loss.
 _OTHER_RESIZES, _CLEARLY_LESS = {Resize.SQUASH: 0.8, Resize.PAD: 0.6}, 0.95
@@ -68,6 +71,7 @@ class Search:
         self._untried = [one for each in self._backbones() for one in options_of(each, config.image_size, are_tiny)]
         self._announced: set[Backbone] = set()
         self._sample_size = 0
+        self._index: Index | None = None  # once its groups are found
         self._open: dict[Option, tuple[Runtime, Probe]] = {}  # of the best trial so far, and of the one under way
 
     def _backbones(self) -> list[Backbone]:
@@ -90,7 +94,7 @@ class Search:
         own = {"model": option.backbone.model, "image_size": option.size}
         config = with_choices(self._config, self._fixed | own | choices)
         self._fixed["pretrained"] = config.pretrained  # so that the Hub is not asked again for the same model
-        dataset = dataset_of(self._source, config).drawn() if self._source else None
+        dataset = dataset_of(self._source, config).drawn(self._index) if self._source else None
         return make_plan(config, self._devices, dataset=dataset, job_dir=job_dir or self._job_dir)
 
     def _probe(self, option: Option, plan: Plan) -> Probe:
@@ -211,6 +215,13 @@ class Search:
         self._sample_size = int(np.clip(_TRIAL_SHARE * clock.secs / first.pace.image, _LEAST_SAMPLE, _MOST_SAMPLE))
         logger.info(f"The budget is {clock.secs / 60:.3g} minutes, for {sum(counts._replace(kept=0)):,} images.")
 
+    def _with_groups(self, first: Trial, probe: Probe) -> Trial:
+        """They hold for all later trials."""
+        can_embed = first.pace.image * len(first.plan.dataset.index) < _GROUPING_SHARE * self._clock.secs
+        plan = with_groups(first.plan, probe.features if can_embed else None)
+        self._index = plan.dataset.index
+        return first._replace(plan=plan)
+
     def best(self) -> Trial:
         clock, began, fault = self._clock, self._clock.elapsed, None
         while option := self._next(_SEARCH_SHARE * clock.secs - (clock.elapsed - began)):
@@ -224,6 +235,9 @@ class Search:
                 continue
             if not self._trials:
                 self._begin(trial)
+                grouping_began = clock.elapsed
+                trial = self._with_groups(trial, probe)
+                began += clock.elapsed - grouping_began
             scored = self._scored(trial, probe)
             scored = scored if self._trials else self._with_best_resize(scored, probe)
             self._trials.append(scored)

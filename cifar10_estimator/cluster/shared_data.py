@@ -31,4 +31,4 @@ def as_described(own: DataSet, chiefs: Note) -> DataSet:
     subsets = index.subsets.copy()
     if len(numbers) == len(rows):  # else only one of the two had to hold any out
         subsets[rows] = text_column(SUBSETS)[list(numbers)]
-    return dataset.drawn(replace(index, subsets=subsets))
+    return dataset.drawn(replace(index, subsets=subsets, found_by=()))

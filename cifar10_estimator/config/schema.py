@@ -28,8 +28,11 @@ from cifar10_estimator.config.recipes import RECIPES
 from cifar10_estimator.config.references import parse_reference, parse_references
 from cifar10_estimator.config.tables import AUGMENTATIONS, OPTIMIZERS
 from cifar10_estimator.config.values import (
+    IN_NAME,
+    NO_GROUPS,
     name_or_code,
     parse_class_weights,
+    parse_groups,
     parse_label_sources,
     parse_model,
     parse_range,
@@ -97,10 +100,26 @@ class LabelSettings:
     )
     image_column: str = setting("", "Of a table or of Parquet files: its header or its number.", FOR_INFERENCE)
     label_column: str = setting("", "The same for the labels; a,b for several, or one-hot.", FOR_INFERENCE)
-    group_column: str = setting("", "Images that agree in this column, or in folders:N, stay in one subset.")
+    group_column: str = setting(
+        "",
+        "Images that agree in this column, in folders:N, or in name:N or name:REGEX of their files, stay in one "
+        f"subset. If unset, those that look alike do; {NO_GROUPS} turns that off.",
+        FOR_INFERENCE,
+        parse=parse_groups,
+    )
     exclude_labels: tuple[str, ...] = setting(
         (), "Classes or tags to leave out, as a,b.", FOR_INFERENCE, parse=parse_texts, repeatable=True
     )
+
+    @property
+    def group_in_name(self) -> str:
+        """The number of a part of it, or a regular expression."""
+        return self.group_column.removeprefix(IN_NAME) if self.group_column.startswith(IN_NAME) else ""
+
+    @property
+    def column_of_groups(self) -> str:
+        """What a reader looks for: a column, a feature or folders:N."""
+        return "" if self.group_in_name or self.group_column == NO_GROUPS else self.group_column
 
 
 @dataclass(frozen=True, kw_only=True)

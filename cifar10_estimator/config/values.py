@@ -11,6 +11,7 @@ from cifar10_estimator.config.references import parse_reference
 from cifar10_estimator.errors import UserError
 
 BALANCED = "balanced"
+NO_GROUPS, IN_NAME = "none", "name:"  # of --group-column
 Points = list[tuple[float, float]]
 
 
@@ -46,6 +47,21 @@ def parse_label_sources(label: str, value: Any) -> tuple[str, ...]:
     """A table that is not found from here is looked for in the data's folder."""
     paths = map(os.path.expanduser, parse_texts(label, value))
     return tuple(os.path.abspath(path) if os.path.isfile(path) else path for path in paths)
+
+
+def parse_groups(label: str, value: Any) -> str:
+    text = "" if value is None else str(value)
+    if text.lower() == NO_GROUPS:
+        return NO_GROUPS
+    if text.startswith(IN_NAME):
+        fix = f"give a part's number from 1 on, as in {IN_NAME}1, or a regular expression"
+        if not (part := text.removeprefix(IN_NAME)).strip("0"):
+            raise UserError(f"{label}={text} names no part; {fix}.")
+        try:
+            re.compile(part)
+        except re.error as error:
+            raise UserError(f"{label}={text} is not valid ({error}); {fix}.") from None
+    return text
 
 
 def parse_range(label: str, value: Any) -> tuple[float, ...]:

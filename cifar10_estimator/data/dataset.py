@@ -10,6 +10,8 @@ from cifar10_estimator.config.schema import DataSettings
 from cifar10_estimator.data.batching.augment import Augmentation
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.examples import Examples, Pixels
+from cifar10_estimator.data.grouping.choosing import searched, with_groups_of
+from cifar10_estimator.data.grouping.looks import Embed
 from cifar10_estimator.data.index import Index
 from cifar10_estimator.data.settled import Settled, pixel_settings
 from cifar10_estimator.data.sources.source import Source
@@ -39,11 +41,27 @@ class DataSet:
             subsets[Subset.EVAL] = subsets[Subset.VALIDATION]
         return subsets
 
+    @property
+    def has_own_test(self) -> bool:
+        """Whether the user made the subset that it is tested on."""
+        return self.source.has_own(Subset.EVAL if self.index.has(Subset.EVAL) else Subset.VALIDATION)
+
     def drawn(self, earlier: Index | None = None) -> "DataSet":
         """With the subsets that the user did not make. An image keeps the one that it has in an `earlier` index."""
         if not self.index.has(Subset.TRAIN):
             raise UserError(f"{self.settings.data_dir} has no training images; choose another --subset.")
-        drawn = draw(self.index.as_given(), self.source.may_hold_out, self.source.is_published, earlier)
+        given = with_groups_of(earlier, self.index.as_given(), self.settings)
+        return self._with_subsets(given, earlier)
+
+    def grouped(self, earlier: Index | None = None, embed: Embed | None = None) -> "DataSet":
+        """Drawn, after a search for look-alikes among the images that `earlier` does not have."""
+        if self.settings.synthetic:
+            return self
+        found = searched(self.source, self.spec, self.settings, earlier, embed)
+        return self._with_subsets(replace(self.index.as_given(), groups=found.groups, found_by=found.found_by), earlier)
+
+    def _with_subsets(self, given: Index, earlier: Index | None) -> "DataSet":
+        drawn = draw(given, self.source.may_hold_out, self.source.is_published, earlier)
         index = drawn.index
         scales = index.kind.scales(index.labels[index.rows_of(Subset.TRAIN)])
         return replace(self, spec=replace(self.spec, scales=scales), index=index, moved=drawn.moved)

@@ -109,6 +109,7 @@ class Examples:
         return self.pixels.visit(self.index.places[position], work)
 
     def select(self, positions: np.ndarray) -> "Examples":
+        """Or by a boolean for each."""
         return Examples(self.index.select(positions), self.pixels)
 
     def spread(self, most: int) -> np.ndarray:

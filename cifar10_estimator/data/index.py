@@ -36,9 +36,10 @@ class Index:
     digests: np.ndarray  # by which an image is known wherever it turns up: that of the file that it first was
     checksums: np.ndarray  # of the bytes that this source holds
     labels: np.ndarray
-    groups: np.ndarray  # the digests of their names
+    groups: np.ndarray  # the digests of their names, or of one of their images
     subsets: np.ndarray  # train, validation or eval
     drawn: tuple[str, ...] = ()  # the subsets that the user did not make, but that were held out of `train`
+    found_by: tuple[str, ...] = ()  # the evidence for its groups, if they were searched for and not given
 
     @classmethod
     def of(
@@ -96,6 +97,14 @@ class Index:
     def among(self, digests: np.ndarray) -> np.ndarray:
         """Which have one of these digests, or are of a group that has."""
         return np.isin(self.digests, digests) | (np.isin(self.groups, digests) & (self.groups != NO_GROUP))
+
+    def group_keys(self) -> np.ndarray:
+        """An image with no group makes one with its copies."""
+        return np.where(self.groups == NO_GROUP, self.digests, self.groups)
+
+    def joined(self, other: "Index") -> "Index":
+        columns: dict[str, Any] = {name: np.r_[getattr(self, name), getattr(other, name)] for name in COLUMNS}
+        return replace(self, **columns)
 
     def originals(self) -> np.ndarray:
         """For each row, the first that has the same image."""

@@ -14,6 +14,8 @@ from cifar10_estimator.data.converting.convert import raw_dataset_in
 from cifar10_estimator.data.converting.found import root_of_records
 from cifar10_estimator.data.dataset import DataSet
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.grouping.choosing import with_given_groups
+from cifar10_estimator.data.grouping.finding import describe_groups
 from cifar10_estimator.data.other_tasks import warn_of_other_task
 from cifar10_estimator.data.photos import images
 from cifar10_estimator.data.photos.surplus import warn_of_surplus
@@ -45,6 +47,15 @@ def holds_images(data_dir: Path, least: int = 3) -> bool:
     return sum(are_images) >= least and (sum(are_images) > len(are_images) / 2 or not raw_dataset_in(data_dir))
 
 
+def _source_in(data_dir: Path, options: ReadOptions, settled: Settled | None) -> Source:
+    settings = options.settings
+    if not holds_images(data_dir, 3 if options.is_for_training else 1):
+        return Records(root_of_records(data_dir), options)
+    if settings.labels_offset:
+        raise UserError(f"--labels-offset is for records, and {settings.data_dir} holds image files; set it to 0.")
+    return read_folder(data_dir, options, settled)
+
+
 def read_source(
     settings: DataSettings, model: str = "", settled: Settled | None = None, like: DataSpec | None = None
 ) -> Source:
@@ -56,12 +67,9 @@ def read_source(
     options = ReadOptions(settings, known.class_names if known else (), is_for_training=not like)
     if settings.synthetic:
         return random_images(model_record(model), options)
-    data_dir = local_folder(settings)
-    if not holds_images(data_dir, 3 if options.is_for_training else 1):
-        return Records(root_of_records(data_dir), options)
-    if settings.labels_offset:
-        raise UserError(f"--labels-offset is for records, and {settings.data_dir} holds image files; set it to 0.")
-    return read_folder(data_dir, options, settled)
+    source = _source_in(local_folder(settings), options, settled)
+    source.index = with_given_groups(source.index, settings, must_exist=options.is_for_training)
+    return source
 
 
 def dataset_of(source: Source, settings: DataSettings, like: DataSpec | None = None) -> DataSet:
@@ -110,5 +118,6 @@ def describe(dataset: DataSet) -> None:
         warn_of_other_task(settings.task, spec.task, index.names)
         warn_of_surplus(*dataset.source.surpluses(), spec.drops_alpha)
         sizes.warn_of_crops(dataset.source, settings, spec)
+        describe_groups(index)
         Drawn(index, dataset.moved).announce()
         warn_of_subsets(index)

@@ -10,11 +10,18 @@ from cifar10_estimator.data.index import Index
 from cifar10_estimator.errors import listed
 from cifar10_estimator.files import write_csv
 
-HEADER = ["id", "subset", "label", "trained_on", "copy_of", "digest"]
+HEADER = ["id", "subset", "label", "trained_on", "copy_of", "digest", "group"]
 
 
 def _shown(digest: int) -> str:
     return f"sha256:{digest:016x}"  # with the prefix, a spreadsheet never takes one for a number
+
+
+def _group_numbers(index: Index) -> list[str]:
+    """From 1, in the order of their first rows."""
+    groups = index.groups.tolist()
+    numbers = {group: str(number) for number, group in enumerate(dict.fromkeys(filter(None, groups)), 1)}
+    return [numbers.get(group, "") for group in groups]
 
 
 def write(path: Path, index: Index, trained: np.ndarray) -> None:
@@ -22,8 +29,9 @@ def write(path: Path, index: Index, trained: np.ndarray) -> None:
     index = index.of_subset("+".join(SUBSETS))
     trained_on = np.where(np.isin(index.digests, trained), "yes", "no").tolist()
     copy_of = [index.name_of(first) if first != row else "" for row, first in enumerate(index.originals().tolist())]
-    rows = zip(index.ids, index.subsets, index.label_texts(), trained_on, copy_of, map(_shown, index.digests.tolist()))
-    earlier = (("", "", "", "yes", "", _shown(digest)) for digest in np.setdiff1d(trained, index.digests).tolist())
+    digests = map(_shown, index.digests.tolist())
+    rows = zip(index.ids, index.subsets, index.label_texts(), trained_on, copy_of, digests, _group_numbers(index))
+    earlier = (("", "", "", "yes", "", _shown(digest), "") for digest in np.setdiff1d(trained, index.digests).tolist())
     write_csv(path, HEADER, itertools.chain(rows, earlier))
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from cifar10_estimator.data.index import Index
 from cifar10_estimator.data.settled import Settled
 from cifar10_estimator.data.subsets.unseen import Seen
 
@@ -23,6 +24,17 @@ class History:
     # index.npz keeps these two, and config.json the others.
     data: Settled | None = None
     seen: Seen = Seen()
+    parents: Index | None = None  # the index of the job that a new one starts from
+
+    @property
+    def earlier(self) -> Index | None:
+        """The index whose images keep their groups and subsets."""
+        return self.data.index if self.data else self.parents
+
+    @property
+    def may_search(self) -> bool:
+        """For look-alikes. A job that has trained without found groups goes on without."""
+        return not self.step or bool(self.data and self.data.index.found_by)
 
     def stretches_with(self, examples_per_step: float) -> tuple[Stretch, ...]:
         """The last is the one that a run at this batch size is in."""

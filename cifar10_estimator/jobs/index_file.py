@@ -3,8 +3,6 @@
 import json
 from typing import NamedTuple
 
-import numpy as np
-
 from cifar10_estimator.arrays import npz
 from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.data.contract import DataSpec
@@ -25,17 +23,15 @@ def write(job_dir: JobDirectory, settled: Settled, seen: Seen) -> None:
     notes = {
         "spec": settled.spec.to_json(),
         "drawn": index.drawn,
+        "found_by": index.found_by,
         "pixel_settings": settled.pixel_settings,
         "reading": settled.reading,
         "unreadable": settled.unreadable,
         "untraced": seen.untraced,
     }
     columns = {name: getattr(index, name) for name in COLUMNS}
-    npz.write(job_dir / INDEX_FILE, columns | {"trained": seen.trained, "notes": text_column([json.dumps(notes)])})
-
-
-def with_validated(trained: np.ndarray, index: Index, untraced: tuple[str, ...]) -> Seen:
-    return Seen(trained, index.digests[index.rows_of("validation")], untraced)
+    trained = {"trained": seen.trained, "trained_groups": seen.trained_groups}
+    npz.write(job_dir / INDEX_FILE, columns | trained | {"notes": text_column([json.dumps(notes)])})
 
 
 def read(job_dir: JobDirectory) -> Kept | None:
@@ -44,11 +40,15 @@ def read(job_dir: JobDirectory) -> Kept | None:
         return None
     fill([path])
     try:
-        stored = npz.read(path, [*COLUMNS, "trained", "notes"])
+        stored = npz.read(path, [*COLUMNS, "trained", "trained_groups", "notes"])
     except npz.Damaged:
         raise UserError(f"{path} is not as the job wrote it; restore it, or delete it.") from None
     notes = json.loads(stored["notes"][0])
     spec = DataSpec.from_json(notes["spec"])
-    index = Index(spec.kind, spec.class_names, drawn=tuple(notes["drawn"]), **{name: stored[name] for name in COLUMNS})
+    columns = {name: stored[name] for name in COLUMNS}
+    index = Index(
+        spec.kind, spec.class_names, drawn=tuple(notes["drawn"]), found_by=tuple(notes["found_by"]), **columns
+    )
     settled = Settled(index, spec, notes["pixel_settings"], notes["reading"], tuple(notes["unreadable"]))
-    return Kept(settled, with_validated(stored["trained"], index, tuple(notes["untraced"])))
+    seen = Seen(stored["trained"], untraced=tuple(notes["untraced"]), trained_groups=stored["trained_groups"])
+    return Kept(settled, seen.validated_on(index.of_subset("validation")))

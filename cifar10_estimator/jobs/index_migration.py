@@ -39,8 +39,8 @@ from cifar10_estimator.jobs.index_file import Kept
 _OF_TODAY = {"draw": "by_content", "took_outermost_folders": False}  # for a job whose index has been deleted
 
 
-def _is_whole(row: list[str]) -> bool:
-    is_known = len(row) == len(examples_file.HEADER) and row[1] in ("", *SUBSETS) and row[3] in ("yes", "no")
+def _is_whole(row: list[str], width: int) -> bool:
+    is_known = len(row) == width and row[1] in ("", *SUBSETS) and row[3] in ("yes", "no")
     return is_known and bool(re.fullmatch(r"sha256:[0-9a-f]{16}", row[5]))
 
 
@@ -52,7 +52,8 @@ def _read_list(path: Path, spec: DataSpec, counts: dict[str, int]) -> tuple[Inde
         header, *rows = filter(any, csv.reader(io.StringIO(read_text(path))))
     except (csv.Error, ValueError):
         raise damaged from None
-    if header != examples_file.HEADER or not rows or not all(map(_is_whole, rows)):
+    is_ours = header in (examples_file.HEADER, examples_file.HEADER[:-1])  # the third release listed no groups
+    if not (is_ours and rows and all(_is_whole(row, len(header)) for row in rows)):
         raise damaged
     ids, subsets, texts, trained_on = (text_column([as_written(row[n]) for row in rows]) for n in range(4))
     digests = np.array([int(row[5].partition(":")[2], 16) for row in rows], np.uint64)
@@ -156,11 +157,11 @@ def recover(job_dir: JobDirectory, at_hand: Config | None, descendants: tuple[Pa
         listed, trained = _read_list(job_dir / EXAMPLES_FILE, spec, counts)
         found = _found_in_data(job_dir, at_hand, unindexed) if unindexed["took_outermost_folders"] else None
         settled = found or Settled(listed, spec, pixel_settings(config))
-        return Kept(settled, index_file.with_validated(trained, listed, untraced))
+        return Kept(settled, Seen(trained, untraced=untraced).validated_on(listed.of_subset("validation")))
 
     inherited = _inherited(config.warm_start_from, at_hand, (*descendants, job_dir.path.resolve()))
     if found := _found_in_data(job_dir, at_hand, unindexed):
-        trained = found.index.digests[found.index.rows_of(config.train_subset)]
-        return Kept(found, index_file.with_validated(trained, found.index, untraced) | inherited)
+        seen = Seen.of(found.index.of_subset(config.train_subset))._replace(untraced=untraced)
+        return Kept(found, seen.validated_on(found.index.of_subset("validation")) | inherited)
     is_untraced = not config.synthetic
     return Kept(None, Seen(untraced=(console.shown(job_dir.path.absolute()),) if is_untraced else ()) | inherited)

@@ -16,7 +16,11 @@ class FeatureCache:
             for entry in self._cache.entries():
                 if stored := self._cache.load(["keys", "features"], entry):
                     self.known |= zip(stored["keys"].tolist(), stored["features"])
-        self._saved = len(self.known)
+        self._saved = self._loaded = len(self.known)
+
+    @property
+    def added(self) -> int:
+        return len(self.known) - self._loaded
 
     def save(self) -> None:
         """Those that are new become an entry of their own, so that two runs can add to one cache."""

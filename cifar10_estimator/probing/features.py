@@ -80,7 +80,6 @@ class Features:
     def __init__(self, predictor: Predictor, weights: Values, config: Config, data: DataSpec, caches: Caches) -> None:
         self._caches = caches
         self._predictor, self._weights, self._config, self._data = predictor, weights, config, data
-        self.computed = 0  # images that the cache did not have
 
     @functools.cached_property
     def _cache(self) -> FeatureCache:
@@ -89,6 +88,11 @@ class Features:
             is_ours = self._config.pretrained or self._predictor.model.name in MODELS
             self._caches[key] = FeatureCache(key if is_ours else None)
         return self._caches[key]
+
+    @property
+    def computed(self) -> int:
+        """How many images the cache did not have."""
+        return self._cache.added
 
     def _of_images(self, images: np.ndarray) -> np.ndarray:
         if not np.isfinite(features := self._predictor(self._weights, images)[EMBEDDINGS]).all():
@@ -105,7 +109,6 @@ class Features:
             with ProgressBar("Computing features", len(missing)) as progress:
                 for images in batches:
                     cache.known |= {key: row for row, key in zip(self._of_images(images), waiting)}
-                    self.computed += len(images)
                     progress.update(len(images))
                     if time.monotonic() - saved_at > _SAVING_SECS:
                         cache.save()

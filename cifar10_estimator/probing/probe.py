@@ -11,7 +11,7 @@ from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.probing.features import Caches, Features, logits_of
-from cifar10_estimator.probing.head import Head, Labelled, fit_head
+from cifar10_estimator.probing.head import Fitter, Head, Labelled, Validated
 from cifar10_estimator.towers.inference import Predictor
 
 logger = logging.getLogger(__name__)
@@ -35,17 +35,19 @@ class Probe:
         """For examples that are resized in another way."""
         return self._with_data(data)
 
-    def fit(self, train: Examples, validation: Examples) -> Head:
-        trained, held_out = (Labelled(self.features(each), each.labels) for each in (train, validation))
-        return fit_head(trained, held_out, self._model.task, has_bias=len(self._model.head) > 1)
+    def fitter(self, examples: Examples) -> Fitter:
+        return Fitter(self._model.task, Labelled(self.features(examples), examples.labels), len(self._model.head) > 1)
 
-    def fitted_head(self, train: Examples, validation: Examples) -> Values:
-        head, count = self.fit(train, validation), len(train) + len(validation)
+    def fit(self, train: Examples, validation: Examples) -> Validated:
+        return self.fitter(train).validated(Labelled(self.features(validation), validation.labels))
+
+    def fitted_head(self, train: Examples, validation: Examples) -> Head:
+        head = self.fit(train, validation).head
         logger.info(
-            f"Fitted the head to the features of {count:,} images, of which {self.features.computed:,} were not in "
-            f"the cache. Validation chose the penalty {head.penalty:.0e}."
+            f"Fitted the head to {len(train):,} images, and validation chose the penalty {head.penalty:.0e}. "
+            f"The features of {self.features.computed:,} images were not in the cache."
         )
-        return dict(zip(self._model.head, (head.kernel, head.bias)))
+        return head
 
     def logits(self, examples: Examples) -> Iterator[np.ndarray]:
         """As `Predictor.logits` gives them."""

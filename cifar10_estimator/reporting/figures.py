@@ -14,7 +14,13 @@ def title_of(name: str) -> str:
 def figure(name: str, value: Any) -> str:
     if isinstance(value, str):
         return value
-    return f"{value:.1%}" if name.endswith(_SHARES) else f"{value:,}" if isinstance(value, int) else f"{value:,.4g}"
+    return (
+        f"{value:.1%}"
+        if name.removesuffix("_with_left_out").endswith(_SHARES)
+        else f"{value:,}"
+        if isinstance(value, int)
+        else f"{value:,.4g}"
+    )
 
 
 def table_lines(rows: Sequence[Mapping[str, Any]], first_title: str = "") -> list[str]:

@@ -8,12 +8,12 @@ import numpy as np
 
 from cifar10_estimator.compat import Tensor
 from cifar10_estimator.data.contract import Batch
+from cifar10_estimator.tasks.intervals import Interval
 
 LOGITS = "logits"  # the output that a task's loss and predictions are made from
 PENALTY = "penalty"  # an output of a training pass: what the model's own regularisers add to the loss
 PROBABILITIES, UNFAMILIARITY = "probabilities", "unfamiliarity"
 TEMPERATURE, THRESHOLDS = "temperature", "thresholds"  # metrics of an evaluator that fits a Calibration
-Z_95 = 1.959964  # deviations of a normal distribution
 _WORST = 25
 Outputs = Mapping[str, np.ndarray]
 
@@ -68,6 +68,14 @@ class Mistake(NamedTuple):
     probability: float | None = None  # of a predicted class
 
 
+class Doubts(NamedTuple):
+    """Of each example's label."""
+
+    is_doubted: np.ndarray
+    strength: np.ndarray  # from 0 to 1
+    suggested: np.ndarray  # as labels
+
+
 def worst_of(losses: np.ndarray, is_wrong: np.ndarray) -> list[int]:
     wrong = np.flatnonzero(is_wrong)
     return wrong[np.argsort(-losses[wrong], kind="stable")[:_WORST]].tolist()
@@ -100,14 +108,25 @@ class Evaluator(Protocol):
     def update(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Returns each example's loss."""
 
+    def use_thresholds(self, thresholds: tuple[float, ...]) -> None:
+        """For the batches that follow, where those come from another model. Only tags have any."""
+        return
+
     def metrics(self) -> dict[str, Any]:
         """Of the examples so far, which may be none: `loss`, `examples`, the best metric and any others, in NumPy."""
 
     def error(self) -> float:
         """The share of the way from a perfect score to a useless one."""
 
-    def interval(self) -> tuple[float, float]:
-        """Of the best metric, at 95 % confidence."""
+    def interval(self, groups: np.ndarray) -> Interval:
+        """Of the best metric. `groups` has a number for each example, which those of one group share."""
+
+    def baseline(self) -> float:
+        """The best metric of one answer for all examples: the task's `constant`."""
+
+    def also_shown(self) -> list[Metric]:
+        """Those of its metrics without which the best one would mislead."""
+        return []
 
     def mistakes(self) -> list[Mistake]:
         """The worst come first."""
@@ -124,6 +143,7 @@ class Task(Protocol):
     outputs: int  # the width of the model's head
     best: Metric | None  # its main score; None where nothing is validated
     samples: Batch | None = None  # fixed inputs whose outputs are pictured, where the model makes images
+    constant: str = ""  # in words, the best answer that needs no look at the image
     label_type: Any = np.int32
     has_classes: bool = False  # whether it chooses one of its outputs for each image
     units: Mapping[str, Sequence[float]] = {}  # what a client needs to turn logits into the user's units
@@ -154,6 +174,14 @@ class Task(Protocol):
         """For which examples two models predict the same."""
         return np.isclose(logits, others).all(1)
 
+    def deciding_loss(self, logits: np.ndarray, labels: np.ndarray) -> float:
+        """Heads are compared by it."""
+        return float(self.evaluator().update(logits, labels).mean())
+
+    def doubts(self, logits: np.ndarray, labels: np.ndarray) -> Doubts:
+        """`logits` are calibrated, and come from models that never saw those labels."""
+        return Doubts(np.zeros(len(labels), bool), np.zeros(len(labels)), labels)
+
     def evaluator(self) -> Evaluator: ...
 
     @property
@@ -180,10 +208,14 @@ def figures_of(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in metrics.items() if isinstance(value, np.floating)}
 
 
-def scored(task: Task, logits: Iterable[np.ndarray], labels: np.ndarray) -> Evaluator:
+def add_to(evaluator: Evaluator, logits: Iterable[np.ndarray], labels: np.ndarray) -> Evaluator:
     """`logits` come a batch at a time."""
-    evaluator, start = task.evaluator(), 0
+    start = 0
     for batch in logits:
         evaluator.update(batch, labels[start : start + len(batch)])
         start += len(batch)
     return evaluator
+
+
+def scored(task: Task, logits: Iterable[np.ndarray], labels: np.ndarray) -> Evaluator:
+    return add_to(task.evaluator(), logits, labels)

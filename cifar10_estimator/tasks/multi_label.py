@@ -7,7 +7,7 @@ import numpy as np
 from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.data.contract import LABEL, OTHER_LABEL, OTHER_SHARE, Batch
 from cifar10_estimator.data.marks import ABSENT, PRESENT, UNKNOWN
-from cifar10_estimator.tasks.contract import LOGITS, PROBABILITIES, Evaluator, Metric, Outputs, Ranking
+from cifar10_estimator.tasks.contract import LOGITS, PROBABILITIES, Doubts, Evaluator, Metric, Outputs, Ranking
 from cifar10_estimator.tasks.multi_label_scores import TagScores
 from cifar10_estimator.tasks.supervised import Supervised
 
@@ -20,6 +20,7 @@ class MultiLabel(Supervised):
 
     best = Metric("mean_average_precision", higher_is_better=True, style=".2%")
     measured, label_type = ("cross_entropy",), np.uint8
+    constant = "the same tags"
 
     def _balanced(self, labels: np.ndarray) -> np.ndarray:
         return np.maximum((labels == ABSENT).sum(0), 1) / np.maximum((labels == PRESENT).sum(0), 1)
@@ -57,6 +58,13 @@ class MultiLabel(Supervised):
 
     def agree(self, logits: np.ndarray, others: np.ndarray) -> np.ndarray:
         return ((logits > self._thresholds) == (others > self._thresholds)).all(1)
+
+    def doubts(self, logits: np.ndarray, labels: np.ndarray) -> Doubts:
+        """An image's tags are doubted as much as the least probable of their marks."""
+        present = np.exp(-np.logaddexp(0, -logits))
+        against = np.select([labels == PRESENT, labels == ABSENT], [1 - present, present])
+        suggested = np.where(labels == UNKNOWN, UNKNOWN, logits > 0).astype(np.uint8)
+        return Doubts((suggested != labels).any(1), against.max(1), suggested)
 
     def evaluator(self) -> Evaluator:
         return TagScores(self._names, self._thresholds if self.calibration else None, self._fits_temperature)

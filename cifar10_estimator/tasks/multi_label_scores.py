@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from cifar10_estimator.data.marks import ABSENT, PRESENT, UNKNOWN
+from cifar10_estimator.tasks import intervals
 from cifar10_estimator.tasks.contract import TEMPERATURE, THRESHOLDS, Evaluator, Mistake, worst_of
 from cifar10_estimator.tasks.temperature import TEMPERATURES, best_temperature, doubt
 
 _LEAST_FOR_OWN_THRESHOLD = 5  # images with the tag; a rarer one gets the threshold that is best for all together
-_RESAMPLES = 200
 
 
 def _cuts(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -52,9 +52,15 @@ class TagScores(Evaluator):
         """Without `thresholds`, it chooses them on these examples."""
         self._names, self._given, self._fits_temperature = names, thresholds, fits_temperature and thresholds is None
         self._batches = [(np.zeros((0, len(names)), np.float32), np.zeros((0, len(names)), np.uint8))]
+        self._said = [np.zeros((0, len(names)), bool)]  # by the thresholds that were given
+
+    def use_thresholds(self, thresholds: tuple[float, ...]) -> None:
+        self._given = np.array(thresholds, np.float32)
 
     def update(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         self._batches.append((logits.copy(), labels.astype(np.uint8)))
+        if self._given is not None:
+            self._said.append(logits > self._given)
         return _entropies(logits, labels).sum(1, np.float64)
 
     @property
@@ -71,10 +77,14 @@ class TagScores(Evaluator):
             thresholds[tag] = _best_threshold(logits[:, tag], labels[:, tag])
         return thresholds
 
+    def _tags(self, thresholds: np.ndarray) -> np.ndarray:
+        """Those that each image is said to have."""
+        return self._all[0] > thresholds if self._given is None else np.concatenate(self._said)
+
     def _counts(self, thresholds: np.ndarray) -> list[np.ndarray]:
         """By tag: how many images have it, are said to, and both."""
-        logits, labels = self._all
-        is_there, is_said = labels == PRESENT, (logits > thresholds) & (labels != UNKNOWN)
+        _, labels = self._all
+        is_there, is_said = labels == PRESENT, self._tags(thresholds) & (labels != UNKNOWN)
         return [each.sum(0) for each in (is_there, is_said, is_there & is_said)]
 
     def metrics(self) -> dict[str, Any]:
@@ -96,16 +106,17 @@ class TagScores(Evaluator):
     def error(self) -> float:
         return 1 - float(_mean_average_precision(*self._all))
 
-    def interval(self) -> tuple[float, float]:
-        """By the bootstrap."""
-        (logits, labels), rng = self._all, np.random.default_rng(0)
-        draws = (rng.integers(len(logits), size=len(logits)) for _ in range(_RESAMPLES))
-        low, high = np.percentile([_mean_average_precision(logits[rows], labels[rows]) for rows in draws], [2.5, 97.5])
-        return low, high
+    def interval(self, groups: np.ndarray) -> intervals.Interval:
+        logits, labels = self._all
+        return intervals.by_bootstrap(lambda rows: _mean_average_precision(logits[rows], labels[rows]), groups)
+
+    def baseline(self) -> float:
+        logits, labels = self._all
+        return float(_mean_average_precision(np.zeros_like(logits), labels))
 
     def mistakes(self) -> list[Mistake]:
         (logits, labels), thresholds = self._all, self._thresholds()
-        said, entropies = logits > thresholds, _entropies(logits, labels)
+        said, entropies = self._tags(thresholds), _entropies(logits, labels)
         is_wrong = labels == np.where(said, ABSENT, PRESENT)
         return [
             Mistake(at, said[at].astype(np.uint8), int(np.argmax(np.where(is_wrong[at], entropies[at], 0))))

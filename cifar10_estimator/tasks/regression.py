@@ -8,13 +8,14 @@ from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.schema import LossSettings
 from cifar10_estimator.data.contract import Batch, Range
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.tasks.contract import LOGITS, Evaluator, Metric, Outputs, Ranking
+from cifar10_estimator.tasks.contract import LOGITS, Doubts, Evaluator, Metric, Outputs, Ranking
 from cifar10_estimator.tasks.regression_scores import NumberScores
 from cifar10_estimator.tasks.supervised import Supervised
 
 VALUES = "values"
 _RELATIVE_ERROR = Metric("error_in_deviations", higher_is_better=False, style=".4g")
 _AGREEING = 0.1  # deviations
+_OUTLYING = 5  # times the median error
 
 
 class Regression(Supervised):
@@ -22,6 +23,7 @@ class Regression(Supervised):
 
     best = Metric("mean_absolute_error", higher_is_better=False, style=".4g")
     measured, label_type = ("huber", "mean_absolute_error"), np.float32
+    constant = "the median"
 
     def __init__(
         self, names: Sequence[str], settings: LossSettings, labels: np.ndarray | None, scales: Sequence[Range]
@@ -55,6 +57,12 @@ class Regression(Supervised):
 
     def agree(self, logits: np.ndarray, others: np.ndarray) -> np.ndarray:
         return (np.abs(logits - others) < _AGREEING).all(1)
+
+    def doubts(self, logits: np.ndarray, labels: np.ndarray) -> Doubts:
+        """A number is doubted if its error is far beyond the usual one, and by half at that limit."""
+        errors = np.abs(logits - self._targets_of(labels))
+        excess = (errors / np.maximum(_OUTLYING * np.median(errors, 0), 1e-6)).max(1)
+        return Doubts(excess > 1, excess / (1 + excess), logits * self._deviations + self._means)
 
     def evaluator(self) -> Evaluator:
         return NumberScores(self._names, self._means, self._deviations)

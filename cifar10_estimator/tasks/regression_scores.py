@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.tasks.contract import Z_95, Chart, Evaluator, Mistake, Series, worst_of
+from cifar10_estimator.tasks import intervals
+from cifar10_estimator.tasks.contract import Chart, Evaluator, Mistake, Series, worst_of
 
 _MOST_POINTS, _MOST_CHARTS = 1000, 6
 
@@ -56,10 +57,12 @@ class NumberScores(Evaluator):
     def error(self) -> float:
         return float(np.clip(1 - self._by_column()["r2"].mean(), 0, 1))
 
-    def interval(self) -> tuple[float, float]:
-        errors = np.abs(self._errors).mean(1)
-        margin = Z_95 * errors.std() / np.sqrt(max(1, len(errors) - 1))
-        return max(0, errors.mean() - margin), errors.mean() + margin
+    def interval(self, groups: np.ndarray) -> intervals.Interval:
+        return intervals.of_mean(np.abs(self._errors).mean(1), groups)
+
+    def baseline(self) -> float:
+        truths = self.pairs[:, 0]
+        return float(np.abs(truths - np.median(truths, 0)).mean())
 
     def mistakes(self) -> list[Mistake]:
         values, errors = self.pairs[:, 1].astype(np.float32), self._errors

@@ -1,13 +1,23 @@
 """Classification with one label for each image."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
+from cifar10_estimator.config.schema import LossSettings
 from cifar10_estimator.data.contract import LABEL, OTHER_LABEL, OTHER_SHARE, Batch
-from cifar10_estimator.tasks.contract import LOGITS, PROBABILITIES, Evaluator, Metric, Outputs, Ranking
-from cifar10_estimator.tasks.single_label_scores import Scores
+from cifar10_estimator.tasks.contract import (
+    LOGITS,
+    PROBABILITIES,
+    TEMPERATURE,
+    Doubts,
+    Evaluator,
+    Metric,
+    Outputs,
+    Ranking,
+)
+from cifar10_estimator.tasks.single_label_scores import BALANCED_ACCURACY, Scores, are_uneven
 from cifar10_estimator.tasks.supervised import Supervised
 
 CLASSES = "classes"
@@ -31,7 +41,16 @@ def _close_calls(logits: np.ndarray) -> np.ndarray:
 class SingleLabel(Supervised):
     best = Metric("accuracy", higher_is_better=True, style=".2%")
     measured, close_calls = ("cross_entropy", "train_error"), staticmethod(_close_calls)
-    has_classes = True
+    has_classes, constant = True, "the commonest class"
+
+    def __init__(self, names: Sequence[str], settings: LossSettings, labels: np.ndarray | None = None) -> None:
+        super().__init__(names, settings, labels)
+        self._is_uneven = labels is not None and are_uneven(labels)
+
+    @property
+    def deciding(self) -> Sequence[Metric]:
+        """Of uneven classes, the accuracy would reward a model that ignores the rare ones."""
+        return [BALANCED_ACCURACY, self.best] if self._is_uneven else [self.best]
 
     def _balanced(self, labels: np.ndarray) -> np.ndarray:
         counts = np.bincount(labels, minlength=self.outputs)
@@ -59,6 +78,21 @@ class SingleLabel(Supervised):
 
     def agree(self, logits: np.ndarray, others: np.ndarray) -> np.ndarray:
         return logits.argmax(1) == others.argmax(1)
+
+    def deciding_loss(self, logits: np.ndarray, labels: np.ndarray) -> float:
+        """Uneven classes count alike. A head is calibrated first, or a timid one would win by ignoring rare classes."""
+        if not self._is_uneven:
+            return super().deciding_loss(logits, labels)
+        plain = Scores(self._names, fits_temperature=True)
+        plain.update(logits, labels)
+        losses = Scores(self._names).update(logits / plain.metrics()[TEMPERATURE], labels)
+        return float(np.average(losses, weights=self._balanced(labels)[labels]))
+
+    def doubts(self, logits: np.ndarray, labels: np.ndarray) -> Doubts:
+        """The less probable a label is, the more it is doubted."""
+        weights = np.exp(logits - logits.max(1, keepdims=True), dtype=np.float64)
+        of_labels = weights[np.arange(len(labels)), labels] / weights.sum(1)
+        return Doubts(logits.argmax(1) != labels, 1 - of_labels, logits.argmax(1))
 
     def evaluator(self) -> Evaluator:
         return Scores(self._names, self._fits_temperature and not self.calibration)

@@ -5,13 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from cifar10_estimator.tasks.contract import TEMPERATURE, Z_95, Chart, Evaluator, Mistake, Series, worst_of
+from cifar10_estimator.tasks import intervals
+from cifar10_estimator.tasks.contract import TEMPERATURE, Chart, Evaluator, Metric, Mistake, Series, worst_of
 from cifar10_estimator.tasks.temperature import TEMPERATURES, best_temperature, doubt
 
+BALANCED_ACCURACY = Metric("balanced_accuracy", higher_is_better=True, style=".2%")
+_UNEVEN = 2  # times as many images in the commonest class as in the rarest
 _BINS, _CONFIDENCES = 15, (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _MOST_CLASSES_IN_A_MATRIX = 2000
 # `probability` is of the predicted class, and `rank` is how many classes came before the true one.
 _OUTCOME = np.dtype([("label", int), ("predicted", int), ("probability", float), ("loss", float), ("rank", int)])
+
+
+def are_uneven(labels: np.ndarray) -> bool:
+    _, counts = np.unique(labels, return_counts=True)
+    return bool(counts.max() >= _UNEVEN * counts.min())
+
+
+def _mean_recall(outcomes: np.ndarray) -> np.float64:
+    """Over the classes that occur."""
+    counts = np.bincount(outcomes["label"])
+    hits = np.bincount(outcomes["label"], outcomes["rank"] == 0)
+    recalls = hits[counts > 0] / counts[counts > 0]
+    return np.float64(recalls.sum() / max(1, len(recalls)))
 
 
 class Scores(Evaluator):
@@ -55,6 +71,7 @@ class Scores(Evaluator):
         accuracy = np.sum(outcomes["label"] == outcomes["predicted"]) / count
         loss = outcomes["loss"].sum() / count
         metrics = {"accuracy": accuracy, "loss": loss, "examples": np.int64(len(outcomes)), **confusion}
+        metrics[BALANCED_ACCURACY.name] = _mean_recall(outcomes)
         if len(self._tempered):
             metrics[TEMPERATURE] = best_temperature(self._tempered @ [1 - doubt(count), doubt(count)])
         return metrics
@@ -62,11 +79,15 @@ class Scores(Evaluator):
     def error(self) -> float:
         return float(np.mean(self._outcomes["rank"] > 0))
 
-    def interval(self) -> tuple[float, float]:
-        """Wilson's."""
-        share, spread = 1 - self.error(), Z_95**2 / len(self._outcomes)
-        margin = np.sqrt(spread * share * (1 - share) + spread**2 / 4)
-        return (share + spread / 2 - margin) / (1 + spread), (share + spread / 2 + margin) / (1 + spread)
+    def interval(self, groups: np.ndarray) -> intervals.Interval:
+        return intervals.of_share(self._outcomes["rank"] == 0, groups)
+
+    def baseline(self) -> float:
+        labels = self._outcomes["label"]
+        return float(np.bincount(labels).max() / len(labels))
+
+    def also_shown(self) -> list[Metric]:
+        return [BALANCED_ACCURACY] if are_uneven(self._outcomes["label"]) else []
 
     def reliability(self) -> np.ndarray:
         """For each of some equal ranges of confidence that has examples: their count, mean confidence and accuracy."""

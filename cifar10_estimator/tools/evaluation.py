@@ -10,9 +10,9 @@ import numpy as np
 from cifar10_estimator.buckets.store import BucketError
 from cifar10_estimator.data.subsets.unseen import Unseen
 from cifar10_estimator.files import replacing
-from cifar10_estimator.reporting.figures import table_lines, title_of
+from cifar10_estimator.reporting.figures import table_lines
 from cifar10_estimator.reporting.pictures import mistakes_sheet
-from cifar10_estimator.tasks.contract import TEMPERATURE, Mistake, figures_of
+from cifar10_estimator.tasks.contract import TEMPERATURE, Mistake
 from cifar10_estimator.trained.model import TrainedModel
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,8 @@ class Evaluation:
         self.trained, self.unseen, self.subset, self.data_name = trained, unseen, subset, data_name
         unseen.announce()
         self.examples = unseen.examples
-        self.evaluator = trained.score(trained.logits(self.examples, dtype), self.examples)
+        self.score = trained.score(unseen, lambda examples: trained.logits(examples, dtype))
+        self.evaluator = self.score.evaluator
         assert trained.model.task.best
         self.metric, self.metrics = trained.model.task.best, self.evaluator.metrics()
         self.mistakes = self.evaluator.mistakes()
@@ -33,12 +34,10 @@ class Evaluation:
         self.summary: dict[str, Any] = {
             "subset": subset,
             "global_step": trained.step,
-            **figures_of(self.metrics),
-            "eval_examples": len(self.examples),
+            **self.score.to_json(),
             **({TEMPERATURE: temperature} if temperature else {}),
             **self.evaluator.details(),
             "worst_mistakes": list(map(self._described, self.mistakes)),
-            **unseen.to_json(),
         }
 
     def _described(self, mistake: Mistake) -> dict[str, Any]:
@@ -49,7 +48,7 @@ class Evaluation:
         return {"id": self.examples.ids[mistake.position], "true_label": truth, "label": said, **probability}
 
     def show(self) -> None:
-        summary, metric, lines = self.summary, self.metric, []
+        summary, lines = self.summary, []
         if len(classes := summary.get("classes", ())) > _MOST_ROWS:
             weakest = sorted(classes, key=lambda each: each["f1"])[:_MOST_ROWS]
             lines += table_lines(weakest, f"the {_MOST_ROWS} weakest")
@@ -60,8 +59,7 @@ class Evaluation:
                 lines += table_lines(summary[name])
         for line in lines:
             logger.info(line)
-        score = f"{summary[metric.name]:{metric.style}}"
-        logger.info(f"The {title_of(metric.name)} is {score}, on {len(self.examples):,} images of {self.data_name}.")
+        logger.info(self.score.in_words(summary, f" of {self.data_name}"))
 
     def picture_mistakes(self, given: Path | None) -> None:
         """In the job directory, unless a file is `given`."""

@@ -10,24 +10,19 @@ from typing import Any
 import numpy as np
 
 from cifar10_estimator import console
-from cifar10_estimator.config.choices import Subset
-from cifar10_estimator.data.dataset import DataSet
-from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.probing.neighbours import has_embeddings, near_duplicates
 from cifar10_estimator.reporting import page
 from cifar10_estimator.reporting.figures import title_of
 from cifar10_estimator.reporting.metrics_file import MetricsFile
 from cifar10_estimator.tasks.contract import LOGITS, Chart, Mistake, Series
 from cifar10_estimator.tasks.single_label_scores import confusion_pairs
 from cifar10_estimator.tools.evaluation import Evaluation
+from cifar10_estimator.tools.findings import findings
 from cifar10_estimator.tools.job_data import JobData
 
 logger = logging.getLogger(__name__)
 
 _MAPPED, _CELLS = 12, 6  # mistakes, and the cells along each side of their maps
-_MOST_COPIES, _MOST_PICTURED = 100, 24
-_COMPARED, _COMPARED_FOR_EACH = 5000, 5  # training images: the larger of these
 
 
 def _training_curves(evaluation: Evaluation) -> Iterator[Chart]:
@@ -69,42 +64,14 @@ def _mistakes(evaluation: Evaluation) -> Iterator[dict[str, Any]]:
             progress.update()
 
 
-def _copies(data: DataSet) -> dict[str, Any]:
-    """Identical files in two subsets, or with two labels."""
-    given = data.index.as_given()
-    firsts, labels = given.originals(), given.label_texts()
-    found = np.flatnonzero((given.subsets != given.subsets[firsts]) | (labels != labels[firsts]))
-    pairs = [[(given.name_of(row), labels[row]) for row in (copy, firsts[copy])] for copy in found[:_MOST_COPIES]]
-    return {"copies": pairs, "copy_count": len(found)}
-
-
-def _pictured(examples: Examples, position: int) -> tuple[str, str, str]:
-    """Its id, its label and its image."""
-    one = examples.select(np.array([position]))
-    return one.ids[0], one.index.label_texts()[0], page.embedded(one.read(np.arange(1))[0])
-
-
-def _near_duplicates(evaluation: Evaluation, data: DataSet) -> dict[str, Any]:
-    trained, examples = evaluation.trained, evaluation.examples
-    if evaluation.subset == Subset.TRAIN or not has_embeddings(trained.model):
-        return {}
-    whole = data.subsets[trained.runtime.config.train_subset]
-    train = whole.select(whole.spread(max(_COMPARED, _COMPARED_FOR_EACH * len(examples))))
-    pairs = near_duplicates(examples, train, trained.runtime.features(trained.weights))
-    pictured = [(_pictured(examples, own), _pictured(train, other)) for own, other in pairs[:_MOST_PICTURED]]
-    named = [(examples.ids[own], train.ids[other]) for own, other in pairs[_MOST_PICTURED:]]
-    return {"near": pictured, "more_near": named, "compared": len(train), "trained": len(whole)}
-
-
 def write_report(evaluation: Evaluation, own_data: Callable[[], JobData], path: Path) -> None:
     """`own_data` is the job's, which may be gone."""
     trained, pairs = evaluation.trained, confusion_pairs(evaluation.metrics)
     try:
-        data = own_data().drawn
-        duplicates = _copies(data) | _near_duplicates(evaluation, data)
+        about_data = findings(own_data().drawn, evaluation.unseen, trained.job_dir)
     except UserError as error:
-        logger.warning(f"the report does not look for duplicates. {error}")
-        duplicates = {}
+        logger.warning(f"the report says nothing of the job's own images. {error}")
+        about_data = {}
     page.write(
         path,
         model=trained.runtime.config.model,
@@ -112,11 +79,11 @@ def write_report(evaluation: Evaluation, own_data: Callable[[], JobData], path: 
         data=console.shown(evaluation.data_name),
         summary=evaluation.summary,
         metric=evaluation.metric,
-        interval=evaluation.evaluator.interval(),
+        constant=trained.model.task.constant,
         notes=list(filter(None, (evaluation.unseen.note, evaluation.unseen.caveat))),
         charts=[*_training_curves(evaluation), *evaluation.evaluator.charts()],
         confusion=None if pairs is None else page.confusion(pairs, trained.runtime.data.class_names),
         mistakes=list(_mistakes(evaluation)),
-        duplicates=duplicates,
+        **about_data,
     )
     logger.info(f"Wrote the report to {path}.")

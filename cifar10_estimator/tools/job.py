@@ -20,14 +20,18 @@ from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.sources import pictures
 from cifar10_estimator.data.sources.source import ReadOptions
 from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs.best import FINAL
 from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.jobs.refit import read_refit
 from cifar10_estimator.reporting.metrics_file import MetricsFile
 from cifar10_estimator.reporting.predictions import write_predictions
 from cifar10_estimator.tasks.contract import Ranking
 from cifar10_estimator.tools import comparison
 from cifar10_estimator.tools.evaluation import Evaluation
+from cifar10_estimator.tools.held_out import to_measure, to_score
 from cifar10_estimator.tools.job_data import JobData, with_data_settings
 from cifar10_estimator.tools.opening import open_checkpoint
+from cifar10_estimator.towers.variables import GLOBAL_STEP
 from cifar10_estimator.trained.model import OwnImages, TrainedModel
 
 logger = logging.getLogger(__name__)
@@ -53,7 +57,8 @@ class TrainedJob:
         settings = _parsed(settings, allowed, "A trained job")
         runtime, stored = open_checkpoint(job_dir, checkpoint, settings)
         self.config, self.class_names = runtime.config, runtime.data.class_names
-        self.trained = TrainedModel(runtime, job_dir, stored, self._own_images, must_calibrate="calibrate" in settings)
+        refit = read_refit(job_dir) if checkpoint == FINAL and job_dir.is_ours and not stored[GLOBAL_STEP] else None
+        self.trained = TrainedModel(runtime, job_dir, stored, self._own_images, "calibrate" in settings, refit)
         self.step = self.trained.step
         self.data = JobData(job_dir, self.config, runtime.data, was_given="data_dir" in settings)
         # The job's own --files chose among its own folder's.
@@ -70,7 +75,7 @@ class TrainedJob:
 
     def _own_images(self) -> OwnImages:
         data = self._own_data()
-        return OwnImages(data.drawn.subsets[self.config.train_subset], data.to_score(Subset.VALIDATION).examples)
+        return OwnImages(data.drawn.subsets[self.config.train_subset], data.held_out(Subset.VALIDATION).examples)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -116,7 +121,8 @@ class TrainedJob:
         subset, page = job_options.checked_subset(subset), job_options.checked_page(report)
         sheet = job_options.local_path("mistakes", mistakes)
         scored = self._data_named(data, labels, settings)
-        evaluation = Evaluation(self.trained, scored.to_score(subset), subset, scored.name, self._dtype)
+        unseen = to_score(self.trained, scored, self._own_data, subset)
+        evaluation = Evaluation(self.trained, unseen, subset, scored.name, self._dtype)
         evaluation.show()
         evaluation.picture_mistakes(sheet)
         if page:
@@ -198,7 +204,7 @@ class TrainedJob:
         subset = job_options.checked_subset(subset)
         if report or baseline:  # all that a report needs is checked first
             dense = comparison.baseline_of(self.trained, os.fspath(baseline or ""), lambda job: TrainedJob(job).trained)
-            unseen = self.data.to_score(subset, beside=dense.job_dir if dense else None)
+            unseen = to_measure(self.trained, self.data, self._own_data, subset, dense)
         exported = self.trained.export(target, wanted.kind, wanted.in_int8)
         self._job_dir.upload()
         logger.info(f"Exported step {self.step:,} to {exported}.")

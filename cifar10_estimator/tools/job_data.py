@@ -16,7 +16,7 @@ from cifar10_estimator.data.opening import dataset_of, read_source
 from cifar10_estimator.data.photos.images import files_under
 from cifar10_estimator.data.photos.surplus import warn_of_surplus
 from cifar10_estimator.data.sources.source import Source
-from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets, without_seen
+from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import lineage, original
 from cifar10_estimator.jobs.directory import JobDirectory
@@ -98,26 +98,30 @@ class JobData:
             return True
         return self._job_dir.differing_subset(index) is not None
 
-    def to_score(self, subset: str, beside: JobDirectory | None = None) -> Unseen:
-        """A subset without the images that went into the model, or into that of a job that it is compared with.
+    @property
+    def seen(self) -> Seen:
+        return self._kept.seen
 
-        Other data than the job's is all for testing, unless it has a test set of its own.
-        """
-        if subset == Subset.TRAIN:
-            return Unseen(self.drawn.subsets[subset], 0, "", "")
+    def seen_by(self, other_job: JobDirectory) -> Seen:
+        return self._kept_by(other_job).seen
+
+    @property
+    def groups_found_by(self) -> tuple[str, ...]:
+        """Of the job's own images."""
+        return self._kept.settled.index.found_by if self._kept.settled else ()
+
+    @property
+    def group_column(self) -> str:
+        return self._config.group_column
+
+    def held_out(self, subset: str, also_seen: Seen | None = None) -> Unseen:
+        """The validation or the test subset, without the images that went into the model."""
+        return unseen_subsets(self.drawn, self.seen | (also_seen or Seen()))[subset]
+
+    def all_for_testing(self) -> tuple[Examples, bool]:
+        """Of other data than the job's: its test set, or else all of it. Also says whether it had one."""
         dataset = self._as_given
-        seen = self._kept.seen | self._kept_by(beside).seen if beside else self._kept.seen
-        if subset == Subset.VALIDATION or not self.is_other:
-            return unseen_subsets(self.drawn, seen)[subset]
-
         own_test = dataset.examples(Subset.EVAL)
         if not own_test and Subset.EVAL not in dataset.source.may_hold_out:  # such data is tested on its validation
             own_test = dataset.examples(Subset.VALIDATION)
-        examples = own_test or Examples(dataset.index, dataset.pixels)
-        unseen = without_seen(examples, seen, "test images" if own_test else "images")
-        if not len(unseen.examples):
-            raise UserError(
-                f"The job trained or validated on all {len(examples):,} images to be scored in {self.name}; "
-                "give --data-dir new ones, or see their predictions with `predict`."
-            )
-        return unseen
+        return own_test or Examples(dataset.index, dataset.pixels), bool(own_test)

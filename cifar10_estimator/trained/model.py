@@ -1,6 +1,7 @@
 """One checkpoint of a job: its calibration, its scores, its predictions and its exports."""
 
 import contextlib
+import copy
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -13,19 +14,22 @@ from cifar10_estimator.compat import tf
 from cifar10_estimator.config.choices import ExportFormat, Views
 from cifar10_estimator.console import ProgressBar
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.subsets.unseen import Unseen
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.exports.saved_model import exported_weights
 from cifar10_estimator.jobs.calibration import Familiar, Fitted, calibrated, read_fitted, write_fitted
 from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.jobs.extensions import inference_weights
+from cifar10_estimator.jobs.refit import OutOfFold, Refit
 from cifar10_estimator.jobs.sample import read_sample, sample_of
 from cifar10_estimator.models.classifying import EMBEDDINGS
 from cifar10_estimator.models.contract import Model, Values, mask_name
 from cifar10_estimator.probing.features import check_scaling
 from cifar10_estimator.probing.neighbours import familiar_of, has_embeddings, unfamiliarity
-from cifar10_estimator.tasks.contract import LOGITS, UNFAMILIARITY, Calibration, Evaluator, scored
+from cifar10_estimator.tasks.contract import LOGITS, UNFAMILIARITY, Calibration, Evaluator, add_to, scored
 from cifar10_estimator.towers.variables import GLOBAL_STEP
 from cifar10_estimator.trained.runtime import Runtime
+from cifar10_estimator.trained.score import Score
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +58,15 @@ class TrainedModel:
         stored: Values,
         own_images: Callable[[], OwnImages],
         must_calibrate: bool = True,
+        refit: Refit | None = None,
     ) -> None:
-        """`own_images` is called only for what the job did not keep. Unless it `must_calibrate`, they may be gone."""
+        """`own_images` is called only for what the job did not keep. Unless it `must_calibrate`, they may be gone.
+
+        A `refit` head takes the place of the stored one.
+        """
+        if refit:
+            stored = refit.applied(runtime.model, stored)
+        self.refit = refit
         self.runtime, self.job_dir, self.stored = runtime, job_dir, stored
         self.model, self.step = runtime.model, int(stored[GLOBAL_STEP])
         self.weights = inference_weights(self.model, stored)
@@ -87,9 +98,17 @@ class TrainedModel:
             with contextlib.suppress(OSError):  # a read-only job only costs time
                 write_fitted(self.job_dir, self.weights, self._kept()._replace(**parts))
 
+    def _calibration_by_folds(self, known: OutOfFold, but_for: int | None = None) -> Calibration:
+        """Without one fold, unless no other has anything to calibrate on."""
+        others = known.calibrates & (known.folds != but_for)
+        rows = others if others.any() else known.calibrates
+        return Calibration.of(scored(self.model.task, [known.logits[rows]], known.labels[rows]).metrics())
+
     @functools.cached_property
     def calibration(self) -> Calibration:
         """As its validation found it, as the job kept it, or else made now."""
+        if self.refit:
+            return self._calibration_by_folds(self.refit.out_of_fold)
         if self._validated is not None:
             if self._validated != Calibration():
                 self._keep(calibration=self._validated)
@@ -125,11 +144,29 @@ class TrainedModel:
         """Before its calibration."""
         return self.runtime.predictor(dtype).logits(self.weights, examples)
 
-    def score(self, logits: Logits, examples: Examples) -> Evaluator:
-        """From its logits of those examples."""
-        calibration = self.calibration
-        tempered = (batch / (calibration.temperature or 1) for batch in _with_progress(logits, len(examples)))
-        return scored(self.model.task.calibrated(calibration), tempered, examples.labels)
+    def tempered(self, logits: Logits, count: int) -> Logits:
+        return (batch / (self.calibration.temperature or 1) for batch in _with_progress(logits, count))
+
+    def _scored_out_of_fold(self, known: OutOfFold, examples: Examples) -> Evaluator:
+        """Each fold is calibrated on the others. The examples are in their folds' order."""
+        evaluator, own = self.model.task.calibrated(self.calibration).evaluator(), known.of(examples)
+        for fold in np.unique(own.folds).tolist():
+            calibration, rows = self._calibration_by_folds(known, but_for=fold), own.folds == fold
+            evaluator.use_thresholds(calibration.thresholds)
+            evaluator.update(own.logits[rows] / (calibration.temperature or 1), examples.labels[rows])
+        return evaluator
+
+    def score(self, unseen: Unseen, logits_of: Callable[[Examples], Logits]) -> Score:
+        task, examples, rest = self.model.task, unseen.examples, unseen.rest
+        if unseen.is_out_of_fold:
+            assert self.refit
+            return Score(task, unseen, self._scored_out_of_fold(self.refit.out_of_fold, examples))
+        evaluator = task.calibrated(self.calibration).evaluator()
+        add_to(evaluator, self.tempered(logits_of(examples), len(examples)), examples.labels)
+        if not rest:
+            return Score(task, unseen, evaluator)
+        with_rest = add_to(copy.deepcopy(evaluator), self.tempered(logits_of(rest), len(rest)), rest.labels)
+        return Score(task, unseen, evaluator, with_rest)
 
     @functools.cached_property
     def _for_predictions(self) -> tuple[Model, Values, Familiar | None]:

@@ -16,11 +16,20 @@ from cifar10_estimator.towers.inference import Predictor, quick_predictor
 class Runtime:
     """A session starts when it is first used, and ends with `close`."""
 
-    def __init__(self, model: Model, devices: Devices, config: Config, data: DataSpec, batch_size: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        devices: Devices,
+        config: Config,
+        data: DataSpec,
+        batch_size: int,
+        caches: Caches | None = None,
+    ) -> None:
+        """Give `caches` to share features with another."""
         self.model, self.devices, self.config, self.data, self._batch_size = model, devices, config, data, batch_size
         self.exporter = Exporter(model, data)
         self._predictors: dict[tuple[Model, Any], Predictor] = {}
-        self._caches: Caches = {}
+        self._caches: Caches = {} if caches is None else caches
         self.quick = quick_predictor(model, devices, batch_size)
         if self.quick.rough:
             self._predictors[model, self.quick.rough.dtype] = self.quick.rough
@@ -48,4 +57,4 @@ class Runtime:
     def close(self) -> None:
         for predictor in (self.quick, *self._predictors.values()):
             predictor.close()
-        self._caches.clear()
+        self._caches = {}

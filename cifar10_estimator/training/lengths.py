@@ -43,6 +43,9 @@ def length_of(config: Config, examples: int, strategy: Strategy, history: Histor
     per_evaluation = config.eval_every_steps
     if not per_evaluation and (config.eval_every_epochs or config.early_stopping_patience):
         per_evaluation = max(1, round((config.eval_every_epochs or 1) * per_epoch))
+    is_paced = per_evaluation or config.eval_every_secs or config.save_checkpoints_steps
+    if config.ends_with_best and not is_paced:  # else the clock, or a stop, would decide which checkpoints compete
+        per_evaluation = max(1, min(limits))
     return Length(min(limits), per_step, per_epoch, extra_steps, per_evaluation)
 
 

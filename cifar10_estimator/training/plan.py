@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cifar10_estimator.config import references
-from cifar10_estimator.config.choices import Execution
+from cifar10_estimator.config.choices import Execution, Subset
 from cifar10_estimator.config.fields import flag_name
 from cifar10_estimator.config.open_choices import require_settled
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.dataset import DataSet
+from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.opening import open_dataset
 from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets
 from cifar10_estimator.errors import UserError
@@ -53,6 +54,12 @@ class Plan:
     seen: Seen  # with this run's own training images
     unseen: dict[str, Unseen]  # what is validated and tested on
 
+    @property
+    def choosing(self) -> Examples:
+        """The validation images, for a head that is fitted to the training subset alone."""
+        seen = self.history.seen | Seen.of(self.dataset.subsets[Subset.TRAIN].index)
+        return unseen_subsets(self.dataset, seen)[Subset.VALIDATION].examples
+
 
 def _steps_per_call(config: Config, devices: Devices, strategy: Strategy) -> int:
     if devices.execution is not Execution.GRAPH or not devices.towers_gather:
@@ -82,7 +89,7 @@ def _assemble(
         StatisticsDecay(config.batch_norm_decay, history.loaded_statistics or ()),
         worker=(strategy.index, len(strategy.batch_sizes)),
     )
-    seen = history.seen | Seen(train.index.digests)
+    seen = history.seen | Seen.of(train.index)
     return Plan(
         config=config,
         dataset=dataset,
@@ -142,8 +149,9 @@ def make_plan(
     dataset: DataSet | None = None,
     history: History | None = None,
     job_dir: JobDirectory | None = None,
+    groups_later: bool = False,
 ) -> Plan:
-    """Give `history` where the job directory may be another machine's."""
+    """Give `history` where the job directory may be another machine's. grouping.py is for `groups_later`."""
     references.refuse_while_importing(config.model)
     require_settled(config)
     job_dir = job_dir or JobDirectory(config.job_dir)
@@ -151,12 +159,13 @@ def make_plan(
     history = history or (lineage.history_of(job_dir, config) if config.job_dir else History())
     is_new = history.loaded_statistics is None
 
+    is_opened_here = dataset is None
     dataset = dataset or open_dataset(config, config.model, history.data)
     if is_new:
-        parents, seen = lineage.inherited(config)
-        history = replace(history, seen=seen)
-        if parents:  # so that its held-out images stay held out
-            dataset = dataset.drawn(parents.index)
+        parent, seen = lineage.inherited(config)
+        history = replace(history, seen=seen, parents=parent.index if parent else None)
+    if is_opened_here and history.may_search and not groups_later:
+        dataset = dataset.grouped(history.earlier)
     folder = dataset.source.folder
     if folder and config.job_dir and job_dir.path.resolve().is_relative_to(folder.resolve()):
         raise UserError(f"The job's pictures would become a class of {config.data_dir}; put --job-dir outside it.")

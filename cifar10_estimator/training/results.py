@@ -12,6 +12,7 @@ import numpy as np
 from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.console import shown
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.subsets.unseen import Unseen
 from cifar10_estimator.exports.saved_model import is_our_export
 from cifar10_estimator.files import read_json, replacing, write_json
 from cifar10_estimator.jobs import checkpoints
@@ -25,18 +26,21 @@ from cifar10_estimator.jobs.best import (
     read_best,
     record_best,
 )
+from cifar10_estimator.jobs.refit import Refit, read_refit
 from cifar10_estimator.models.contract import Values
-from cifar10_estimator.probing.neighbours import near_duplicates, warn_of_near_duplicates
 from cifar10_estimator.reporting import pictures
 from cifar10_estimator.reporting.metrics_file import MetricsFile
 from cifar10_estimator.reporting.summaries import Summaries
-from cifar10_estimator.tasks.contract import TEMPERATURE, THRESHOLDS, Metric, figures_of
+from cifar10_estimator.tasks.contract import TEMPERATURE, THRESHOLDS, Metric
 from cifar10_estimator.tasks.single_label_scores import confusion_pairs
+from cifar10_estimator.towers.inference import Predictor
 from cifar10_estimator.towers.variables import GLOBAL_STEP
 from cifar10_estimator.trained.model import Logits, TrainedModel
+from cifar10_estimator.trained.score import Score
 from cifar10_estimator.training.callbacks.progress import TOTALS_FILE
 from cifar10_estimator.training.loop import Metrics
 from cifar10_estimator.training.trainer import Trainer
+from cifar10_estimator.training.wrong_labels import write_wrong_labels
 
 logger = logging.getLogger(__name__)
 
@@ -60,24 +64,21 @@ class Results:
     def _is_probe(self, trained: TrainedModel) -> bool:
         return self._plan.config.fit_head and trained.step == 0
 
-    def _logits(self, trained: TrainedModel, subset: str) -> Logits:
+    def _logits(self, trained: TrainedModel, predictor: Predictor, examples: Examples) -> Logits:
         if self._is_probe(trained):  # its features are in the cache
-            return trained.runtime.probe(trained.weights).logits(self._plan.unseen[subset].examples)
-        predictor = self._trainer.validator if subset == Subset.VALIDATION else self._trainer.predictor
-        return predictor.logits(trained.weights, self._trainer.to_score(subset))
+            return trained.runtime.probe(trained.weights).logits(examples)
+        return predictor.logits(trained.weights, examples)
 
-    def _show(self, trained: TrainedModel, subset: str, name: str, metrics: Metrics) -> None:
+    def _show(self, trained: TrainedModel, unseen: Unseen, name: str, metrics: Metrics) -> None:
         """It writes what Estimator's evaluation would, and more."""
         step = trained.step
-        unseen = self._plan.unseen[subset]
         value = metrics[self._metric.name]
-        if self._is_probe(trained) and not unseen.caveat:
-            train, features = self._trainer.own_images().train, trained.runtime.features(trained.weights)
-            warn_of_near_duplicates(near_duplicates(unseen.examples, train, features), unseen.examples, train, name)
+        deciding = self._plan.model.task.deciding[0]
+        other = f"  {deciding.shown(metrics[deciding.name])}" if deciding != self._metric else ""
         doubt = " (too high, if they were trained on)" if unseen.caveat else ""
         logger.info(
             f"step {step:,}  {name} {self._metric.shown(value)}  loss {metrics['loss']:.4f}  "
-            f"on {metrics['examples']:,} examples{doubt}"
+            f"on {metrics['examples']:,} examples{other}{doubt}"
         )
         self._metrics_file.add_evaluation(step, name, metrics["loss"], value)
         summaries = Summaries(self._job_dir / f"eval_{name}", shared=True)
@@ -95,10 +96,12 @@ class Results:
     def score(self, stored: Values, live: Live | None = None, shown_as: str = "validation") -> Metrics:
         """On validation. Without a name to be shown as, it shows nothing."""
         trained = self._trainer.trained(stored)
-        logits = live(self._trainer.to_score(Subset.VALIDATION)) if live else self._logits(trained, Subset.VALIDATION)
-        metrics = trained.validate(logits, self._plan.unseen[Subset.VALIDATION].examples)
+        unseen = self._plan.unseen[Subset.VALIDATION]
+        examples = unseen.examples if self._is_probe(trained) else self._trainer.validation
+        logits = live(examples) if live else self._logits(trained, self._trainer.validator, examples)
+        metrics = trained.validate(logits, unseen.examples)
         if shown_as:
-            self._show(trained, Subset.VALIDATION, shown_as, metrics)
+            self._show(trained, unseen, shown_as, metrics)
         self._validated, self._validation = trained, metrics
         return metrics | {GLOBAL_STEP: trained.step}
 
@@ -159,11 +162,29 @@ class Results:
         assert self._validated
         return self._validated
 
-    def _scores(self, trained: TrainedModel) -> Metrics:
+    def _test(self, trained: TrainedModel, refit: Refit | None) -> Score:
+        """With a probe's folds at hand, it also lists the labels that are in doubt."""
+        unseen = self._plan.unseen[Subset.EVAL]
+        if trained.refit:
+            unseen = trained.refit.to_score(self._plan.dataset, Subset.EVAL, self._plan.seen)
+        lists_labels = refit is not None and refit.out_of_fold.has(self._plan.dataset.subsets[Subset.TRAIN])
+        kept: list[np.ndarray] = []
+
+        def logits_of(examples: Examples) -> Logits:
+            for batch in self._logits(trained, self._trainer.predictor, examples):
+                if lists_labels and examples is unseen.examples:
+                    kept.append(batch / (trained.calibration.temperature or 1))
+                yield batch
+
+        score = trained.score(unseen, logits_of)
+        self._show(trained, unseen, "test", score.evaluator.metrics())
+        if refit and lists_labels:
+            write_wrong_labels(self._plan, refit.out_of_fold, unseen.examples, np.concatenate(kept) if kept else None)
+        return score
+
+    def _of_validation(self, trained: TrainedModel) -> Metrics:
         unseen, metric, calibration = self._plan.unseen, self._metric.name, trained.calibration
-        test = trained.score(self._logits(trained, Subset.EVAL), unseen[Subset.EVAL].examples).metrics()
-        self._show(trained, Subset.EVAL, "test", test)
-        scores: Metrics = figures_of(test)
+        scores: Metrics = {}
         if calibration.temperature:
             scores[TEMPERATURE] = calibration.temperature
         if calibration.thresholds:
@@ -171,8 +192,6 @@ class Results:
         best = read_best(self._job_dir)
         assert best
         return scores | {
-            "eval_examples": int(test["examples"]),
-            **unseen[Subset.EVAL].to_json(),
             f"validation_{metric}": float(self._validation[metric]),
             **unseen[Subset.VALIDATION].to_json("validation_"),
             "best_step": best[GLOBAL_STEP],
@@ -183,16 +202,19 @@ class Results:
     def finish(self) -> Metrics:
         """Tests and exports the job's model, and writes result.json."""
         last = self._last()
-        trained = self._final(last)
+        trained, refit = self._final(last), read_refit(self._job_dir)
+        if refit and not trained.step:
+            trained = self._trainer.trained(trained.stored, refit)
         task = self._plan.model.task
         totals = self._job_dir / TOTALS_FILE
         result: Metrics = {GLOBAL_STEP: last.step, "model_step": trained.step}
         if task.makes_images:
             with replacing(self._job_dir / "samples.png") as scratch:
                 pictures.sheet(trained.runtime.exporter.samples(trained.stored)).save(scratch)
-        if task.best:
+        score = self._test(trained, refit) if task.best else None
+        if score:
             trained.fit_familiar()
-            result |= self._scores(trained)
+            result |= score.to_json() | self._of_validation(trained)
         result |= read_json(totals, "delete it") if totals.exists() else {"examples_per_sec": None}
         result["export_dir"] = shown(self._export(trained, "final").resolve())
         result |= self._plan.update.variant.results(trained.weights)
@@ -204,4 +226,6 @@ class Results:
             )
         write_json(self._job_dir / RESULT_FILE, result)
         logger.info(f"Exported {result['export_dir']} and wrote {self._job_dir / RESULT_FILE}.")
+        if score:
+            logger.info(score.in_words(result))
         return result

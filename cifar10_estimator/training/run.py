@@ -14,7 +14,9 @@ from cifar10_estimator.data.batching.input_fn import plain_input_errors
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import checkpoints, resuming
 from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.jobs.refit import write_refit
 from cifar10_estimator.models.contract import Model
+from cifar10_estimator.probing.features import Caches
 from cifar10_estimator.training.announcing import announce
 from cifar10_estimator.training.callbacks.early_stopping import has_stalled, stops_early
 from cifar10_estimator.training.contract import Callback
@@ -26,11 +28,12 @@ from cifar10_estimator.training.estimator.building import (
     training_estimator,
 )
 from cifar10_estimator.training.estimator.validation import Validation
+from cifar10_estimator.training.grouping import grouped_plan
 from cifar10_estimator.training.loop import Metrics
-from cifar10_estimator.training.plan import Plan, job_of, make_plan
+from cifar10_estimator.training.plan import Plan, job_of
 from cifar10_estimator.training.results import Results
 from cifar10_estimator.training.signals import saving_on_signals
-from cifar10_estimator.training.trainer import Trainer
+from cifar10_estimator.training.trainer import Trainer, runtime_of
 
 
 def _failure(error: Any, job_dir: JobDirectory) -> UserError:
@@ -116,6 +119,8 @@ def begin(trainer: Trainer, results: Results) -> bool:
     step = prepare(trainer)
     announce(trainer, step)
     if plan.config.fit_head and not plan.job_dir.saved_steps():
+        if refit := trainer.refit():  # first, so that a run that is stopped never has the checkpoint without it
+            write_refit(plan.job_dir, refit)
         checkpoints.write(plan.job_dir.path, trainer.starting_values(), keep=0)
     return has_steps_left(plan, step, results)
 
@@ -129,10 +134,11 @@ def job_dir_of(config: Config) -> contextlib.AbstractContextManager[JobDirectory
 def train(config: Config, gan: bool | None = None, callbacks: Sequence[Callback] = ()) -> Metrics:
     """Trains in this process, and returns what result.json holds. `gan` is the kind of model expected."""
     with job_dir_of(config) as job_dir:
-        plan = make_plan(job_dir.with_seed(config), job_dir=job_dir)
+        caches: Caches = {}
+        plan = grouped_plan(job_dir.with_seed(config), job_dir, caches)
         if gan is not None:
             require_kind(plan.model, gan)
-        with contextlib.closing(Trainer(plan)) as trainer, job_dir.in_use(), guarded(job_dir):
+        with contextlib.closing(Trainer(plan, runtime_of(plan, caches))) as trainer, job_dir.in_use(), guarded(job_dir):
             results = Results(trainer)
             if begin(trainer, results):
                 take_steps(trainer, results, callbacks)

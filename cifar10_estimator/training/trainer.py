@@ -10,7 +10,11 @@ from cifar10_estimator.config import references
 from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs.refit import Refit
 from cifar10_estimator.models.contract import Values
+from cifar10_estimator.probing.features import Caches
+from cifar10_estimator.probing.head import Head
+from cifar10_estimator.probing.probe import Probe
 from cifar10_estimator.towers.inference import Predictor
 from cifar10_estimator.towers.variables import GLOBAL_STEP
 from cifar10_estimator.trained.model import OwnImages, TrainedModel
@@ -18,6 +22,7 @@ from cifar10_estimator.trained.runtime import Runtime
 from cifar10_estimator.training import state
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.plan import Plan
+from cifar10_estimator.training.refitting import refit
 from cifar10_estimator.training.step.inputs import Inputs
 
 _LEAST_GPU_PIXELS = 2**17
@@ -39,8 +44,8 @@ def _eval_batch_size(plan: Plan) -> int:
     return max(plan.config.eval_batch_size, min(worth_a_start, in_training))
 
 
-def runtime_of(plan: Plan) -> Runtime:
-    return Runtime(plan.model, plan.devices.local(), plan.config, plan.dataset.spec, _eval_batch_size(plan))
+def runtime_of(plan: Plan, caches: Caches | None = None) -> Runtime:
+    return Runtime(plan.model, plan.devices.local(), plan.config, plan.dataset.spec, _eval_batch_size(plan), caches)
 
 
 class Trainer:
@@ -66,25 +71,33 @@ class Trainer:
         return self.predictor
 
     @functools.cached_property
-    def _validation(self) -> Examples:
+    def validation(self) -> Examples:
         examples = self.plan.unseen[Subset.VALIDATION].examples
         return self.plan.dataset.in_memory_if_small(examples, self.inputs.room_for_photos.memory / 4)
-
-    def to_score(self, subset: str) -> Examples:
-        return self._validation if subset == Subset.VALIDATION else self.plan.unseen[subset].examples
 
     def own_images(self) -> OwnImages:
         plan = self.plan
         return OwnImages(plan.dataset.subsets[plan.config.train_subset], plan.unseen[Subset.VALIDATION].examples)
 
-    def trained(self, stored: Values) -> TrainedModel:
-        return TrainedModel(self.runtime, self.plan.job_dir, stored, self.own_images)
+    def trained(self, stored: Values, refit: Refit | None = None) -> TrainedModel:
+        return TrainedModel(self.runtime, self.plan.job_dir, stored, self.own_images, refit=refit)
+
+    @functools.cached_property
+    def _probed(self) -> tuple[Values, Probe, Head]:
+        """The first weights, and a head of the training images alone, whatever --train-subset says."""
+        weights = state.first_weights(self.plan)
+        probe, train = self.runtime.probe(weights), self.plan.dataset.subsets[Subset.TRAIN]
+        return weights, probe, probe.fitted_head(train, self.plan.choosing)
+
+    def refit(self) -> Refit | None:
+        _, probe, head = self._probed
+        return refit(self.plan, probe, head)
 
     def starting_values(self, stored: Values | None = None) -> Values:
         """As `state.starting_values`, with a probe's head fitted."""
         if stored is None and self.plan.config.fit_head:
-            stored = state.first_weights(self.plan)
-            stored |= self.runtime.probe(stored).fitted_head(*self.own_images())
+            weights, _, head = self._probed
+            stored = weights | dict(zip(self.plan.model.head, (head.kernel, head.bias)))
             stored[GLOBAL_STEP] = np.array(0, np.int64)
         return state.starting_values(self.plan, stored)
 

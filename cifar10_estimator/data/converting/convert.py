@@ -12,6 +12,8 @@ from cifar10_estimator.buckets.mirror import Mirror
 from cifar10_estimator.config.choices import DataSetKind
 from cifar10_estimator.config.schema import DataSettings
 from cifar10_estimator.data.converting import download, packing, replacing
+from cifar10_estimator.data.grouping.choosing import searched, with_given_groups
+from cifar10_estimator.data.grouping.finding import describe_groups
 from cifar10_estimator.data.other_tasks import warn_of_other_task
 from cifar10_estimator.data.photos.images import files_under
 from cifar10_estimator.data.photos.surplus import warn_of_surplus
@@ -69,16 +71,20 @@ def _stage(conversion: Conversion, origin: str, staging: Path, previous: Manifes
     source, settings = _read(conversion, staging.parent), conversion.settings
     warn_of_other_task(settings.task, source.index.kind.task, source.index.names)
     earlier = replacing.earlier_index(staging.parent, previous, source.index)
-    drawn = draw(source.index, HELD_OUT, source.is_published, earlier)
+    spec = packing.spec_of_records(source, settings, conversion.keeps_size)
+    source.index = with_given_groups(source.index, settings, must_exist=True)
+    drawn = draw(searched(source, spec, settings, earlier), HELD_OUT, source.is_published, earlier)
+    describe_groups(drawn.index)
     drawn.announce()
     warn_of_subsets(drawn.index)
 
-    spec = packing.spec_of_records(source, settings, conversion.keeps_size)
     warn_of_surplus(*source.surpluses(), spec.drops_alpha)
     files = packing.pack(source, drawn.index, spec, staging, conversion.shard_mb)
     counts = {subset: len(drawn.index.rows_of(subset)) for subset in files}
     unreadable = [f"{name}: {fault}" for name, fault in source.unreadable.items()]
-    manifest = Manifest(conversion.dataset, spec, counts, files, unreadable, origin)
+    manifest = Manifest(
+        conversion.dataset, spec, counts, files, unreadable, origin, {}, drawn.index.drawn, drawn.index.found_by
+    )
     manifest.write(staging)
     return manifest
 

@@ -106,7 +106,7 @@ class Evidence:
 
     def groups(self, must_exist: bool) -> dict[str, str]:
         """By image, under --group-column."""
-        if not (given := self.settings.group_column):
+        if not (given := self.settings.column_of_groups):
             return {}
         if level := level_in("--group-column", given):
             paths = self.class_folders(self.subsets, with_aside=False)

@@ -156,7 +156,7 @@ class Table:
     @functools.cached_property
     def others(self) -> list[int]:
         """The columns that say something of an image, besides which it is, its subset and its group."""
-        taken = {self.image_column, self.id_column, *self._splits, self.column_named(self.settings.group_column)}
+        taken = {self.image_column, self.id_column, *self._splits, self.column_named(self.settings.column_of_groups)}
         others = [n for n in range(self._grid.width) if n not in taken and self.values(n) - {""}]
         others = [n for n in others if not self._counts_rows(n)]
         if self.header:

@@ -1,6 +1,7 @@
 """Image files as people have them, turned into uint8 arrays."""
 
 import contextlib
+import datetime
 import fnmatch
 import functools
 import io
@@ -167,6 +168,18 @@ def surplus(source: Path | bytes) -> Surplus:
     """What `decode` might leave out."""
     with _open(source) as stored, _as_unreadable():
         return surplus_of(stored)
+
+
+def taken_at(source: bytes) -> float:
+    """In seconds, by the camera's own clock. NaN if the file does not say."""
+    try:
+        with _open(source) as stored, _as_unreadable():
+            # Asking a PNG file for EXIF data that is not in its header would decode it.
+            details = stored.getexif().get_ifd(ExifTags.IFD.Exif) if "exif" in stored.info else {}
+            taken = datetime.datetime.strptime(details[ExifTags.Base.DateTimeOriginal], "%Y:%m:%d %H:%M:%S")
+    except UnreadableImage:
+        return math.nan
+    return (taken - datetime.datetime.min).total_seconds()
 
 
 def decode(

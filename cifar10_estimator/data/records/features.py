@@ -38,7 +38,7 @@ class FeatureNames(NamedTuple):
 
     @classmethod
     def of(cls, settings: DataSettings, task: str) -> "FeatureNames":
-        return cls(settings.image_feature, settings.label_feature, settings.group_column, task)
+        return cls(settings.image_feature, settings.label_feature, settings.column_of_groups, task)
 
 
 class Encoding(IntEnum):

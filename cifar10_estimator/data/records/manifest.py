@@ -24,6 +24,8 @@ class Manifest:
     unreadable: list[str]
     source: str | None  # an absolute path, empty for a download, and None if it is not known
     ids: dict[str, list[int]] = field(default_factory=dict)  # by subset, for records that carry none
+    drawn: tuple[str, ...] = ()  # as in Index
+    groups_found_by: tuple[str, ...] = ()
 
     @property
     def file_names(self) -> set[str]:
@@ -51,6 +53,8 @@ def read_manifest(data_dir: Path) -> Manifest | None:
         )
         counts = {subset: int(stored["counts"][subset]) for subset in SUBSETS}
         files = {subset: list(map(str, stored["files"][subset])) for subset in SUBSETS}
-        return Manifest(stored["dataset"], spec, counts, files, stored["unreadable"], stored["source"], stored["ids"])
+        drawn, found_by = (tuple(map(str, stored[name])) for name in ("drawn", "groups_found_by"))
+        unreadable, source, ids = stored["unreadable"], stored["source"], stored["ids"]
+        return Manifest(stored["dataset"], spec, counts, files, unreadable, source, ids, drawn, found_by)
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"{path} is incomplete ({error}); {fix}.") from None

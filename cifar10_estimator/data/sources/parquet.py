@@ -58,7 +58,9 @@ class _File:
             self.starts = np.cumsum([0, *rows])
             columns = [file.read([name])[0].to_pylist() for name in self.label_columns]
             self.stored: list[Sequence[Any]] = list(zip(*columns)) or [[None]] * sum(rows)
-            group = settings.group_column and self._column(schema.names, settings.group_column, [], "--group-column")
+            group = settings.column_of_groups and self._column(
+                schema.names, settings.column_of_groups, [], "--group-column"
+            )
             self.groups = file.read([group])[0].to_pylist() if group else [None] * sum(rows)
             described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
             feature = described.get("features", {}).get(",".join(self.label_columns), {})

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cifar10_estimator.config.choices import AUTO, OF_IMAGE_FILES
+from cifar10_estimator.config.choices import AUTO, OF_IMAGE_FILES, OWN_ARRAYS
 from cifar10_estimator.config.fields import flag_name
 from cifar10_estimator.data import labels
 from cifar10_estimator.data.contract import SUBSETS, DataSpec
@@ -66,7 +66,8 @@ class Records(Source):
         manifest, settings = self._manifest, options.settings
         self._files = _converted_files(root, manifest, options) if manifest else _others_files(root, options)
         train = self._files["train"]
-        if settings.group_column and options.is_for_training and not train.scan.groups.any():
+        has_groups = train.scan.groups.any() and not (manifest and manifest.groups_found_by)
+        if settings.column_of_groups and options.is_for_training and not has_groups:
             fix = "`convert` its source again, with that flag" if manifest else "give it the name of a feature"
             raise UserError(f"--group-column={settings.group_column} gives no record of {root} a group; {fix}.")
 
@@ -75,6 +76,9 @@ class Records(Source):
         self.stored_shapes = train.stored_shapes() if train.encoded else np.unique(self._raw_shapes["train"], axis=0)
         if manifest and (manifest.dataset in OF_IMAGE_FILES or manifest.spec.shape == AS_THEY_ARE):
             self.converted, self.has_whole_files = manifest.spec, manifest.spec.shape == AS_THEY_ARE
+        if manifest:
+            self.drawn_before = manifest.drawn
+            self.is_published = manifest.dataset not in (*OF_IMAGE_FILES, OWN_ARRAYS)
         self._is_planar = self._has_planes()
         self.index = self._without_excluded(self._read_index())
 
@@ -111,6 +115,7 @@ class Records(Source):
             checksums=np.concatenate([own.scan.checksums for own in files.values()]),
             groups=np.concatenate([own.scan.groups for own in files.values()]),
             subsets=np.repeat(text_column(list(files)), [len(own) for own in files.values()]),
+            found_by=manifest.groups_found_by if manifest else (),
         )
 
     def _without_excluded(self, index: Index) -> Index:

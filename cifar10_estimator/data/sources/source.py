@@ -24,13 +24,18 @@ class Source(ABC):
     has_whole_files = False  # whether those are as a camera made them, and so may be of any size
     converted: DataSpec | None = None  # what `convert` did to the image files that these were
     may_hold_out: Sequence[str] = HELD_OUT  # the subsets that are drawn if it lacks them
-    is_published = False  # a set that never grows, so it is drawn by position
+    is_published = False  # a set that never grows, so it is drawn by position and keeps its split
+    drawn_before: Sequence[str] = ()  # the subsets that `convert` held out
     folder: Path | None = None  # if it is one of image files
     reading = ""  # the digest of all that such a folder's labels were read from
     unreadable: Mapping[str, str] = {}  # why, by id. The index has no row for these
 
     @abstractmethod
     def pixels(self, data: DataSpec) -> Pixels: ...
+
+    def has_own(self, subset: str) -> bool:
+        """Whether the user made it."""
+        return self.index.has(subset) and subset not in self.drawn_before
 
     def extents(self) -> Sequence[Extent | None]:
         """Of the training images that have more than 8 bits."""

@@ -55,4 +55,5 @@ def warn_of_subsets(index: Index) -> None:
     _warn_of_lacking_classes(index)
     given = index.as_given()
     _warn_of_copies(given)
-    _warn_of_shared_groups(given)
+    if not index.found_by:
+        _warn_of_shared_groups(given)

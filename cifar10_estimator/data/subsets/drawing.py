@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cifar10_estimator.data.index import NO_GROUP, Index, text_column
+from cifar10_estimator.data.subsets.by_groups import held_out_by_group
 from cifar10_estimator.errors import UserError, counted, listed, plural
 
 logger = logging.getLogger(__name__)
@@ -80,49 +81,48 @@ def by_content(classes: np.ndarray, digests: np.ndarray, wanted: Sequence[str]) 
     return Division(subsets[copies], (subsets != drawn)[copies])
 
 
-def _by_group(classes: np.ndarray, keys: np.ndarray, wanted: Sequence[str]) -> Division:
-    division = by_content(classes, keys, wanted)
-    if not set(wanted) <= set(division.subsets):  # no class has enough groups to spare one
-        division = by_content(np.zeros_like(classes), keys, wanted)
-    if not set(wanted) <= set(division.subsets):
-        raise UserError(
-            f"{len(np.unique(keys))} groups are too few to hold any out for validation and testing; add more, or train "
-            "without --group-column."
-        )
-    return division
-
-
-def _divide(pool: Index, wanted: Sequence[str], is_published: bool) -> Division:
-    classes = pool.kind.strata(pool.labels)
-    if pool.groups.any():
-        return _by_group(classes, np.where(pool.groups == NO_GROUP, pool.digests, pool.groups), wanted)
-    if not is_published:
-        division = by_content(classes, pool.digests, wanted)
-        if set(wanted) <= set(division.subsets):  # else no class has enough distinct images to spare one
-            return division
-    return Division(by_position(classes, wanted), np.zeros(len(pool), bool))
-
-
 def _parts_a_group(pool: Index, subsets: np.ndarray) -> bool:
-    has_group = pool.groups != NO_GROUP
-    groups = pool.groups[has_group].tolist()
-    return len(set(zip(groups, subsets[has_group]))) > len(set(groups))
+    is_counted = (pool.groups != NO_GROUP) & (subsets != "")
+    groups = pool.groups[is_counted].tolist()
+    return len(set(zip(groups, subsets[is_counted]))) > len(set(groups))
 
 
-def _keep_earlier(division: Division, pool: Index, earlier: Index) -> Division:
-    """An image keeps the subset that it had, unless `earlier` was divided into other subsets or by other groups."""
-    needed = set(division.subsets)
+def _subsets_before(pool: Index, earlier: Index | None, wanted: Sequence[str]) -> np.ndarray:
+    """Empty for a new image, and for all if `earlier` was divided into other subsets or by other given groups."""
+    nothing, needed = text_column([""] * len(pool)), {"train", *wanted}
+    if not earlier:
+        return nothing
     earlier = earlier.of_subset("+".join(sorted(needed)))
     by_digest = dict(zip(earlier.digests.tolist(), earlier.subsets))
     by_both = dict(zip(zip(earlier.ids, earlier.digests.tolist()), earlier.subsets))  # copies may have been parted
     before = text_column(
         [by_both.get((name, key)) or by_digest.get(key, "") for name, key in zip(pool.ids, pool.digests.tolist())]
     )
-    is_known = before != ""
-    subsets = np.where(is_known, before, division.subsets)
-    if set(before[is_known]) != needed or _parts_a_group(pool, subsets):
-        return division
-    return Division(subsets, division.is_moved & ~is_known)
+    is_usable = set(before) - {""} == needed and (pool.found_by or not _parts_a_group(pool, before))
+    return before if is_usable else nothing
+
+
+def _without_groups(classes: np.ndarray, digests: np.ndarray, wanted: Sequence[str], is_published: bool) -> Division:
+    if not is_published:
+        division = by_content(classes, digests, wanted)
+        if set(wanted) <= set(division.subsets):  # else no class has enough distinct images to spare one
+            return division
+    return Division(by_position(classes, wanted), np.zeros(len(classes), bool))
+
+
+def _divide(pool: Index, wanted: Sequence[str], is_published: bool, before: np.ndarray) -> Division:
+    classes = pool.kind.strata(pool.labels)
+    if pool.groups.any():
+        subsets = held_out_by_group(classes, pool.group_keys(), wanted, before)
+        if set(wanted) <= set(subsets):
+            return Division(subsets, np.zeros(len(pool), bool))
+        if not pool.found_by:
+            raise UserError(
+                f"{len(np.unique(pool.group_keys()))} groups are too few to hold any out for validation and testing; "
+                "add more, or train without --group-column."
+            )
+    subsets, is_moved = _without_groups(classes, pool.digests, wanted, is_published)
+    return Division(np.where(before == "", subsets, before), is_moved & (before == ""))
 
 
 @dataclass(frozen=True)
@@ -139,14 +139,12 @@ class Drawn:
 
 
 def draw(given: Index, held_out: Sequence[str], is_published: bool = False, earlier: Index | None = None) -> Drawn:
-    """Holds out a tenth of the training examples, or of their groups, for each of those subsets that it lacks."""
+    """Holds out a tenth of the training examples, in whole groups, for each of those subsets that it lacks."""
     if not (wanted := tuple(subset for subset in held_out if not given.has(subset))):
         return Drawn(given)
     rows = given.rows_of("train")
     pool = given.select(rows)
-    division = _divide(pool, wanted, is_published)
-    if earlier:
-        division = _keep_earlier(division, pool, earlier)
+    division = _divide(pool, wanted, is_published, _subsets_before(pool, earlier, wanted))
     subsets = given.subsets.copy()
     subsets[rows] = division.subsets
     moved = [f"{pool.ids[row]} to {division.subsets[row]}" for row in np.flatnonzero(division.is_moved)]

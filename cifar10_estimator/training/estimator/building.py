@@ -19,6 +19,7 @@ from cifar10_estimator.compat import (
     tf,
     v1,
 )
+from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.batching.input_fn import evaluation_input, training_input
 from cifar10_estimator.data.contract import LABEL, Batch
@@ -137,6 +138,7 @@ def training_input_fn(trainer: Trainer) -> Callable[[], Any]:
 def evaluation_input_fn(trainer: Trainer, subset: str) -> Callable[[], Any]:
     def input_fn() -> Any:
         plan = trainer.plan
-        return evaluation_input(trainer.to_score(subset), plan.config.eval_batch_size, plan.dataset.spec.shape)
+        examples = trainer.validation if subset == Subset.VALIDATION else plan.unseen[subset].examples
+        return evaluation_input(examples, plan.config.eval_batch_size, plan.dataset.spec.shape)
 
     return input_fn

@@ -1,0 +1,51 @@
+"""A model's main score with all that it takes to judge it: how sure it is, and against what."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cifar10_estimator.data.subsets.unseen import Unseen
+from cifar10_estimator.reporting.figures import title_of
+from cifar10_estimator.tasks.contract import Evaluator, Task, figures_of
+
+
+class Score(NamedTuple):
+    task: Task
+    unseen: Unseen
+    evaluator: Evaluator
+    with_rest: Evaluator | None = None  # of the images that were left out too
+
+    def to_json(self) -> dict[str, Any]:
+        assert self.task.best
+        name, keys = self.task.best.name, self.unseen.examples.index.group_keys()
+        figures: dict[str, Any] = figures_of(self.evaluator.metrics()) | {
+            f"{name}_interval": list(self.evaluator.interval(keys)),
+            f"baseline_{name}": self.evaluator.baseline(),
+            "eval_examples": len(keys),
+            "eval_groups": len(np.unique(keys)),
+            "out_of_fold": self.unseen.is_out_of_fold,
+            **self.unseen.to_json(),
+        }
+        if self.with_rest:
+            figures[f"{name}_with_left_out"] = float(self.with_rest.metrics()[name])
+        return figures
+
+    def in_words(self, figures: dict[str, Any], of_what: str = "") -> str:
+        """`figures` are what `to_json` gave."""
+        assert self.task.best
+        name, _, style = self.task.best
+        (low, high), count, groups = figures[f"{name}_interval"], figures["eval_examples"], figures["eval_groups"]
+        images = f"{count:,} images{of_what}" + (f" in {groups:,} groups" if groups < count else "")
+        how = f"{images}, each scored by a head that was fitted without it" if figures["out_of_fold"] else images
+        value = f"{figures[name]:{style}} (95 % interval {low:{style}} to {high:{style}})"
+        said = [f"The {title_of(name)} is {value}, on {how}."]
+        if self.unseen.caveat:
+            said.append("It may be too high, as the warning above says.")
+        for other in self.evaluator.also_shown():
+            said.append(f"The {title_of(other.name)} is {figures[other.name]:{other.style}}.")
+        said.append(f"Always giving {self.task.constant} scores {figures[f'baseline_{name}']:{style}}.")
+        if self.with_rest:
+            said.append(
+                f"With the {self.unseen.left_out:,} left out, it is {figures[f'{name}_with_left_out']:{style}}."
+            )
+        return " ".join(said)

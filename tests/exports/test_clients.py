@@ -101,6 +101,7 @@ def test_litert_names_its_labels_by_its_own_convention(job, tmp_path, capsys):
 def test_padded_max_pools_reach_onnx_whatever_the_hash_seed(seed, tmp_path):
     command("--synthetic", "--model=tests.networks:Pooled", "--train-steps=1", f"--job-dir={tmp_path}")
     exporting = [*MAIN, "export", f"--job-dir={tmp_path}", "--format=onnx", f"--output={tmp_path}/m.onnx"]
+    exporting.append("--model=tests.networks:Pooled")
     subprocess.run(exporting, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": str(seed)}, check=True)
     images = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
     (found,) = (

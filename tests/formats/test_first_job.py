@@ -10,7 +10,7 @@ from tests.helpers import ROOT, TINY, command, latest, serve
 
 def test_a_version_1_job_exports_and_resumes(tmp_path):
     job = shutil.copytree(ROOT / "tests/formats/job_v1", tmp_path / "job")
-    command("export", f"--job-dir={job}")
+    command("export", f"--job-dir={job}", f"--model={TINY}")
     served = serve(job / "export/saved_model/4", image=np.arange(3072).astype(np.uint8).reshape(1, 32, 32, 3))
     assert served["probabilities"][0, :3] == pytest.approx([0.696677, 0.088478, 0.001277], abs=1e-5)
     before = latest(job)

@@ -62,12 +62,12 @@ def assert_is_used_as_it_was(recorded, job_dir, tmp_path):
     now = list(csv.DictReader((tmp_path / "predicted.csv").read_text().splitlines()))
     for before, row in zip(csv.DictReader(used["predictions"]), now, strict=True):
         for column, cell in before.items():
-            is_measured = column.startswith(("probability", "unfamiliarity", "weight"))
-            # Unfamiliarity rests on embeddings that the recording processor may have computed in other precision.
-            expected = (
-                pytest.approx(float(cell), abs=1e-3 if column == "unfamiliarity" else 2e-5) if is_measured else cell
-            )
-            assert (float(row[column]) if is_measured else row[column]) == expected, column
+            if column == "unfamiliarity":  # a square root, which near zero magnifies each processor's own rounding
+                assert float(row[column]) ** 2 == pytest.approx(float(cell) ** 2, abs=1e-3, rel=2e-3)
+            elif column.startswith(("probability", "weight")):
+                assert float(row[column]) == pytest.approx(float(cell), abs=2e-5), column
+            else:
+                assert row[column] == cell, column
 
 
 @pytest.mark.parametrize("recorded", USED, ids=name_of)
@@ -169,7 +169,8 @@ def test_public_functions_keep_their_parameters():
         # A Config takes keywords only, so their order is free.
         kept = sorted(now[name], key=[*released, *now[name]].index) if name == "Config" else now[name]
         assert kept[: len(released)] == released, name
-        assert all("=" in added for added in kept[len(released) :]), f"{name} has a new required parameter"
+        required = [added for added in kept[len(released) :] if "=" not in added and not added.startswith("**")]
+        assert not required, f"{name} has a new required parameter"
 
 
 @pytest.mark.parametrize("name", record.COMMANDS)

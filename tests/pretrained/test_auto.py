@@ -1,8 +1,10 @@
 """The planner on a machine whose speed is made up: no test here depends on the time that it takes."""
 
 import json
+import os
 import re
 import shlex
+import signal
 
 import numpy as np
 import pytest
@@ -116,6 +118,23 @@ def test_fine_tuning_that_does_harm_is_undone(auto, published, hard_photos, tmp_
     ]
     photos = sorted(hard_photos.glob("test/*/*"))
     np.testing.assert_array_equal(*(ce.predict(tmp_path / job, photos)["logits"] for job in ("job", "probe")))
+
+
+class Stop(ce.Callback):
+    def after_steps(self, run, report):
+        if run.step == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+
+
+def test_a_stop_changes_neither_what_is_validated_nor_what_ships(auto, published, tmp_path):
+    flags = [f"--model={published('vit')}", "--train-steps=5", "--warmup-steps=0"]
+    auto(*flags, job=tmp_path / "whole")
+    with pytest.raises(SystemExit):
+        auto(*flags, f"--callbacks={__name__}:Stop")
+    assert "Resuming from step 2" in auto(*flags)[1]
+    whole, resumed = (ce.open_job(tmp_path / name) for name in ("whole", "job"))
+    assert [row["step"] for row in resumed.history if row["subset"] == "validation"] == [0, 5]
+    assert resumed.evaluate() == whole.evaluate()
 
 
 def test_validation_keeps_the_ends_of_long_images(auto, machine, published, tmp_path):

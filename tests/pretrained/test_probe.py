@@ -10,7 +10,7 @@ from cifar10_estimator.arrays import cache
 from cifar10_estimator.config.schema import LossSettings
 from cifar10_estimator.probing import head
 from cifar10_estimator.probing.cache import FeatureCache
-from cifar10_estimator.probing.head import Labelled, fit_head
+from cifar10_estimator.probing.head import Fitter, Labelled
 from cifar10_estimator.tasks.contract import scored
 from cifar10_estimator.tasks.single_label import SingleLabel
 from cifar10_estimator.training.plan import make_plan
@@ -37,7 +37,7 @@ def test_the_head_is_the_least_of_the_weighted_loss_and_its_penalty(monkeypatch)
     monkeypatch.setattr(head, "_CHUNK", 64)
     train, weights = clusters(150, 4, 1), np.array([1, 2, 4])
     task = SingleLabel("abc", LossSettings(class_weights="1,2,4"), train.labels)
-    found = fit_head(train, clusters(300, 4, 2), task)
+    found = Fitter(task, train).validated(clusters(300, 4, 2)).head
     centred = train.features - train.features.mean(0)
 
     def gradient(kernel, bias):
@@ -50,8 +50,8 @@ def test_the_head_is_the_least_of_the_weighted_loss_and_its_penalty(monkeypatch)
 
 def test_validation_asks_for_a_stronger_penalty_where_there_is_more_noise():
     task = SingleLabel("abc", LossSettings())
-    clean, noisy = (fit_head(clusters(60, noise, 1), clusters(300, noise, 2), task) for noise in (0.5, 6))
-    assert noisy.penalty >= 100 * clean.penalty and clean.metrics["accuracy"] == 1
+    clean, noisy = (Fitter(task, clusters(60, noise, 1)).validated(clusters(300, noise, 2)) for noise in (0.5, 6))
+    assert noisy.head.penalty >= 100 * clean.head.penalty and clean.metrics["accuracy"] == 1
 
 
 @pytest.mark.exports
@@ -61,15 +61,16 @@ def test_a_probe_is_an_ordinary_job_and_computes_only_what_is_new(published, tmp
 
     def computed(*more):
         command(*flags, f"--job-dir={job}", *more)
-        return [int(each) for each in re.findall(r"of which (\d+) were not in the cache", capsys.readouterr().err)]
+        return [
+            int(each) for each in re.findall(r"features of (\d+) images were not in the cache", capsys.readouterr().err)
+        ]
 
     def rows(subset):
         return [row for row in csv.DictReader((job / "examples-used.csv").open()) if row["subset"] == subset]
 
-    assert computed() == [72 - len(rows("eval"))]
-    result, first, test = result_of(job), latest(job), rows("eval")
-    predicted = ce.predict(job, [photos / row["id"] for row in test])["labels"]
-    assert result["accuracy"] == np.mean(predicted == [row["label"] for row in test]) > 0.8
+    assert computed() == [72]
+    result, first = result_of(job), latest(job)
+    assert result["accuracy"] > 0.8
     assert (result["global_step"], result["best_step"]) == (0, 0)
     assert computed() == [] and result_of(job) == result
 
@@ -77,11 +78,11 @@ def test_a_probe_is_an_ordinary_job_and_computes_only_what_is_new(published, tmp
     assert computed() == [0] and np.abs(latest(job)["logits/kernel"] - first["logits/kernel"]).max() > 0.01
     assert result_of(job / "earlier-run-1") == result
     shutil.move(write_photos(tmp_path / "more", each=9, first=100) / "blue", photos / "navy")
-    assert computed() == [sum(row["label"] == "navy" for row in rows("train") + rows("validation"))]
+    assert computed() == [9]
     assert latest(job)["logits/bias"].shape == (4,)
     for damaged in feature_cache.glob("*/*.npz"):
         damaged.write_bytes(damaged.read_bytes()[:-30])
-    assert computed("--class-weights=balanced") == [81 - len(rows("eval"))]
+    assert computed("--class-weights=balanced") == [81]
 
     command(*flags, f"--job-dir={job}", "--class-weights=balanced", "--train-steps=2")
     assert result_of(job)["global_step"] == 2

@@ -34,15 +34,15 @@ class Page(html.parser.HTMLParser):
         return [np.asarray(Image.open(io.BytesIO(base64.b64decode(each))), int) for each in sources]
 
 
-def report(job, path, capsys):
+def report(job, path, capsys, *flags):
     capsys.readouterr()
-    command("evaluate", f"--job-dir={job}", f"--report={path}")
+    command("evaluate", f"--job-dir={job}", f"--report={path}", *flags)
     return Page(path), json.loads(capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("task", FLAGS)
 def test_the_page_holds_the_result_and_asks_for_nothing(task, job_of, tmp_path, capsys):
-    page, summary = report(job_of(task), tmp_path / "page.html", capsys)
+    page, summary = report(job_of(task), tmp_path / "page.html", capsys, "--model=tests.networks:Linear")
     headline = {"single_label": "Accuracy {accuracy:.2%}", "multi_label": "precision {mean_average_precision:.2%}"}
     assert headline.get(task, "error {mean_absolute_error:.4g}").format(**summary) in page.text
     assert all(each["label"] in page.text for each in summary.get("classes") or summary["columns"])
@@ -70,13 +70,13 @@ def test_the_map_shows_where_the_model_looks_and_duplicates_are_found(tmp_path, 
     Image.open(data / "train/a/2.png").resize((60, 60), Image.BICUBIC).save(data / "test/a/again.jpg", quality=80)
     flags = [f"--model={__name__}:TopLeft", "--fit-head", "--train-steps=0", "--image-size=24", "--preprocessing=none"]
     command(f"--data-dir={data}", f"--job-dir={tmp_path / 'job'}", *flags)
-    assert "1 of the 11 test images are near-duplicates" in (said := capsys.readouterr().err)
-    assert "test/a/again.jpg is like train/a/2.png" in said
+    assert "Leaving out 2 of the 12 test images, which or whose look-alikes" in capsys.readouterr().err
 
     page, _ = report(tmp_path / "job", tmp_path / "page.html", capsys)
     assert f"test/b/{HOSTILE} (b) is train/a/0.png (a)" in page.text and not any(
         "onerror" in own for _, own in page.tags
     )
-    assert "near-duplicates of training images: 1." in page.text and len(page.pictures("The training image")) == 1
+    assert "test/a/again.jpg (a)is like train/a/2.png" in page.text and len(page.pictures("The training image")) == 2
+    assert "2 images are in 1 group" in page.text and len(page.pictures("An image of the group")) == 2
     redness = np.mean([each[..., 0] - each[..., 2] for each in page.pictures("Where the model looked")], 0)
     assert redness[:40, :40].mean() > 60 and np.abs(redness[120:, 120:]).max() < 10

@@ -47,7 +47,7 @@ def test_tags(seed):
         [each[name] for each in evaluator.details()["classes"]] for name in ("precision", "recall", "f1", "examples")
     ]
     np.testing.assert_allclose(columns, metrics.precision_recall_fscore_support(truths, said, zero_division=0))
-    low, high = evaluator.interval()
+    low, high = evaluator.interval(np.arange(90))
     assert low < evaluator.metrics()["mean_average_precision"] < high
 
 
@@ -114,4 +114,72 @@ def test_calibration_error_coverage_and_interval():
         kept = confidence >= row["min_confidence"]
         assert (row["coverage"], row["accuracy"]) == pytest.approx((kept.mean(), right[kept].mean()))
     wilson = pytest.importorskip("scipy.stats").binomtest(right.sum(), 500).proportion_ci(method="wilson")
-    assert evaluator.interval() == pytest.approx(tuple(wilson), 1e-5)
+    assert evaluator.interval(np.arange(500)) == pytest.approx(tuple(wilson), 1e-5)
+
+
+def draw_in_groups(task, rng, count):
+    """Logits, labels and groups. A group's examples fare much alike."""
+    groups = np.repeat(np.arange(count), rng.geometric(0.2, count))
+    noise = rng.normal(size=(count, 2))[groups] + rng.normal(0, 0.3, (len(groups), 2))
+    if isinstance(task, SingleLabel):
+        labels = rng.integers(0, 2, count)[groups]
+        return np.eye(2)[labels] + noise, labels, groups
+    labels = rng.integers(0, 2, (count, 2))[groups]
+    return labels + noise, labels, groups
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        SingleLabel("ab", LossSettings()),
+        MultiLabel("ab", LossSettings()),
+        Regression("ab", LossSettings(), None, [(0, 1)] * 2),
+    ],
+    ids=["classes", "tags", "numbers"],
+)
+def test_an_interval_over_groups_holds_the_true_score_as_often_as_it_says(task):
+    rng, held = np.random.default_rng(0), []
+    true = score(task, *draw_in_groups(task, rng, 40_000)[:2]).metrics()[task.best.name]
+    for _ in range(60 if isinstance(task, MultiLabel) else 400):
+        logits, labels, groups = draw_in_groups(task, rng, 50)
+        evaluator = score(task, logits, labels)
+        held.append([low <= true <= high for low, high in map(evaluator.interval, (groups, np.arange(len(groups))))])
+    over_groups, over_images = np.mean(held, 0)
+    assert 0.88 < over_groups < 0.99 and over_images < 0.8
+
+
+def test_baselines_and_the_balanced_accuracy():
+    dummy, rng = pytest.importorskip("sklearn.dummy"), np.random.default_rng(0)
+    logits, labels = rng.normal(size=(200, 4)), rng.choice(3, 200, p=[0.7, 0.2, 0.1])
+    evaluator = score(SingleLabel("abcd", LossSettings()), logits, labels)
+    recall = metrics.recall_score(labels, logits.argmax(1), labels=[0, 1, 2], average="macro")
+    assert evaluator.metrics()["balanced_accuracy"] == pytest.approx(recall)
+    assert evaluator.baseline() == dummy.DummyClassifier().fit(logits, labels).score(logits, labels)
+    tags, numbers = np.uint8(rng.random((200, 4)) < 0.3), rng.exponential(size=(200, 4))
+    assert score(MultiLabel("abcd", LossSettings()), logits, tags).baseline() == pytest.approx(tags.mean())
+    medians = dummy.DummyRegressor(strategy="median").fit(logits, numbers).predict(logits)
+    evaluator = score(Regression("abcd", LossSettings(), None, [(0, 1)] * 4), logits, numbers)
+    assert evaluator.baseline() == pytest.approx(metrics.mean_absolute_error(numbers, medians))
+
+
+def test_of_uneven_classes_a_model_that_ignores_the_rare_one_is_not_the_best():
+    labels = np.int32(np.arange(100) < 10)
+    ignoring, attentive = np.zeros(100, int), np.int32(np.arange(100) < 25)
+    for trained_on, wins in ((labels, True), (np.arange(100) % 2, False)):
+        task = SingleLabel("ab", LossSettings(), trained_on)
+        metric = task.deciding[0]
+        values = (score(task, np.eye(2)[said], labels).metrics()[metric.name] for said in (attentive, ignoring))
+        assert metric.beats(*values) == wins
+
+
+def test_doubts_of_tags_and_numbers():
+    tags = MultiLabel("ab", LossSettings()).doubts(
+        np.array([[3, -3], [3, 5], [-1, 9]]), np.uint8([[1, 0], [1, 0], [1, 2]])
+    )
+    assert tags.is_doubted.tolist() == [False, True, True] and tags.strength.argmax() == 1
+    assert tags.suggested.tolist() == [[1, 0], [1, 1], [0, 2]]
+    values = np.arange(20.0)[:, None]
+    numbers = Regression("a", LossSettings(), None, [(10, 2)]).doubts(
+        (values - 9.9) / 2, np.where(values == 7, 70, values)
+    )
+    assert np.flatnonzero(numbers.is_doubted).tolist() == [7] and numbers.suggested[7] == pytest.approx(7.1)

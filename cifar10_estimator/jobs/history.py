@@ -24,6 +24,7 @@ class History:
     # index.npz keeps these two, and config.json the others.
     data: Settled | None = None
     seen: Seen = Seen()
+    group_column: str = ""  # under which that index was made
     parents: Index | None = None  # the index of the job that a new one starts from
 
     @property
@@ -31,10 +32,11 @@ class History:
         """The index whose images keep their groups and subsets."""
         return self.data.index if self.data else self.parents
 
-    @property
-    def may_search(self) -> bool:
-        """For look-alikes. A job that has trained without found groups goes on without."""
-        return not self.step or bool(self.data and self.data.index.found_by)
+    def may_search(self, given: Index, group_column: str) -> bool:
+        """For look-alikes. A job that has no found groups goes on without, unless it is a probe that is fitted anew."""
+        if not self.data or self.data.index.found_by:
+            return True
+        return not self.step and (group_column != self.group_column or not self.data.is_of(given))
 
     def stretches_with(self, examples_per_step: float) -> tuple[Stretch, ...]:
         """The last is the one that a run at this batch size is in."""

@@ -29,4 +29,5 @@ def history_of(job_dir: JobDirectory, config: Config) -> History:
     if history.loaded_statistics is None:
         return history
     settled, seen = kept_by(job_dir, config)
-    return replace(history, data=settled, seen=seen if history.step else inherited(config).seen)
+    seen = seen if history.step else inherited(config).seen
+    return replace(history, data=settled, seen=seen, group_column=job_dir.settings()[0].group_column)

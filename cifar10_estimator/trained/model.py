@@ -34,6 +34,7 @@ from cifar10_estimator.trained.score import Score
 logger = logging.getLogger(__name__)
 
 Logits = Iterable[np.ndarray]  # a batch at a time
+LogitsOf = Callable[[Examples], Logits]
 
 
 class OwnImages(NamedTuple):
@@ -144,7 +145,7 @@ class TrainedModel:
         """Before its calibration."""
         return self.runtime.predictor(dtype).logits(self.weights, examples)
 
-    def tempered(self, logits: Logits, count: int) -> Logits:
+    def _tempered(self, logits: Logits, count: int) -> Logits:
         return (batch / (self.calibration.temperature or 1) for batch in _with_progress(logits, count))
 
     def _scored_out_of_fold(self, known: OutOfFold, examples: Examples) -> Evaluator:
@@ -156,16 +157,16 @@ class TrainedModel:
             evaluator.update(own.logits[rows] / (calibration.temperature or 1), examples.labels[rows])
         return evaluator
 
-    def score(self, unseen: Unseen, logits_of: Callable[[Examples], Logits]) -> Score:
+    def score(self, unseen: Unseen, logits_of: LogitsOf) -> Score:
         task, examples, rest = self.model.task, unseen.examples, unseen.rest
         if unseen.is_out_of_fold:
             assert self.refit
             return Score(task, unseen, self._scored_out_of_fold(self.refit.out_of_fold, examples))
         evaluator = task.calibrated(self.calibration).evaluator()
-        add_to(evaluator, self.tempered(logits_of(examples), len(examples)), examples.labels)
+        add_to(evaluator, self._tempered(logits_of(examples), len(examples)), examples.labels)
         if not rest:
             return Score(task, unseen, evaluator)
-        with_rest = add_to(copy.deepcopy(evaluator), self.tempered(logits_of(rest), len(rest)), rest.labels)
+        with_rest = add_to(copy.deepcopy(evaluator), self._tempered(logits_of(rest), len(rest)), rest.labels)
         return Score(task, unseen, evaluator, with_rest)
 
     @functools.cached_property

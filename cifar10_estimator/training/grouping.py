@@ -22,7 +22,7 @@ def _starts_pretrained(config: Config) -> bool:
 
 def with_groups(plan: Plan, embed: Embed | None) -> Plan:
     """For a plan that was made with `groups_later`."""
-    if not plan.history.may_search:
+    if not plan.history.may_search(plan.dataset.source.index, plan.config.group_column):
         return plan
     dataset = plan.dataset.grouped(plan.history.earlier, embed)
     return make_plan(plan.config, plan.devices, plan.strategy, dataset, plan.history, plan.job_dir)

@@ -164,7 +164,7 @@ def make_plan(
     if is_new:
         parent, seen = lineage.inherited(config)
         history = replace(history, seen=seen, parents=parent.index if parent else None)
-    if is_opened_here and history.may_search and not groups_later:
+    if is_opened_here and not groups_later and history.may_search(dataset.source.index, config.group_column):
         dataset = dataset.grouped(history.earlier)
     folder = dataset.source.folder
     if folder and config.job_dir and job_dir.path.resolve().is_relative_to(folder.resolve()):

@@ -40,7 +40,7 @@ from cifar10_estimator.trained.score import Score
 from cifar10_estimator.training.callbacks.progress import TOTALS_FILE
 from cifar10_estimator.training.loop import Metrics
 from cifar10_estimator.training.trainer import Trainer
-from cifar10_estimator.training.wrong_labels import write_wrong_labels
+from cifar10_estimator.training.wrong_labels import WrongLabels
 
 logger = logging.getLogger(__name__)
 
@@ -167,19 +167,14 @@ class Results:
         unseen = self._plan.unseen[Subset.EVAL]
         if trained.refit:
             unseen = trained.refit.to_score(self._plan.dataset, Subset.EVAL, self._plan.seen)
-        lists_labels = refit is not None and refit.out_of_fold.has(self._plan.dataset.subsets[Subset.TRAIN])
-        kept: list[np.ndarray] = []
-
-        def logits_of(examples: Examples) -> Logits:
-            for batch in self._logits(trained, self._trainer.predictor, examples):
-                if lists_labels and examples is unseen.examples:
-                    kept.append(batch / (trained.calibration.temperature or 1))
-                yield batch
-
-        score = trained.score(unseen, logits_of)
+        logits_of = functools.partial(self._logits, trained, self._trainer.predictor)
+        if refit and refit.out_of_fold.has(self._plan.dataset.subsets[Subset.TRAIN]):
+            suspects = WrongLabels(self._plan, refit.out_of_fold)
+            score = trained.score(unseen, suspects.watching(logits_of, trained.calibration))
+            suspects.write()
+        else:
+            score = trained.score(unseen, logits_of)
         self._show(trained, unseen, "test", score.evaluator.metrics())
-        if refit and lists_labels:
-            write_wrong_labels(self._plan, refit.out_of_fold, unseen.examples, np.concatenate(kept) if kept else None)
         return score
 
     def _of_validation(self, trained: TrainedModel) -> Metrics:

@@ -20,6 +20,7 @@ from cifar10_estimator.probing.features import Features
 from cifar10_estimator.tasks.single_label import SingleLabel
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.trainer import runtime_of
+from tests.data.subjects import used, write_subjects
 from tests.helpers import assert_same, command, from_arrays, latest, result_of
 from tests.pretrained.published import write_photos
 
@@ -62,7 +63,9 @@ def machine(published, monkeypatch):
 def auto(hard_photos, machine, tmp_path, capsys):
     def run(*flags, job=tmp_path / "job"):
         capsys.readouterr()
-        command("--recipe=auto", "--image-size=32", f"--data-dir={hard_photos}", f"--job-dir={job}", "--seed=2", *flags)
+        # These untrained networks see little but colour, so that most photos would look alike to them.
+        usual = "--recipe=auto", "--image-size=32", "--group-column=none", "--seed=2"
+        command(*usual, f"--data-dir={hard_photos}", f"--job-dir={job}", *flags)
         return json.loads((job / "config.json").read_text())["config"], capsys.readouterr().err
 
     return run
@@ -108,6 +111,7 @@ def test_fine_tuning_that_does_harm_is_undone(auto, published, hard_photos, tmp_
     flags = [f"--model={published('vit')}", "--train-steps=3", "--learning-rate=3", "--warmup-steps=0"]
     assert "does not beat the probe" in auto(*flags)[1]
     probe = {"model": published("vit"), "crop_fraction": 1, "data_dir": hard_photos, "eval_batch_size": 32}
+    probe["group_column"] = "none"
     expected, result = (
         ce.train(ce.make_config(recipe="probe", job_dir=tmp_path / "probe", **probe)),
         result_of(tmp_path / "job"),
@@ -135,6 +139,17 @@ def test_a_stop_changes_neither_what_is_validated_nor_what_ships(auto, published
     whole, resumed = (ce.open_job(tmp_path / name) for name in ("whole", "job"))
     assert [row["step"] for row in resumed.history if row["subset"] == "validation"] == [0, 5]
     assert resumed.evaluate() == whole.evaluate()
+
+
+def test_the_first_backbone_finds_the_groups_if_there_is_time(auto, machine, tmp_path):
+    truth = write_subjects(tmp_path / "data", range(30))
+    flags = f"--data-dir={tmp_path}/data", "--group-column=", "--train-steps=0"
+    for machine.secs, evidence in ((0.01, "embeddings and thumbnails"), (1, "thumbnails")):
+        job = tmp_path / evidence
+        assert f"By their {evidence}, 120 of" in auto(*flags, "--time-budget-minutes=5", job=job)[1]
+        subsets = {name: row["subset"] for name, row in used(job).items()}
+        assert len({(truth[name], subset) for name, subset in subsets.items()}) == 30
+        assert result_of(job)["eval_examples"] == sum(subset != "validation" for subset in subsets.values())
 
 
 def test_validation_keeps_the_ends_of_long_images(auto, machine, published, tmp_path):

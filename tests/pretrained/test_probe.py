@@ -82,7 +82,7 @@ def test_a_probe_is_an_ordinary_job_and_computes_only_what_is_new(published, tmp
     assert latest(job)["logits/bias"].shape == (4,)
     for damaged in feature_cache.glob("*/*.npz"):
         damaged.write_bytes(damaged.read_bytes()[:-30])
-    assert computed("--class-weights=balanced") == [81]
+    assert computed("--class-weights=balanced") == [81 - len(rows("eval"))]
 
     command(*flags, f"--job-dir={job}", "--class-weights=balanced", "--train-steps=2")
     assert result_of(job)["global_step"] == 2

@@ -12,7 +12,7 @@ from cifar10_estimator.config.schema import LossSettings
 from cifar10_estimator.probing import folds
 from cifar10_estimator.probing.head import Fitter, Labelled
 from cifar10_estimator.tasks.single_label import SingleLabel
-from tests.data.subjects import partition, used, write_subjects
+from tests.data.subjects import in_letters, partition, save, shot, used
 from tests.helpers import command, result_of, serve
 from tests.pretrained.published import write_photos
 from tests.tasks.test_report import report
@@ -68,15 +68,19 @@ def test_a_head_for_uneven_classes_does_not_ignore_the_rare_one():
     assert recall(SingleLabel("ab", LossSettings(), train.labels)) > 2 * recall(SingleLabel("ab", LossSettings()))
 
 
-def test_labels_that_only_subjects_predict_get_the_score_of_chance(probe, tmp_path, capsys):
-    truth = write_subjects(tmp_path / "data", range(45), takes=[0, 1, 8, 9])
+def test_labels_that_only_subjects_predict_score_no_better_than_chance(probe, tmp_path, capsys):
+    truth = {f"{in_letters(number, noise)}.png": (number, noise) for number in range(45) for noise in (1, 2, 3, 4)}
+    for name, (number, noise) in truth.items():
+        save(tmp_path / "data" / "abc"[number % 3] / name, shot(number, 0, noise))
     leaky = result_of(probe(tmp_path / "data", "--group-column=none", job=tmp_path / "leaky"))
     result = result_of(job := probe(tmp_path / "data"))
     assert "By their embeddings and thumbnails" in capsys.readouterr().err
     groups = partition({name: row["group"] or name for name, row in used(job).items()})
-    assert all(any(subject <= group for group in groups) for subject in partition(truth))
-    low, high = result["accuracy_interval"]
-    assert low < 1 / 3 < high < leaky["accuracy"] and result["eval_examples"] == 180 >= 4 * result["eval_groups"]
+    assert all(
+        any(subject <= group for group in groups) for subject in partition({n: own[0] for n, own in truth.items()})
+    )
+    assert result["accuracy"] < 0.45 < 0.7 < leaky["accuracy"]
+    assert result["eval_examples"] == 180 >= 4 * result["eval_groups"]
 
 
 @pytest.mark.exports

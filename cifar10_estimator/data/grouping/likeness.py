@@ -77,9 +77,9 @@ def _however_turned(thumbnails: np.ndarray) -> np.ndarray:
 
 
 def by_thumbnails(thumbnails: np.ndarray, classes: np.ndarray) -> Likeness:
-    """They are square. Brightness, contrast, mirrors and quarter turns make no difference."""
-    flat = thumbnails.reshape(len(thumbnails), -1)
-    vectors = of_length_one(flat - flat.mean(1, np.float32, keepdims=True))
+    """They are square. Brightness, contrast, tint, mirrors and quarter turns make no difference."""
+    patterns = thumbnails - thumbnails.mean((1, 2), np.float32, keepdims=True)
+    vectors = of_length_one(patterns.reshape(len(thumbnails), -1))
     squares = vectors.reshape(thumbnails.shape)
 
     def distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -45,7 +45,7 @@ def _leaves(vectors: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> 
     sample = vectors[rng.choice(rows, _SAMPLED)]
     sample -= sample.mean(0)
     direction = sample.T @ (sample @ sample[0])
-    chunks = np.array_split(rows, len(rows) // _ROWS_AT_ONCE)
+    chunks = np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1)
     order = np.argsort(np.concatenate([vectors[chunk] @ direction for chunk in chunks]), kind="stable")
     for half in np.array_split(rows[order], 2):
         yield from _leaves(vectors, half, rng)

@@ -59,14 +59,14 @@ class _Shares:
             self.put(min(candidates, key=lambda number: self._cost(number, subset)), subset)
 
     def fill(self, subset: str, step: int) -> None:
-        """It goes through the groups forwards or backwards, as `step` is 1 or -1."""
+        """First a group of each class, and then any that fit. It goes forwards or backwards, as `step` is 1 or -1."""
         order = range(len(self._groups))[::step]
-        for number in order:
-            if self._can_spare(number) and self._cost(number, subset) < 0:
-                self.put(number, subset)
         for own, numbers in sorted(self._groups_of.items(), key=lambda item: len(item[1])):
             if not self._held[subset][own] and len(numbers) >= _LEAST_TO_COVER:
                 self._put_best(list(filter(self._can_spare, numbers[::step])), subset)
+        for number in order:
+            if self._can_spare(number) and self._cost(number, subset) < 0:
+                self.put(number, subset)
         free = [number for number in order if not self.subsets[number]]
         if subset not in self.subsets and len(free) + self.subsets.count("train") > 1:
             self._put_best(free, subset)

@@ -40,7 +40,7 @@ def _joining(links: Links, firsts: np.ndarray, is_known: np.ndarray) -> dict[int
 def _keys_of_distinct(
     index: Index, looks: Looks, parts: np.ndarray, is_known: np.ndarray
 ) -> tuple[np.ndarray, list[str]]:
-    """The rows are in their digests' order. One that is alone gets its own digest. Also names the evidence."""
+    """An image that is alone gets its own digest. Also names the evidence."""
     classes = np.unique(index.kind.strata(index.labels), return_inverse=True)[1]
     likenesses = {} if looks.embeddings is None else {EMBEDDINGS: likeness.by_embeddings(looks.embeddings, classes)}
     likenesses[THUMBNAILS] = likeness.by_thumbnails(looks.thumbnails, classes)
@@ -48,22 +48,22 @@ def _keys_of_distinct(
 
     firsts, allowed = linking.grouped(links.select(~is_known[links.one] & ~is_known[links.other]), classes)
     _warn_of_parted(index, allowed < _FORCED_APART)
-    keys = index.group_keys()
-    leaders = np.arange(len(index))
+    keys, least = index.group_keys(), index.digests.copy()
+    np.minimum.at(least, firsts, index.digests)
     for first, known in _joining(links, firsts, is_known).items():
-        leaders[first] = known
-    return np.where(is_known, keys, np.where(is_known, keys, index.digests)[leaders[firsts]]), [*likenesses, *hints]
+        least[first] = keys[known]
+    return np.where(is_known, keys, least[firsts]), [*likenesses, *hints]
 
 
 def with_found_groups(index: Index, looks: Looks, parts: np.ndarray, is_known: np.ndarray) -> Index:
     """`parts` name the subsets that the user made. The rows that are known keep their groups, and others may join."""
-    _, distinct, copies = np.unique(index.digests, return_index=True, return_inverse=True)
+    distinct, copies = np.unique(index.originals(), return_inverse=True)
     if len(distinct) < _LEAST_IMAGES:
         return index
+    if len(distinct) < len(index):
+        looks = looks.select(distinct)
     part_numbers = np.unique(parts, return_inverse=True)[1]
-    keys, evidence = _keys_of_distinct(
-        index.select(distinct), looks.select(distinct), part_numbers[distinct], is_known[distinct]
-    )
+    keys, evidence = _keys_of_distinct(index.select(distinct), looks, part_numbers[distinct], is_known[distinct])
     _, numbers, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     is_alone = (sizes[numbers] == 1) & (keys == index.digests[distinct])
     groups = np.where(is_alone, np.uint64(NO_GROUP), keys)[copies]

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cifar10_estimator.data.grouping.nearest import Neighbours, nearest, of_length_one
+from cifar10_estimator.data.grouping.nearest import Neighbours, nearest, to_length_one
 
 _NEIGHBOURS = 30  # the last is taken for a stranger
 # In a long video even that is none. So strangers begin no nearer than this share of the distance to its classmates.
 _LEAST_OF_EMBEDDINGS, _LEAST_OF_THUMBNAILS, _CLASSMATES = 0.4, 0.05, 16
 _UNLIKE_THUMBNAILS = 0.2  # those that are further apart show nothing, however far the strangers are
+_MIDDLE = 0.6  # of a thumbnail's half side: the deviation of its pixels' weights
 _ROUNDING = 1e-5  # so that it does not tell apart images that all look the same
 _ROWS_AT_ONCE = 256
 
@@ -56,8 +57,12 @@ def _against(strangers: np.ndarray, near: Neighbours) -> Likeness:
     return Likeness(near.rows, (near.distances + _ROUNDING) / (of_pairs + _ROUNDING))
 
 
+def _centred(rows: np.ndarray) -> np.ndarray:
+    return to_length_one(np.subtract(rows, rows.mean(0), dtype=np.float32))
+
+
 def by_embeddings(embeddings: np.ndarray, classes: np.ndarray) -> Likeness:
-    vectors = of_length_one(embeddings - embeddings.mean(0))
+    vectors = _centred(embeddings)
 
     def distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         return 1 - (vectors[others] @ vectors[rows, :, None])[..., 0]
@@ -76,10 +81,20 @@ def _however_turned(thumbnails: np.ndarray) -> np.ndarray:
     return np.concatenate([across + down, np.abs(across - down)], 2).reshape(len(thumbnails), -1)
 
 
+def _patterns(thumbnails: np.ndarray) -> np.ndarray:
+    """Without each colour's mean. The middle counts most, as crops and tilts change it least."""
+    across = np.exp(-np.square(np.linspace(-1, 1, thumbnails.shape[1], dtype=np.float32) / _MIDDLE) / 2)
+    weights = np.outer(across, across)[..., None]
+    corner = thumbnails[:, :1, :1].astype(np.float32)  # taken off first, so that a blank image is exactly zero
+    patterns = thumbnails - corner
+    patterns -= np.einsum("nrkc,rko->nc", patterns, weights / weights.sum())[:, None, None]
+    patterns *= weights
+    return patterns
+
+
 def by_thumbnails(thumbnails: np.ndarray, classes: np.ndarray) -> Likeness:
     """They are square. Brightness, contrast, tint, mirrors and quarter turns make no difference."""
-    patterns = thumbnails - thumbnails.mean((1, 2), np.float32, keepdims=True)
-    vectors = of_length_one(patterns.reshape(len(thumbnails), -1))
+    vectors = to_length_one(_patterns(thumbnails).reshape(len(thumbnails), -1))
     squares = vectors.reshape(thumbnails.shape)
 
     def distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -87,9 +102,8 @@ def by_thumbnails(thumbnails: np.ndarray, classes: np.ndarray) -> Likeness:
         views = [np.rot90(each, turns, (1, 2)) for each in (own, own[:, :, ::-1]) for turns in range(4)]
         return 1 - (vectors[others] @ np.stack(views, -1).reshape(len(rows), -1, len(views))).max(2)
 
-    steady = np.concatenate([_however_turned(chunk) for chunk in np.array_split(squares, len(squares) // 4096 + 1)])
-    steady -= steady.mean(0)
-    candidates = nearest(of_length_one(steady), 3 * _NEIGHBOURS).rows
+    chunks = np.array_split(squares, len(squares) // _ROWS_AT_ONCE + 1)
+    candidates = nearest(_centred(np.concatenate(list(map(_however_turned, chunks)))), 3 * _NEIGHBOURS).rows
     measured = _measured(distances, candidates)
     order = np.argsort(measured, kind="stable")[:, :_NEIGHBOURS]
     near = Neighbours(np.take_along_axis(candidates, order, 1), np.take_along_axis(measured, order, 1))

@@ -13,6 +13,7 @@ _ALWAYS, _AMONG_REPEATS, _WITH_A_HINT = 0.2, 0.5, 0.7
 # Images are taken to repeat where this share of a set, or of a class, has a neighbour within that ratio.
 _CLOSE, _SHARE_OF_A_SET, _SHARE_OF_A_CLASS, _LEAST_CLOSE = 0.3, 0.15, 0.3, 6
 _SLACK_OF_A_NAME = 0.3
+_FIRM, _LEAST_OF_A_WHOLE = 0.5, 8  # a slack, and images
 _MOST_OF_A_CLASS, _NEVER_OVERSIZED = 0.5, 8  # a share, and images
 _TIGHTENING, _TIGHTEST = 0.8, 0.01
 
@@ -45,16 +46,33 @@ def _are_common(is_close: np.ndarray, kinds: np.ndarray, share: float) -> np.nda
     return (counts >= np.maximum(_LEAST_CLOSE, share * np.bincount(kinds)))[kinds]
 
 
-def _limits(likeness: Likeness, images: Images, hints: Sequence[Holds]) -> np.ndarray:
-    """For each image and neighbour. The user's subsets may each have repeats, and yet share none."""
-    is_across = images.parts[:, None] != images.parts[likeness.rows]
-    is_close = likeness.ratios < _CLOSE
-    within, across = (is_close & ~is_across).any(1), (is_close & is_across).any(1)
-    repeats_within = _are_common(within, images.parts, _SHARE_OF_A_SET)
-    repeats_within |= _are_common(within, images.classes, _SHARE_OF_A_CLASS)
-    repeats_across = _are_common(across, images.parts, _SHARE_OF_A_SET)
-    limits = np.where(np.where(is_across, repeats_across[:, None], repeats_within[:, None]), _AMONG_REPEATS, _ALWAYS)
-    rows = np.arange(len(limits))[:, None]
+class _Repeats(NamedTuple):
+    """For each image, whether it is among repeats. The user's subsets may each have some, and yet share none."""
+
+    within: np.ndarray
+    across: np.ndarray
+
+
+def _is_across(likeness: Likeness, images: Images) -> np.ndarray:
+    return images.parts[:, None] != images.parts[likeness.rows]
+
+
+def _repeats(likenesses: Sequence[Likeness], images: Images) -> _Repeats:
+    """What one likeness shows holds for all."""
+    within, across = np.zeros((2, len(images.ids)), bool)
+    for likeness in likenesses:
+        is_close, is_across = likeness.ratios < _CLOSE, _is_across(likeness, images)
+        has_twin = (is_close & ~is_across).any(1)
+        within |= _are_common(has_twin, images.parts, _SHARE_OF_A_SET)
+        within |= _are_common(has_twin, images.classes, _SHARE_OF_A_CLASS)
+        across |= _are_common((is_close & is_across).any(1), images.parts, _SHARE_OF_A_SET)
+    return _Repeats(within, across)
+
+
+def _limits(likeness: Likeness, images: Images, repeats: _Repeats, hints: Sequence[Holds]) -> np.ndarray:
+    """For each image and neighbour."""
+    is_across, rows = _is_across(likeness, images), np.arange(len(images.ids))[:, None]
+    limits = np.where(np.where(is_across, repeats.across[rows], repeats.within[rows]), _AMONG_REPEATS, _ALWAYS)
     for holds in hints:
         limits = np.where(holds(rows, likeness.rows), np.where(is_across, _AMONG_REPEATS, _WITH_A_HINT), limits)
     return limits
@@ -68,8 +86,9 @@ def links_among(images: Images, likenesses: Sequence[Likeness]) -> tuple[Links, 
         hints["names"] = agreeing(subjects.anywhere)
         named = np.flatnonzero(subjects.sure != np.arange(len(images.ids)))
         several.append(Links(named, subjects.sure[named], np.full(len(named), _SLACK_OF_A_NAME)))
+    repeats = _repeats(likenesses, images)
     for likeness in likenesses:
-        slack = likeness.ratios / _limits(likeness, images, list(hints.values()))
+        slack = likeness.ratios / _limits(likeness, images, repeats, list(hints.values()))
         rows, ranks = np.nonzero(slack < 1)
         several.append(Links(rows, likeness.rows[rows, ranks], slack[rows, ranks]))
     return Links.joined(several), list(hints)
@@ -86,6 +105,14 @@ def _connected(count: int, links: Links) -> np.ndarray:
     return firsts
 
 
+def _without_strays(links: Links, count: int) -> Links:
+    """Two large groups that firm links hold together are whole, as two videos are. A loose link does not join them."""
+    is_firm = links.slack < _FIRM
+    firsts = _connected(count, links.select(is_firm))
+    is_whole = np.bincount(firsts)[firsts] >= _LEAST_OF_A_WHOLE
+    return links.select(is_firm | ~(is_whole[links.one] & is_whole[links.other]))
+
+
 def _in_oversized(firsts: np.ndarray, classes: np.ndarray) -> np.ndarray:
     _, cells, counts = np.unique(firsts * (classes.max() + 1) + classes, return_inverse=True, return_counts=True)
     holds_most = counts[cells] > np.maximum(_NEVER_OVERSIZED, _MOST_OF_A_CLASS * np.bincount(classes)[classes])
@@ -97,7 +124,7 @@ def grouped(links: Links, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     A group with most of a class could be neither held out nor trained without, so it is parted at its weakest links.
     """
-    allowed = np.ones(len(classes))
+    links, allowed = _without_strays(links, len(classes)), np.ones(len(classes))
     while True:
         firsts = _connected(len(classes), links.select(links.slack < allowed[links.one]))
         if not (is_oversized := _in_oversized(firsts, classes)).any():

@@ -16,10 +16,14 @@ class Neighbours(NamedTuple):
     distances: np.ndarray  # one minus the cosine
 
 
-def of_length_one(rows: np.ndarray) -> np.ndarray:
-    rows = rows.astype(np.float32)
+def to_length_one(rows: np.ndarray) -> np.ndarray:
+    """In place."""
     rows /= np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1e-12)[:, None]
     return rows
+
+
+def of_length_one(rows: np.ndarray) -> np.ndarray:
+    return to_length_one(rows.astype(np.float32))
 
 
 def _least(rows: np.ndarray, distances: np.ndarray, count: int) -> Neighbours:

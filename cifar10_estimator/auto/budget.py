@@ -13,6 +13,7 @@ LAST_BLOCKS, ALL_BLOCKS = 1.7, 3.2
 LEAST_EPOCHS = 1
 # The same of an image that is scored, where that needs float32: for close calls, or for every image.
 CLOSE_CALLS, IN_FLOAT32 = 1.2, 3.5  # the second is with AMX, and about twice what it is without
+_REFITTED_IN_A_SETUP, _MOST_OF_A_REFIT = 70_000, 10  # logits, and setups: larger sets are refitted with fewer folds
 _USED = 0.97  # of the budget; the rest is for a test that takes longer than expected
 _SLACK = 0.92  # of the time that is left, so much is planned: machines change their speed
 _WORTH_A_RESTART = 1.2  # times as many steps
@@ -38,6 +39,7 @@ class Counts(NamedTuple):
     validation: int
     test: int
     kept: int = 0  # those that a fine-tuned model's familiar embeddings are computed from
+    refitted: int = 0  # the logits of a probe's cross-validation: its images times its outputs
 
 
 class Pace(NamedTuple):
@@ -49,7 +51,8 @@ class Pace(NamedTuple):
 
     def probe_secs(self, counts: Counts) -> float:
         """A whole job of that kind, with its test and its exports."""
-        return self.image * (counts.train + self.scoring * (counts.validation + counts.test)) + 4 * self.setup
+        images = counts.train + self.scoring * (counts.validation + counts.test)
+        return self.image * images + self.setup * (4 + min(counts.refitted / _REFITTED_IN_A_SETUP, _MOST_OF_A_REFIT))
 
     def ending_secs(self, counts: Counts) -> float:
         """From the last step on."""

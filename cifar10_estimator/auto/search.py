@@ -58,7 +58,9 @@ def counts_of(plan: Plan) -> Counts:
     train = len(plan.dataset.subsets[plan.config.train_subset])
     validation, test = (len(plan.unseen[name].examples) for name in (Subset.VALIDATION, Subset.EVAL))
     kept = min(train, images_to_keep(plan.model.task.outputs)) + min(validation, VALIDATED)
-    return Counts(train, validation, test, kept if plan.config.calibrate else 0)
+    return Counts(
+        train, validation, test, kept if plan.config.calibrate else 0, (train + validation) * plan.model.task.outputs
+    )
 
 
 class Search:
@@ -213,7 +215,8 @@ class Search:
         if not self._config.time_budget_minutes:
             clock.secs = max(60 * _USUAL_MINUTES, _USUAL_PROBES * first.pace.probe_secs(counts))
         self._sample_size = int(np.clip(_TRIAL_SHARE * clock.secs / first.pace.image, _LEAST_SAMPLE, _MOST_SAMPLE))
-        logger.info(f"The budget is {clock.secs / 60:.3g} minutes, for {sum(counts._replace(kept=0)):,} images.")
+        images = counts.train + counts.validation + counts.test
+        logger.info(f"The budget is {clock.secs / 60:.3g} minutes, for {images:,} images.")
 
     def _with_groups(self, first: Trial, probe: Probe) -> Trial:
         """They hold for all later trials."""

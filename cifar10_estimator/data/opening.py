@@ -87,7 +87,7 @@ def open_dataset(settings: DataSettings, model: str = "", settled: Settled | Non
     """For training. Give what a job has `settled`, if it is to go on."""
     source = read_source(settings, model, settled)
     if not settled or not settled.is_of(source.index):
-        return dataset_of(source, settings).drawn()
+        return dataset_of(source, settings).drawn(settled.index if settled else None)
     like = settled.spec
     if pixel_settings(settings) != settled.pixel_settings:
         like = sizes.spec_for(source, settings).coloured_like(like)

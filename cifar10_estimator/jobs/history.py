@@ -34,9 +34,11 @@ class History:
 
     def may_search(self, given: Index, group_column: str) -> bool:
         """For look-alikes. A job that has no found groups goes on without, unless it is a probe that is fitted anew."""
-        if not self.data or self.data.index.found_by:
+        if not self.data:
             return True
-        return not self.step and (group_column != self.group_column or not self.data.is_of(given))
+        if not self.data.is_of(given):  # only a probe may go on with other images
+            return not self.step
+        return bool(self.data.index.found_by) or (not self.step and group_column != self.group_column)
 
     def stretches_with(self, examples_per_step: float) -> tuple[Stretch, ...]:
         """The last is the one that a run at this batch size is in."""

@@ -1,6 +1,7 @@
 """Which images went into a job's model, through all the jobs that it was warm-started from."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.subsets.unseen import NO_DIGESTS, Seen
@@ -15,11 +16,24 @@ def kept_by(job_dir: JobDirectory, at_hand: Config | None) -> Kept:
     return index_file.read(job_dir) or index_migration.recover(job_dir, at_hand)
 
 
+def _has_untouched_backbone(job_dir: JobDirectory, descendants: tuple[Path, ...] = ()) -> bool:
+    """Whether it is only a probe of published weights, or of such a probe."""
+    config, _ = job_dir.settings()
+    if not (config.fit_head and config.pretrained and job_dir.saved_steps() == [0]):
+        return False
+    if config.warm_start_from == config.pretrained.weights:
+        return True
+    parent, chain = parent_of(config.warm_start_from), (*descendants, job_dir.path.resolve())
+    return parent is not None and parent.path.resolve() not in chain and _has_untouched_backbone(parent, chain)
+
+
 def inherited(config: Config) -> Kept:
     """From the job that a new one starts from, if there is one."""
     if not (parent := parent_of(config.warm_start_from)):
         return Kept(None, Seen())
     settled, seen = kept_by(parent, config)
+    if config.fit_head and _has_untouched_backbone(parent):  # all that it learnt is in the head, which is fitted anew
+        return Kept(settled, Seen())
     return Kept(settled, seen._replace(validated=NO_DIGESTS))
 
 

@@ -25,6 +25,7 @@ from cifar10_estimator.jobs.directory import (
     INDEX_FILE,
     MODEL_FILE,
     OUTCOMES,
+    REFIT_FILE,
     SAMPLE_FILE,
     JobDirectory,
     data_differences,
@@ -91,6 +92,14 @@ def _of_training(changed: Iterable[str]) -> list[str]:
     return [name for name in changed if name not in free]
 
 
+def _has_refit_of_other_images(job: Job) -> bool:
+    """Without a test set of the user's, the head may have learnt from every image."""
+    before = job.history.data
+    if job.dataset.has_own_test or not (before and (job.directory / REFIT_FILE).exists()):
+        return False
+    return before.index.fingerprint() != job.dataset.index.fingerprint()
+
+
 def _is_outdated_probe(job: Job) -> bool:
     """It has taken no step, so there is nothing to go on with. Its features are in the cache."""
     if job.directory.saved_steps() != [0]:
@@ -99,7 +108,7 @@ def _is_outdated_probe(job: Job) -> bool:
     if not (config.fit_head and job.config.fit_head) or changed.keys() & {*settings_with(Trait.DEFINES_JOB)}:
         return False
     has_other_data = data != job.dataset.spec or job.directory.differing_subset(job.dataset.index)
-    return bool(_of_training(changed) or has_other_data)
+    return bool(_of_training(changed) or has_other_data or _has_refit_of_other_images(job))
 
 
 def _check_resumable(job: Job, stored: Values) -> list[str]:

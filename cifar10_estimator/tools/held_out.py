@@ -34,6 +34,11 @@ def _beside_own(trained: TrainedModel, examples: Examples, own: JobData) -> Exam
 def _of_other_data(trained: TrainedModel, data: JobData, own_data: OwnData, seen: Seen) -> Unseen:
     examples, is_a_test_set = data.all_for_testing()
     has_given_groups = examples.index.groups.any() and not examples.index.found_by
+    if data.group_column not in ("", NO_GROUPS) and not has_given_groups:
+        logger.warning(
+            f"--group-column={data.group_column} gives no image of {data.name} a group, so those of the job's own "
+            "subjects cannot be left out."
+        )
     try:
         if has_given_groups and not len(seen.trained_groups) and trained.job_dir.is_ours:
             index = own_data().drawn.index  # a job of format version 1 lists no groups
@@ -48,12 +53,9 @@ def _of_other_data(trained: TrainedModel, data: JobData, own_data: OwnData, seen
             f"The job trained or validated on all {len(examples):,} images to be scored in {data.name}, or on their "
             "subjects; give --data-dir new ones, or see their predictions with `predict`."
         )
-    # The job's own images are no part of a published test.
-    return (
-        unseen
-        if is_a_test_set or not np.isin(examples.index.digests, seen.trained).any()
-        else unseen._replace(rest=None)
-    )
+    if not is_a_test_set and np.isin(examples.index.digests, seen.trained).any():
+        return unseen._replace(rest=None)  # a score with the job's own images would mean nothing
+    return unseen
 
 
 def to_measure(
@@ -73,10 +75,9 @@ def to_measure(
 
 def to_score(trained: TrainedModel, data: JobData, own_data: OwnData, subset: str) -> Unseen:
     """As `to_measure`, but a probe is scored out of fold on the images that it was refitted to."""
-    if trained.refit and subset != Subset.TRAIN and not data.is_other:
-        has_jobs_views = (
-            trained.runtime.config.test_time_augmentation == trained.job_dir.settings()[0].test_time_augmentation
-        )
-        if has_jobs_views:
-            return trained.refit.to_score(data.drawn, subset, data.seen)
-    return to_measure(trained, data, own_data, subset)
+    if not trained.refit or subset == Subset.TRAIN or data.is_other:
+        return to_measure(trained, data, own_data, subset)
+    as_trained, _ = trained.job_dir.settings()
+    if trained.runtime.config.test_time_augmentation != as_trained.test_time_augmentation:  # the folds had other views
+        return to_measure(trained, data, own_data, subset)
+    return trained.refit.to_score(data.drawn, subset, data.seen)

@@ -135,7 +135,9 @@ def train(config: Config, gan: bool | None = None, callbacks: Sequence[Callback]
     """Trains in this process, and returns what result.json holds. `gan` is the kind of model expected."""
     with job_dir_of(config) as job_dir:
         caches: Caches = {}
-        plan = grouped_plan(job_dir.with_seed(config), job_dir, caches)
+        job_dir.refuse_anothers()
+        with guarded(job_dir):
+            plan = grouped_plan(job_dir.with_seed(config), job_dir, caches)
         if gan is not None:
             require_kind(plan.model, gan)
         with contextlib.closing(Trainer(plan, runtime_of(plan, caches))) as trainer, job_dir.in_use(), guarded(job_dir):

@@ -15,6 +15,7 @@ from cifar10_estimator.tasks.single_label import SingleLabel
 from tests.data.subjects import in_letters, partition, save, shot, used
 from tests.helpers import command, result_of, serve
 from tests.pretrained.published import write_photos
+from tests.tasks.conftest import COLOURS, picture, truths
 from tests.tasks.test_report import report
 
 pytestmark = pytest.mark.no_exports
@@ -101,8 +102,8 @@ def test_a_small_set_is_cross_validated_and_all_of_it_goes_into_what_ships(probe
     # At the least of a loss whose bias is all but free, the errors cancel out: here, over all 72 images.
     def mean_error(found, temperature):
         odds = np.exp(found["logits"] * temperature)
-        truths = [[name == path.parent.name for name in opened.class_names] for path in paths]
-        return np.abs((odds / odds.sum(1, keepdims=True) - truths).mean(0)).max()
+        targets = [[name == path.parent.name for name in opened.class_names] for path in paths]
+        return np.abs((odds / odds.sum(1, keepdims=True) - targets).mean(0)).max()
 
     first = ce.predict(job, paths, "latest", calibrate=False)
     assert mean_error(final, result["temperature"]) < 0.002 < mean_error(first, 1)
@@ -150,6 +151,38 @@ def test_training_on_validation_too_does_not_choose_the_penalty_on_it(probe, tmp
     both = probe(tmp_path / "data", "--train-subset=train+validation", job=tmp_path / "both")
     np.testing.assert_allclose(ce.load_model(both)[1]["logits/kernel"], ce.load_model(usual)[1]["logits/kernel"], 1e-4)
     assert result_of(both)["temperature"] == pytest.approx(result_of(usual)["temperature"])
+
+
+def test_a_probe_is_fitted_again_when_a_held_out_label_is_corrected_and_a_probe_of_it_is_as_good(probe, tmp_path):
+    data = write_photos(tmp_path / "data")
+    before = ce.load_model(job := probe(data))[1]["logits/kernel"]
+    held = next(
+        row
+        for row in csv.DictReader((job / "examples-used.csv").open())
+        if row["subset"] == "eval" and row["label"] != "red"
+    )
+    (data / held["id"]).rename(data / "red/corrected.jpg")
+    result = result_of(probe(data))
+    assert np.abs(ce.load_model(job)[1]["logits/kernel"] - before).max() > 1e-3
+    child = result_of(probe(data, f"--warm-start-from={job}", job=tmp_path / "child"))
+    assert (child["accuracy"], child["eval_examples"]) == (result["accuracy"], 72)
+
+
+@pytest.mark.parametrize("task", ["multi_label", "regression"])
+def test_tags_and_numbers_are_cross_validated_too(task, probe, tmp_path):
+    with open(tmp_path / "labels.csv", "w") as file:
+        file.write("image,label\n")
+        for n in range(80):
+            save(tmp_path / f"data/{n}.png", picture(n))
+            tags, numbers = truths(n if n != 7 else 0)
+            file.write(f"{n}.png,{numbers[0] if task == 'regression' else ' '.join(np.compress(tags, COLOURS))}\n")
+    flags = f"--task={task}", f"--labels={tmp_path}/labels.csv", "--group-column=none"
+    result = result_of(job := probe(tmp_path / "data", *flags))
+    name = "mean_absolute_error" if task == "regression" else "mean_average_precision"
+    low, high = result[f"{name}_interval"]
+    assert low < result[name] < high and not low < result[f"baseline_{name}"] < high and result["eval_examples"] == 80
+    assert ce.open_job(job).evaluate()[name] == result[name]
+    assert (job / "likely-wrong-labels.csv").read_text().splitlines()[1].startswith("7.png,")
 
 
 def test_a_damaged_refit_is_named(probe, photos, refused):

@@ -7,6 +7,11 @@ import numpy as np
 from cifar10_estimator.data.subsets.unseen import Unseen
 from cifar10_estimator.reporting.figures import title_of
 from cifar10_estimator.tasks.contract import Evaluator, Task, figures_of
+from cifar10_estimator.tasks.intervals import Interval
+
+# The folds' heads share their training images, so their errors go together (Bates et al. 2021, arXiv 2104.00673).
+# Without this factor, 71 of 80 intervals held the true score (benchmarks/estimates.py).
+_WIDER_FOR_FOLDS = 1.2
 
 
 class Score(NamedTuple):
@@ -15,11 +20,20 @@ class Score(NamedTuple):
     evaluator: Evaluator
     with_rest: Evaluator | None = None  # of the images that were left out too
 
+    def _interval(self, keys: np.ndarray) -> Interval:
+        assert self.task.best
+        interval = self.evaluator.interval(keys)
+        if not self.unseen.is_out_of_fold:
+            return interval
+        score = float(self.evaluator.metrics()[self.task.best.name])
+        low, high = (score + _WIDER_FOR_FOLDS * (end - score) for end in interval)
+        return Interval(max(0.0, low), min(1.0, high) if self.task.best.higher_is_better else high)
+
     def to_json(self) -> dict[str, Any]:
         assert self.task.best
         name, keys = self.task.best.name, self.unseen.examples.index.group_keys()
         figures: dict[str, Any] = figures_of(self.evaluator.metrics()) | {
-            f"{name}_interval": list(self.evaluator.interval(keys)),
+            f"{name}_interval": list(self._interval(keys)),
             f"baseline_{name}": self.evaluator.baseline(),
             "eval_examples": len(keys),
             "eval_groups": len(np.unique(keys)),

@@ -17,11 +17,19 @@ import numpy as np
 import cifar10_estimator as ce
 from cifar10_estimator.cli import main as command
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.grouping.finding import with_found_groups
+from cifar10_estimator.data.grouping.looks import looks_of
+from cifar10_estimator.data.subsets.by_groups import folds_by_group
+from cifar10_estimator.data.subsets.unseen import Unseen
 from cifar10_estimator.files import read_json
-from cifar10_estimator.training.grouping import grouped_plan
+from cifar10_estimator.probing import folds
+from cifar10_estimator.probing.head import Fitter, Labelled
+from cifar10_estimator.tasks.contract import scored
+from cifar10_estimator.tasks.creating import create_task
+from cifar10_estimator.trained.score import Score
 from cifar10_estimator.training.plan import make_plan
 from cifar10_estimator.training.state import first_weights
-from cifar10_estimator.training.trainer import Trainer, runtime_of
+from cifar10_estimator.training.trainer import runtime_of
 
 
 def _link(path: Path, folder: Path) -> Path:
@@ -43,25 +51,22 @@ def score(folder: Path, scratch: Path, *flags: str) -> None:
     )
 
 
-def intervals(folder: Path, scratch: Path, draws: str, images: str) -> None:
-    """A draw's true score comes from the cached features of all the other images."""
-    whole = make_plan(ce.make_config(recipe="probe", data_dir=folder, group_column="none"))
-    index, weights = whole.dataset.index, first_weights(whole)
-    features = runtime_of(whole).features(weights)(Examples(index, whole.dataset.pixels))
+def intervals(folder: Path, _: Path, draws: str, images: str) -> None:
+    """Each draw is grouped and cross-validated as in a run. Its true score is that on all the other images."""
+    plan = make_plan(ce.make_config(recipe="probe", data_dir=folder, group_column="none"))
+    everything, data = Examples(plan.dataset.index, plan.dataset.pixels), plan.dataset.spec
+    looks = looks_of(everything, data, runtime_of(plan).features(first_weights(plan)))
     held, gaps = [], []
     for draw in range(int(draws)):
-        is_drawn = np.random.default_rng(draw).permutation(len(index)) < int(images)
-        for name in index.ids[is_drawn]:
-            _link(folder / name, scratch / str(draw) / Path(name).parent.name)
-        config, caches = ce.make_config(recipe="probe", data_dir=scratch / str(draw), seed=0), {}
-        plan = grouped_plan(config, whole.job_dir, caches)
-        trainer = Trainer(plan, runtime_of(plan, caches))
-        refit = trainer.refit()
-        trained = trainer.trained(trainer.starting_values(), refit)
-        printed = trained.score(refit.to_score(plan.dataset, "eval", plan.seen), trained.logits).to_json()
-        trainer.close()
-        said = np.array(plan.dataset.index.names)[(features @ refit.kernel + refit.bias).argmax(1)]
-        true = np.mean((said == index.label_texts())[~is_drawn])
+        is_drawn = np.random.default_rng(draw).permutation(len(everything)) < int(images)
+        index, none = everything.index.select(is_drawn), np.zeros(int(images), bool)
+        index = with_found_groups(index, looks.select(is_drawn), parts=none, is_known=none)
+        task = create_task(data, plan.config, index.labels)
+        fitter = Fitter(task, Labelled(looks.embeddings[is_drawn], index.labels))
+        head, logits = folds.nested(fitter, folds_by_group(index.labels, index.group_keys(), folds.FOLDS))
+        unseen = Unseen(Examples(index, everything.pixels), is_out_of_fold=True)
+        printed = Score(task, unseen, scored(task, [logits], index.labels)).to_json()
+        true = np.mean(head.logits(looks.embeddings[~is_drawn]).argmax(1) == everything.labels[~is_drawn])
         low, high = printed["accuracy_interval"]
         held.append(low <= true <= high)
         gaps.append(printed["accuracy"] - true)

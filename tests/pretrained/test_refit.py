@@ -174,7 +174,7 @@ def test_tags_and_numbers_are_cross_validated_too(task, probe, tmp_path):
         file.write("image,label\n")
         for n in range(80):
             save(tmp_path / f"data/{n}.png", picture(n))
-            tags, numbers = truths(n if n != 7 else 0)
+            tags, numbers = truths(n) if n != 7 else ([0, 0, 0], [2500])
             file.write(f"{n}.png,{numbers[0] if task == 'regression' else ' '.join(np.compress(tags, COLOURS))}\n")
     flags = f"--task={task}", f"--labels={tmp_path}/labels.csv", "--group-column=none"
     result = result_of(job := probe(tmp_path / "data", *flags))
@@ -182,7 +182,7 @@ def test_tags_and_numbers_are_cross_validated_too(task, probe, tmp_path):
     low, high = result[f"{name}_interval"]
     assert low < result[name] < high and not low < result[f"baseline_{name}"] < high and result["eval_examples"] == 80
     assert ce.open_job(job).evaluate()[name] == result[name]
-    assert (job / "likely-wrong-labels.csv").read_text().splitlines()[1].startswith("7.png,")
+    assert (job / "likely-wrong-labels.csv").read_text().count("\n7.png,") == 1
 
 
 def test_a_damaged_refit_is_named(probe, photos, refused):

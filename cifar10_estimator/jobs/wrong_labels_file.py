@@ -28,11 +28,15 @@ def read(job_dir: JobDirectory) -> list[Doubted] | None:
     if not path.is_file():
         return None
     fill([path])
+    damaged = UserError(f"{path} is not as the job wrote it; run the job's command again, which rewrites it.")
     try:
-        _, *rows = csv.reader(io.StringIO(read_text(path)))
-        return [
+        header, *rows = filter(any, csv.reader(io.StringIO(read_text(path))))
+        doubted = [
             Doubted(as_written(name), subset, as_written(label), as_written(suggested), float(doubt))
             for name, subset, label, suggested, doubt in rows
         ]
     except (csv.Error, ValueError):
-        raise UserError(f"{path} is not as the job wrote it; run the job's command again, which rewrites it.") from None
+        raise damaged from None
+    if tuple(header) != Doubted._fields:
+        raise damaged
+    return sorted(doubted, key=lambda row: -row.doubt)  # a spreadsheet may have saved it in another order

@@ -30,21 +30,13 @@ from cifar10_estimator.jobs.record_types import check_types
 CONFIG_FILE = "config.json"
 MODEL_FILE = "initial-model.keras"
 INDEX_FILE, EXAMPLES_FILE, SAMPLE_FILE = "index.npz", "examples-used.csv", "export-check.png"
-REFIT_FILE, WRONG_LABELS_FILE = "refit.npz", "likely-wrong-labels.csv"
+REFIT_FILE, DOUBTS_FILE, WRONG_LABELS_FILE = "refit.npz", "doubts.npz", "likely-wrong-labels.csv"
 CALIBRATION = "calibration"
 _LOCK = ".lock"
 _WITHIN_JOB = r"((^|/)best)?((^|/)model\.ckpt-[^/]*)?$|/export/\w+/\d+/variables(/variables[^/]*)?$"
 FIXED_SUBSETS = "train", "validation"  # a job may be given other test examples
-OUTCOMES = (
-    "best",
-    "export",
-    "result.json",
-    "training.json",
-    "report.json",
-    "samples.png",
-    REFIT_FILE,
-    WRONG_LABELS_FILE,
-)
+_OF_A_PROBE = REFIT_FILE, DOUBTS_FILE, WRONG_LABELS_FILE
+OUTCOMES = ("best", "export", "result.json", "training.json", "report.json", "samples.png", *_OF_A_PROBE)
 _WRITTEN = re.compile(
     "|".join(
         [

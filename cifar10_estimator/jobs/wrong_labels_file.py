@@ -1,14 +1,14 @@
-"""The job's list of likely wrong labels, for people and for the report."""
+"""The job's list of likely wrong labels. People may edit its CSV file, so the report reads a copy of its own."""
 
-import csv
-import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cifar10_estimator.arrays import npz
 from cifar10_estimator.buckets.mirror import fill
+from cifar10_estimator.data.index import text_column
 from cifar10_estimator.errors import UserError
-from cifar10_estimator.files import as_written, read_text, write_csv
-from cifar10_estimator.jobs.directory import WRONG_LABELS_FILE, JobDirectory
+from cifar10_estimator.files import write_csv
+from cifar10_estimator.jobs.directory import DOUBTS_FILE, WRONG_LABELS_FILE, JobDirectory
 
 
 class Doubted(NamedTuple):
@@ -21,22 +21,17 @@ class Doubted(NamedTuple):
 
 def write(job_dir: JobDirectory, rows: Sequence[Doubted]) -> None:
     write_csv(job_dir / WRONG_LABELS_FILE, list(Doubted._fields), ([*row[:-1], f"{row.doubt:.6f}"] for row in rows))
+    columns = {name: text_column([getattr(row, name) for row in rows]) for name in Doubted._fields}
+    npz.write(job_dir / DOUBTS_FILE, columns)
 
 
 def read(job_dir: JobDirectory) -> list[Doubted] | None:
-    path = job_dir / WRONG_LABELS_FILE
+    path = job_dir / DOUBTS_FILE
     if not path.is_file():
         return None
     fill([path])
-    damaged = UserError(f"{path} is not as the job wrote it; run the job's command again, which rewrites it.")
     try:
-        header, *rows = filter(any, csv.reader(io.StringIO(read_text(path))))
-        doubted = [
-            Doubted(as_written(name), subset, as_written(label), as_written(suggested), float(doubt))
-            for name, subset, label, suggested, doubt in rows
-        ]
-    except (csv.Error, ValueError):
-        raise damaged from None
-    if tuple(header) != Doubted._fields:
-        raise damaged
-    return sorted(doubted, key=lambda row: -row.doubt)  # a spreadsheet may have saved it in another order
+        columns = npz.read(path, Doubted._fields)
+    except npz.Damaged:
+        raise UserError(f"{path} is not as the job wrote it; run the job's command again, which rewrites it.") from None
+    return list(map(Doubted, *(columns[name] for name in Doubted._fields)))

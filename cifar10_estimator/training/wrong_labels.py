@@ -37,7 +37,8 @@ class WrongLabels:
         doubts = self._task.doubts(logits / (calibration.temperature or 1), index.labels)
         rows = np.flatnonzero(doubts.is_doubted)
         given, suggested = (index.kind.texts(labels[rows], index.names) for labels in (index.labels, doubts.suggested))
-        self._rows += map(Doubted, index.ids[rows], index.subsets[rows], given, suggested, doubts.strength[rows])
+        strengths = doubts.strength[rows].tolist()
+        self._rows += map(Doubted, index.ids[rows], index.subsets[rows], given, suggested, strengths)
 
     def watching(self, logits_of: LogitsOf, calibration: Calibration) -> LogitsOf:
         def watched(examples: Examples) -> Logits:

@@ -140,6 +140,7 @@ def test_with_your_own_test_the_rest_is_learnt_and_one_list_covers_it_all(subset
     with open(job / "likely-wrong-labels.csv") as file:
         first = list(csv.DictReader(file))[: len(subsets)]
     assert {row["id"]: row["suggested"] for row in first} == wrong
+    (job / "likely-wrong-labels.csv").write_text("as a spreadsheet;saved it")
     page, _ = report(job, tmp_path / "page.html", capsys)
     assert all(f"Labelled blue, suggested red{name}" in page.text for name in wrong)
 

@@ -58,15 +58,21 @@ def _with_zeros(trained: TrainedModel, path: Path) -> tuple[Path, Zeros]:
 
 
 def report(
-    trained: TrainedModel, exported: Path, dense: TrainedModel | None, wanted: Export, subset: str, unseen: Unseen
+    trained: TrainedModel,
+    exported: Path | None,
+    dense: TrainedModel | None,
+    wanted: Export,
+    subset: str,
+    unseen: Unseen,
 ) -> None:
-    """Prints it, and writes it to the job's report.json."""
+    """Prints it, and writes it to the job's report.json. Unless the model has been `exported`, it is for this alone."""
     unseen.announce()
     task, title = trained.model.task, "pruned" if trained.runtime.config.pruning_hparams else "model"
     with tempfile.TemporaryDirectory() as scratch:
         exports = {}
         if dense:
             exports["dense"] = _with_zeros(dense, dense.export(Path(scratch, "dense"), wanted.kind, wanted.in_int8))
+        exported = exported or trained.export(Path(scratch, "model"), wanted.kind, wanted.in_int8)
         exports[title] = _with_zeros(trained, exported)
         figures, layers = compare(exports, unseen.examples, task)
     assert task.best

@@ -58,6 +58,16 @@ def _of_other_data(trained: TrainedModel, data: JobData, own_data: OwnData, seen
     return unseen
 
 
+def to_run(trained: TrainedModel, data: JobData, subset: str) -> TrainedModel:
+    """The model itself, or its first head if it was refitted to that subset."""
+    if not trained.refit or subset == Subset.TRAIN or data.is_other:
+        return trained
+    if not np.isin(data.held_out(subset).examples.index.digests, trained.refit.seen.trained).any():
+        return trained
+    logger.info("The job's head has learnt from these images, so the one of its training images alone is measured.")
+    return trained.without_refit()
+
+
 def to_measure(
     trained: TrainedModel, data: JobData, own_data: OwnData, subset: str, beside: TrainedModel | None = None
 ) -> Unseen:
@@ -73,11 +83,11 @@ def to_measure(
     return _of_other_data(trained, data, own_data, data.seen | seen)
 
 
-def to_score(trained: TrainedModel, data: JobData, own_data: OwnData, subset: str) -> Unseen:
-    """As `to_measure`, but a probe is scored out of fold on the images that it was refitted to."""
-    if not trained.refit or subset == Subset.TRAIN or data.is_other:
-        return to_measure(trained, data, own_data, subset)
-    as_trained, _ = trained.job_dir.settings()
-    if trained.runtime.config.test_time_augmentation != as_trained.test_time_augmentation:  # the folds had other views
-        return to_measure(trained, data, own_data, subset)
-    return trained.refit.to_score(data.drawn, subset, data.seen)
+def to_score(trained: TrainedModel, data: JobData, own_data: OwnData, subset: str) -> tuple[TrainedModel, Unseen]:
+    """A probe is scored out of fold on the images that it was refitted to, unless the folds had other views of them."""
+    if trained.refit and subset != Subset.TRAIN and not data.is_other:
+        as_trained, _ = trained.job_dir.settings()
+        if trained.runtime.config.test_time_augmentation == as_trained.test_time_augmentation:
+            return trained, trained.refit.to_score(data.drawn, subset, data.seen)
+    trained = to_run(trained, data, subset)
+    return trained, to_measure(trained, data, own_data, subset)

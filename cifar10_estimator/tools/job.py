@@ -28,7 +28,7 @@ from cifar10_estimator.reporting.predictions import write_predictions
 from cifar10_estimator.tasks.contract import Ranking
 from cifar10_estimator.tools import comparison
 from cifar10_estimator.tools.evaluation import Evaluation
-from cifar10_estimator.tools.held_out import to_measure, to_score
+from cifar10_estimator.tools.held_out import to_measure, to_run, to_score
 from cifar10_estimator.tools.job_data import JobData, with_data_settings
 from cifar10_estimator.tools.opening import open_checkpoint
 from cifar10_estimator.towers.variables import GLOBAL_STEP
@@ -121,8 +121,8 @@ class TrainedJob:
         subset, page = job_options.checked_subset(subset), job_options.checked_page(report)
         sheet = job_options.local_path("mistakes", mistakes)
         scored = self._data_named(data, labels, settings)
-        unseen = to_score(self.trained, scored, self._own_data, subset)
-        evaluation = Evaluation(self.trained, unseen, subset, scored.name, self._dtype)
+        trained, unseen = to_score(self.trained, scored, self._own_data, subset)
+        evaluation = Evaluation(trained, unseen, subset, scored.name, self._dtype)
         evaluation.show()
         evaluation.picture_mistakes(sheet)
         if page:
@@ -204,12 +204,14 @@ class TrainedJob:
         subset = job_options.checked_subset(subset)
         if report or baseline:  # all that a report needs is checked first
             dense = comparison.baseline_of(self.trained, os.fspath(baseline or ""), lambda job: TrainedJob(job).trained)
-            unseen = to_measure(self.trained, self.data, self._own_data, subset, dense)
+            measured = to_run(self.trained, self.data, subset)
+            dense = to_run(dense, self.data, subset) if dense else None
+            unseen = to_measure(measured, self.data, self._own_data, subset, dense)
         exported = self.trained.export(target, wanted.kind, wanted.in_int8)
         self._job_dir.upload()
         logger.info(f"Exported step {self.step:,} to {exported}.")
         if report or baseline:
-            comparison.report(self.trained, exported, dense, wanted, subset, unseen)
+            comparison.report(measured, exported if measured is self.trained else None, dense, wanted, subset, unseen)
         return exported
 
     def close(self) -> None:

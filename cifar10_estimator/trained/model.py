@@ -65,14 +65,18 @@ class TrainedModel:
 
         A `refit` head takes the place of the stored one.
         """
+        self.refit, self._as_saved = refit, stored
         if refit:
             stored = refit.applied(runtime.model, stored)
-        self.refit = refit
         self.runtime, self.job_dir, self.stored = runtime, job_dir, stored
         self.model, self.step = runtime.model, int(stored[GLOBAL_STEP])
         self.weights = inference_weights(self.model, stored)
         self._own_images, self._must_calibrate = own_images, must_calibrate
         self._validated: Calibration | None = None
+
+    def without_refit(self) -> "TrainedModel":
+        """With the head that never saw the held-out images."""
+        return TrainedModel(self.runtime, self.job_dir, self._as_saved, self._own_images, self._must_calibrate)
 
     # Calibration.
 

@@ -1,6 +1,7 @@
 """A probe learns from every label, and its score comes from heads that never saw the image."""
 
 import csv
+import json
 import shutil
 
 import numpy as np
@@ -107,6 +108,12 @@ def test_a_small_set_is_cross_validated_and_all_of_it_goes_into_what_ships(probe
 
     first = ce.predict(job, paths, "latest", calibrate=False)
     assert mean_error(final, result["temperature"]) < 0.002 < mean_error(first, 1)
+    opened.export(tmp_path / "model", report=True)
+    measured = json.loads((job / "report.json").read_text())
+    assert (
+        measured["model"]["accuracy"] == ce.open_job(job, "latest").evaluate()["accuracy"] and "caveat" not in measured
+    )
+    assert "caveat" not in ce.open_job(job, test_time_augmentation="flip").evaluate()
     with pytest.raises(ce.UserError, match="trained or validated on all"):
         opened.evaluate(shutil.copytree(data / "red", tmp_path / "again/red").parent)
 

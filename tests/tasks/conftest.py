@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cifar10_estimator.config import references
 from tests.helpers import command
 
 COLOURS = "blue", "green", "red"
@@ -52,6 +53,7 @@ def job_of(flags_for, tmp_path_factory):
     jobs = {}
 
     def job(task):
+        references.load("tests.networks:Linear", "--model")  # as training does, which another file may have asked for
         if task not in jobs:
             jobs[task] = tmp_path_factory.mktemp(task)
             pace = ["--train-steps=60", "--save-checkpoints-steps=30", "--mixup=0.2", "--calibrate", "--num-gpus=2"]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cifar10_estimator.arrays import npz
-from cifar10_estimator.buckets.mirror import fill
-from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs.arrays_file import read_arrays
 from cifar10_estimator.jobs.directory import CALIBRATION, JobDirectory
 from cifar10_estimator.models.contract import Model, Values
 from cifar10_estimator.tasks.contract import TEMPERATURE, Calibration
@@ -42,14 +41,9 @@ def write_fitted(job_dir: JobDirectory, weights: Values, fitted: Fitted) -> None
 
 
 def read_fitted(job_dir: JobDirectory, weights: Values) -> Fitted | None:
-    path = _path(job_dir, weights)
-    if not path.is_file():
+    stored = read_arrays(_path(job_dir, weights), ["temperature", "thresholds"], "delete it")
+    if stored is None:
         return None
-    fill([path])
-    try:
-        stored = npz.read(path, ["temperature", "thresholds"])
-    except npz.Damaged:
-        raise UserError(f"{path} is not as the job wrote it; delete it.") from None
     calibration = Calibration(float(stored["temperature"]) or None, tuple(stored["thresholds"].tolist()))
     familiar = Familiar(stored["embeddings"], float(stored["usual"])) if "usual" in stored else None
     return Fitted(calibration, familiar)

@@ -4,12 +4,11 @@ import json
 from typing import NamedTuple
 
 from cifar10_estimator.arrays import npz
-from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.index import COLUMNS, Index, text_column
 from cifar10_estimator.data.settled import Settled
 from cifar10_estimator.data.subsets.unseen import Seen
-from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs.arrays_file import read_arrays
 from cifar10_estimator.jobs.directory import INDEX_FILE, JobDirectory
 
 
@@ -35,14 +34,11 @@ def write(job_dir: JobDirectory, settled: Settled, seen: Seen) -> None:
 
 
 def read(job_dir: JobDirectory) -> Kept | None:
-    path = job_dir / INDEX_FILE
-    if not path.is_file():
+    stored = read_arrays(
+        job_dir / INDEX_FILE, [*COLUMNS, "trained", "trained_groups", "notes"], "restore it, or delete it"
+    )
+    if stored is None:
         return None
-    fill([path])
-    try:
-        stored = npz.read(path, [*COLUMNS, "trained", "trained_groups", "notes"])
-    except npz.Damaged:
-        raise UserError(f"{path} is not as the job wrote it; restore it, or delete it.") from None
     notes = json.loads(stored["notes"][0])
     spec = DataSpec.from_json(notes["spec"])
     columns = {name: stored[name] for name in COLUMNS}

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cifar10_estimator.arrays import npz
-from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.data.dataset import DataSet
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.subsets.unseen import Seen, Unseen, unseen_subsets
-from cifar10_estimator.errors import UserError
+from cifar10_estimator.jobs.arrays_file import read_arrays
 from cifar10_estimator.jobs.directory import REFIT_FILE, JobDirectory
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.models.contract import Model, Values
@@ -74,13 +73,12 @@ def write_refit(job_dir: JobDirectory, refit: Refit) -> None:
 
 
 def read_refit(job_dir: JobDirectory) -> Refit | None:
-    path = job_dir / REFIT_FILE
-    if not path.is_file():
+    stored = read_arrays(
+        job_dir / REFIT_FILE,
+        ["kernel", "bias", "trained", "trained_groups", *OutOfFold._fields],
+        "restore it, or delete it",
+    )
+    if stored is None:
         return None
-    fill([path])
-    try:
-        stored = npz.read(path, ["kernel", "bias", "trained", "trained_groups", *OutOfFold._fields])
-    except npz.Damaged:
-        raise UserError(f"{path} is not as the job wrote it; restore it, or delete it.") from None
     seen = Seen(stored["trained"], trained_groups=stored["trained_groups"])
     return Refit(stored["kernel"], stored["bias"], seen, OutOfFold(*(stored[name] for name in OutOfFold._fields)))

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cifar10_estimator.arrays import npz
-from cifar10_estimator.buckets.mirror import fill
 from cifar10_estimator.data.index import text_column
-from cifar10_estimator.errors import UserError
 from cifar10_estimator.files import write_csv
+from cifar10_estimator.jobs.arrays_file import read_arrays
 from cifar10_estimator.jobs.directory import DOUBTS_FILE, WRONG_LABELS_FILE, JobDirectory
 
 
@@ -26,12 +25,7 @@ def write(job_dir: JobDirectory, rows: Sequence[Doubted]) -> None:
 
 
 def read(job_dir: JobDirectory) -> list[Doubted] | None:
-    path = job_dir / DOUBTS_FILE
-    if not path.is_file():
+    columns = read_arrays(job_dir / DOUBTS_FILE, Doubted._fields, "run the job's command again, which rewrites it")
+    if columns is None:
         return None
-    fill([path])
-    try:
-        columns = npz.read(path, Doubted._fields)
-    except npz.Damaged:
-        raise UserError(f"{path} is not as the job wrote it; run the job's command again, which rewrites it.") from None
     return list(map(Doubted, *(columns[name] for name in Doubted._fields)))

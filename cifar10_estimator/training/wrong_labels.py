@@ -22,12 +22,8 @@ class WrongLabels:
     """The out-of-fold logits cover all but a test set, whose own are added as it is scored."""
 
     def __init__(self, plan: Plan, known: OutOfFold) -> None:
-        self._task, self._job_dir, self._digests, self._rows = (
-            plan.model.task,
-            plan.job_dir,
-            known.digests,
-            list[Doubted](),
-        )
+        self._task, self._job_dir, self._digests = plan.model.task, plan.job_dir, known.digests
+        self._rows: list[Doubted] = []
         index = plan.dataset.index
         folded = Examples(index.select(np.isin(index.digests, known.digests)), plan.dataset.pixels)
         calibration = Calibration.of(scored(self._task, [known.logits], known.labels).metrics())

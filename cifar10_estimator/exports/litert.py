@@ -11,7 +11,7 @@ from cifar10_estimator.compat import Tensor, quietly, tf
 from cifar10_estimator.config.architectures import FAMILIES
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.errors import UserError, first_line
-from cifar10_estimator.exports.litert_file import fills_in_dense_layers, with_sparse_products
+from cifar10_estimator.exports.litert_file import fills_in_dense_layers, has_overhanging_blocks, with_sparse_products
 from cifar10_estimator.exports.saved_model import with_constant_weights
 from cifar10_estimator.machine import give_back_memory
 from cifar10_estimator.models.adapters import ClassifierModel
@@ -50,13 +50,13 @@ class _DenseByConvolution(Layers):
         return self._recorder.last_dense[1]
 
 
-def _converted(model: Model, weights: Values, calibration: Examples | None) -> bytes:
+def _converted(model: Model, weights: Values, calibration: Examples | None, is_sparse: bool = True) -> bytes:
     serve = with_constant_weights(model, weights)
     # Without a calibration, each input sets its own ranges. XNNPACK takes no sparse kernels with that.
     is_calibrated = not model.pretrained or FAMILIES[model.pretrained.family].has_fixed_ranges
     with _silently():
         converter = tf.lite.TFLiteConverter.from_concrete_functions([serve.get_concrete_function()], tf.Module())
-        converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY] if is_calibrated else []
+        converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY] if is_sparse and is_calibrated else []
         converter.optimizations += [tf.lite.Optimize.DEFAULT] if calibration else []
         if calibration and is_calibrated:
             positions = calibration.spread(_CALIBRATION_EXAMPLES)
@@ -73,7 +73,10 @@ def convert(model: Model, weights: Values, calibration: Examples | None = None) 
     """With `calibration` examples, weights and activations become int8."""
     content = _converted(model, weights, calibration)
     _release_memory()
-    if not calibration:
+    if has_overhanging_blocks(content):
+        content = _converted(model, weights, calibration, is_sparse=False)
+        _release_memory()
+    elif not calibration:
         content = with_sparse_products(content)
     elif fills_in_dense_layers(content) and isinstance(model, ClassifierModel):
         # In int8, XNNPACK fails on these and takes the same convolution.

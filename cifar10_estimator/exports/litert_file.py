@@ -119,6 +119,16 @@ def fills_in_dense_layers(content: bytes) -> bool:
     return any(file.kernel_index(op) != op.inputs[1] for op in file.ops(_OPS.FULLY_CONNECTED))
 
 
+def has_overhanging_blocks(content: bytes) -> bool:
+    """Whether a kernel is stored in blocks that do not divide its rows. The converter then loses some of its weights."""
+    for tensor in _File(content).graph.tensors:
+        if tensor.sparsity and tensor.sparsity.blockMap is not None:
+            for inner, axis in enumerate(tensor.sparsity.blockMap, len(tensor.shape)):
+                if tensor.shape[axis] % tensor.sparsity.dimMetadata[inner].denseSize:
+                    return True
+    return False
+
+
 def with_sparse_products(content: bytes) -> bytes:
     """Makes very sparse float32 dense layers skip their zeros, which the converter does only for blocks."""
     file, changed = _File(content), False

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from cifar10_estimator import create_network, make_config
+from cifar10_estimator import Network, create_network, make_config
 from cifar10_estimator.compat import tf
 from cifar10_estimator.exports import litert
 from cifar10_estimator.exports.litert_file import stored_kernels
@@ -51,6 +51,23 @@ def test_sparse_kernels_are_stored_whole_and_multiply_right(block, density, int8
         kernel = weights[f"{layer}/kernel"]
         step = np.abs(kernel).reshape(-1, kernel.shape[-1]).max(0, initial=1e-9) / 127 if int8 else 1
         np.testing.assert_allclose(stored.squeeze(), (kernel / step).squeeze(), atol=0.501 * int8)
+
+
+@pytest.mark.parametrize(("inputs", "int8"), [(6, False), (18, True)])
+def test_a_sparse_kernel_whose_rows_end_within_a_block_multiplies_right(inputs, int8):
+    class Narrow(Network):
+        def logits(self, net, x):
+            return net.head("logits", net.flatten(x)[:, :inputs], self.num_classes)
+
+    rng = np.random.default_rng(0)
+    network = Narrow(make_config(synthetic=True), (8, 8, 1), 10)
+    kernel = rng.normal(size=(inputs, 10)).astype(np.float32)
+    kernel[:, ::2] = 0
+    weights = {"logits/kernel": kernel, "logits/bias": np.zeros(10, np.float32)}
+    images = rng.integers(0, 256, (9, 8, 8, 1), np.uint8)
+    content = litert.convert(model_of(network), weights, from_arrays(images, np.zeros(9)) if int8 else None)
+    expected = logits_of(network, weights, images)
+    np.testing.assert_allclose(litert.runner(content)(image=images)["logits"], expected, atol=0.1 if int8 else 1e-5)
 
 
 def test_an_op_that_litert_lacks_is_named(tmp_path, refused):

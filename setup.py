@@ -50,7 +50,16 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11,<3.15",  # those for which TensorFlow and Keras have wheels; run.sh has the range too
     packages=find_packages(include=["cifar10_estimator", "cifar10_estimator.*"]),
-    package_data={"cifar10_estimator": ["py.typed", "__init__.pyi", "kernels/*.cc", "kernels/*.h", "reporting/*.html"]},
+    package_data={
+        "cifar10_estimator": [
+            "py.typed",
+            "__init__.pyi",
+            "kernels/*.cc",
+            "kernels/*.h",
+            "reporting/*.html",
+            "auto/*.json",
+        ]
+    },
     install_requires=[
         f"tensorflow{TENSORFLOW}",
         "tensorflow-estimator==2.15.0",
@@ -74,7 +83,7 @@ setup(
         "heic": ["pillow-heif>=1"],
         "onnx": ["tf2onnx>=1.17", "onnxruntime>=1.17"],
         "parquet": ["pyarrow>=15"],
-        "pretrained": ["huggingface_hub>=0.30", "pyyaml>=6", "safetensors>=0.4", "scipy>=1.11"],
+        "pretrained": ["huggingface_hub>=0.30", "pyyaml>=6", "safetensors>=0.4", "scipy>=1.11", "threadpoolctl>=3.1"],
         "profile": ["xprof"],
         "ray": ["ray>=2.40"],
         "serve": ["flask>=3", "waitress>=3.0.1"],

@@ -2,7 +2,8 @@
 
 from turns import race, speedup
 
-from cifar10_estimator.auto.backbones import BACKBONES, USUAL_SIZE, all_but_last_third
+from cifar10_estimator.auto.candidates import CANDIDATES, USUAL_SIZE, VIT_SMALL
+from cifar10_estimator.auto.tuning import all_but_last_third
 from cifar10_estimator.cli.training_flags import parse_training
 from cifar10_estimator.training.plan import make_plan
 
@@ -11,10 +12,10 @@ FLAGS = ["--synthetic", "--num-gpus=0", f"--image-size={USUAL_SIZE}", "--train-b
 
 
 def main() -> None:
-    (unit,) = (each.model for each in BACKBONES if each.cost == 1)
+    unit, models = VIT_SMALL.model, [each.backbone.model for each in CANDIDATES]
     own = [*FLAGS, f"--model={unit}"]
-    freeze, _ = all_but_last_third(make_plan(parse_training(own, __doc__, needs_job_dir=False)[0]).model)
-    commands = {each.model: ["ours_inference.py", *FLAGS, f"--model={each.model}"] for each in BACKBONES} | {
+    freeze = all_but_last_third(make_plan(parse_training(own, __doc__, needs_job_dir=False)[0]).model)
+    commands = {model: ["ours_inference.py", *FLAGS, f"--model={model}"] for model in models} | {
         "IN_FLOAT32": ["ours_inference.py", *own, "--precision=float32"],
         "LAST_BLOCKS": ["ours.py", *own, f"--freeze={freeze}"],
         "ALL_BLOCKS": ["ours.py", *own],

@@ -12,8 +12,9 @@ from PIL import Image
 import cifar10_estimator as ce
 from cifar10_estimator.data.opening import open_dataset
 
-if __name__ == "__main__":
-    dataset, folder = open_dataset(ce.make_config(data_dir=sys.argv[1])), Path(sys.argv[2])
+
+def write(cifar: Path, folder: Path) -> None:
+    dataset = open_dataset(ce.make_config(data_dir=str(cifar)))
     for split, subset, each in (("train", "train", 100), ("test", "validation", 200)):
         examples = dataset.subsets[subset]
         for label, name in enumerate(dataset.spec.class_names):
@@ -21,3 +22,7 @@ if __name__ == "__main__":
             positions = np.flatnonzero(examples.labels == label)[:each]
             for position, pixels in zip(positions, examples.read(positions)):
                 Image.fromarray(pixels).save(folder / split / name / f"{position}.png")
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -26,15 +26,10 @@ from cifar10_estimator.models.network import Network
 from cifar10_estimator.tools import own_arrays
 from cifar10_estimator.tools.job import TrainedJob
 from cifar10_estimator.towers.devices import choose_devices, session_config
-from cifar10_estimator.training import run
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.estimator import building
 from cifar10_estimator.training.plan import job_of, make_plan
 from cifar10_estimator.training.trainer import Trainer, checked_callbacks
-
-
-def _train(config: Config, callbacks: Sequence[Callback], started: float) -> dict[str, Any]:
-    return auto.train(config, started, callbacks) if config.pinned else run.train(config, callbacks=callbacks)
 
 
 def train(
@@ -55,13 +50,13 @@ def train(
         raise UserError("Give the arrays by name, as in train(config, images=images, labels=labels).")
     callbacks = checked_callbacks(callbacks)
     if images is None and labels is None and validation is None and test is None:
-        return _train(config, callbacks, started)
+        return auto.train(config, started, callbacks)
     for name, pair in {"validation": validation, "test": test}.items():
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise UserError(f"{name} is not a pair; give {name}=(images, labels).")
     given = {"train": (images, labels), "validation": validation, "eval": test}
     with own_arrays.packed(config, {name: pair for name, pair in given.items() if pair is not None}) as on_arrays:
-        return _train(on_arrays, callbacks, started)
+        return auto.train(on_arrays, started, callbacks)
 
 
 def open_job(job_dir: str | Path, checkpoint: str | int = "final", **settings: Any) -> TrainedJob:

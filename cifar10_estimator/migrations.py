@@ -23,6 +23,8 @@ _SETTINGS_OF_1: Record = {
     "time_budget_minutes": None,
     "max_model_mb": None,
     "pinned": [],
+    "unguided": [],
+    "is_chosen_by_trials": False,
     "task": "auto",
     "files": [],
     "labels": [],
@@ -33,6 +35,7 @@ _SETTINGS_OF_1: Record = {
     "crop_fraction": None,
     "resize": "auto",
     "mirror": None,
+    "turns": "none",
     "pixel_range": [],
     "interpolation": "bilinear",
     "image_feature": "",
@@ -48,6 +51,7 @@ _SETTINGS_OF_1: Record = {
     "mixup": 0.0,
     "cutmix": 0.0,
     "pretrained": None,
+    "rich_features": False,
     "keras_weights": "imagenet",
     "freeze": "",
     "stochastic_depth": 0.0,
@@ -112,7 +116,9 @@ def _job_from_1(record: Record) -> Record:
     history = record.get("history") or _history_of_first_release(record)
     began_before_third = "reader" not in history
 
-    defaults: Record = {}
+    defaults: Record = {"rich_features": False, "is_chosen_by_trials": False}
+    if config["pretrained"]:
+        defaults["crop_fraction"] = config["crop_fraction"]
     if is_of_first_release:  # it read all bare pixels a colour at a time
         config["byte_order"] = defaults["byte_order"] = "channels_first"
     if began_before_third and config["model"].endswith(".keras"):
@@ -121,6 +127,8 @@ def _job_from_1(record: Record) -> Record:
         defaults["learning_rate"] = config["learning_rate"]
 
     data = _DATA_OF_1 | {"interpolation": config["interpolation"], "counts": {}, "fingerprints": {}} | record["data"]
+    if config["preprocessing"] == "photo" and config["resize"] == "auto":  # which cropped
+        config["resize"] = defaults["resize"] = data["resize"]
     if config["synthetic"]:  # those were of the labels alone
         data["fingerprints"] = {}
     draw = "by_content" if history.get("by_content") else "stratified" if history.get("stratified") else "spread"

@@ -81,7 +81,7 @@ def test_only_the_migrations_know_of_earlier_releases():
 
 def test_nothing_below_auto_asks_whether_it_is_the_recipe():
     askers = {part_of(name) for name in naming(r"\.pinned\b|\.recipe\b.*auto")}
-    assert "api" in askers and askers <= {"api", "cli", "auto", "config"}
+    assert askers == {"auto", "config"}
 
 
 def test_only_readers_and_tasks_ask_for_the_kind_of_label():

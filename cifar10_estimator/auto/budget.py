@@ -6,14 +6,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cifar10_estimator import hub
+from cifar10_estimator.config.choices import Subset
+from cifar10_estimator.probing.neighbours import VALIDATED, images_to_keep
 from cifar10_estimator.training.contract import Callback, Run, StepReport
+from cifar10_estimator.training.plan import Plan
 
 # What a training image costs, in images that are only classified. benchmarks/auto_costs.py measures it.
 LAST_BLOCKS, ALL_BLOCKS = 1.7, 3.2
-LEAST_EPOCHS = 1
 # The same of an image that is scored, where that needs float32: for close calls, or for every image.
 CLOSE_CALLS, IN_FLOAT32 = 1.2, 3.5  # the second is with AMX, and about twice what it is without
 _REFITTED_IN_A_SETUP, _MOST_OF_A_REFIT = 70_000, 10  # logits, and setups: larger sets are refitted with fewer folds
+_SETUPS_OF_A_START = 2.5
 _USED = 0.97  # of the budget; the rest is for a test that takes longer than expected
 _SLACK = 0.92  # of the time that is left, so much is planned: machines change their speed
 _WORTH_A_RESTART = 1.2  # times as many steps
@@ -35,38 +38,75 @@ class Clock:
 
 
 class Counts(NamedTuple):
+    """Of a job's images."""
+
     train: int
     validation: int
     test: int
-    kept: int = 0  # those that a fine-tuned model's familiar embeddings are computed from
-    refitted: int = 0  # the logits of a probe's cross-validation: its images times its outputs
+    kept: int  # those that a fine-tuned model's familiar embeddings are computed from
+    refitted: int  # the logits of a probe's cross-validation: its images times its outputs
+    cached: int = 0  # those whose features are at hand
+
+    @classmethod
+    def of(cls, plan: Plan, cached: int = 0) -> "Counts":
+        train, outputs = len(plan.dataset.subsets[plan.config.train_subset]), plan.model.task.outputs
+        validation, test = (len(plan.unseen[name].examples) for name in (Subset.VALIDATION, Subset.EVAL))
+        kept = min(train, images_to_keep(outputs)) + min(validation, VALIDATED) if plan.config.calibrate else 0
+        return cls(train, validation, test, kept, (train + validation) * outputs, cached)
+
+    @property
+    def total(self) -> int:
+        return self.train + self.validation + self.test
 
 
 class Pace(NamedTuple):
     """Of one network on this machine, in seconds."""
 
     image: float  # to classify one
-    setup: float  # to build the network and load it. Other fixed costs are reckoned in these.
+    setup: float  # to build the network, load it and compile it. Other fixed costs are reckoned in these.
     scoring: float = CLOSE_CALLS
+    training: float = LAST_BLOCKS  # in images that are only classified
+    starting: float = _SETUPS_OF_A_START  # until the first training step has ended, in setups
 
     def probe_secs(self, counts: Counts) -> float:
         """A whole job of that kind, with its test and its exports."""
-        images = counts.train + self.scoring * (counts.validation + counts.test)
+        images = max(0, counts.total - counts.cached) + (self.scoring - 1) * (counts.validation + counts.test)
         return self.image * images + self.setup * (4 + min(counts.refitted / _REFITTED_IN_A_SETUP, _MOST_OF_A_REFIT))
+
+    @property
+    def starting_secs(self) -> float:
+        return self.starting * self.setup
 
     def ending_secs(self, counts: Counts) -> float:
         """From the last step on."""
         return self.image * (self.scoring * (counts.validation + counts.test) + counts.kept) + 3 * self.setup
 
-    @property
-    def starting_secs(self) -> float:
-        """Until the first step."""
-        return 2.5 * self.setup
-
-    def epochs_within(self, secs: float, counts: Counts, cost: float = LAST_BLOCKS) -> float:
-        """Of fine-tuning, in a job that has that long and begins with a probe."""
+    def tuning_secs(self, counts: Counts, epochs: float) -> float:
+        """A whole job that begins with a probe, and goes on for so many epochs."""
         fixed = self.probe_secs(counts._replace(test=0)) + self.starting_secs + self.ending_secs(counts)
-        return _SLACK * (secs - fixed) / (self.image * cost * counts.train)
+        return fixed + epochs * self.image * self.training * counts.train / _SLACK
+
+    def epochs_within(self, secs: float, counts: Counts) -> float:
+        fixed = self.tuning_secs(counts, 0)
+        return (secs - fixed) / (self.tuning_secs(counts, 1) - fixed)
+
+
+class Stopwatch(Callback):
+    """Times a run from now on. Its first step compiles, and so counts apart."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._began = clock, clock.elapsed
+        self.starting_secs = self.secs_of_a_step = 0.0
+
+    def next_due(self, run: Run) -> int | None:
+        return None if run.step else 1
+
+    def after_steps(self, run: Run, report: StepReport) -> None:
+        secs = self._clock.elapsed - self._began
+        if run.step == 1:
+            self.starting_secs = secs
+        else:
+            self.secs_of_a_step = (secs - self.starting_secs) / (run.step - 1)
 
 
 class OtherLength(Exception):

@@ -5,28 +5,68 @@ import logging
 import shlex
 from collections.abc import Sequence
 
-from cifar10_estimator.auto.budget import Clock, OtherLength, Pace, Timekeeper
-from cifar10_estimator.auto.search import Search, counts_of
-from cifar10_estimator.auto.tuning import Tuning, most_steps
+from cifar10_estimator.auto.budget import Clock, Counts, OtherLength, Pace, Timekeeper
+from cifar10_estimator.auto.default import with_auto_for_photos
+from cifar10_estimator.auto.entries import Entries
+from cifar10_estimator.auto.plans import Plans
+from cifar10_estimator.auto.race import Race
+from cifar10_estimator.auto.sample import sample_of
+from cifar10_estimator.auto.trials import Loaded, Trial
+from cifar10_estimator.auto.tuning import most_steps
 from cifar10_estimator.config.choices import AUTO
 from cifar10_estimator.config.fields import flag_name
 from cifar10_estimator.config.recipes import CHOSEN
 from cifar10_estimator.config.schema import Config
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.jobs import resuming
-from cifar10_estimator.jobs.best import read_best
-from cifar10_estimator.towers.devices import choose_devices
+from cifar10_estimator.jobs.refit import write_refit
 from cifar10_estimator.training import run
 from cifar10_estimator.training.contract import Callback
 from cifar10_estimator.training.loop import Metrics
 from cifar10_estimator.training.plan import Plan, job_of, with_settings
 from cifar10_estimator.training.results import Results
-from cifar10_estimator.training.trainer import Trainer
+from cifar10_estimator.training.trainer import Trainer, runtime_of
 
 logger = logging.getLogger(__name__)
 
-_LEAST_MISTAKES = 3  # with fewer, validation could not tell a gain from luck
-_OF_A_PROBE = "model", "image_size", "resize", "freeze", "train_steps", "eval_batch_size", "label_smoothing"
+_USUAL_MINUTES, _USUAL_PROBES = 10, 3  # without a budget: the longer of these
+_GROUPING_SHARE = 0.25  # of the budget
+_OF_A_PROBE = "model", "image_size", "resize", "freeze", "train_steps", "eval_batch_size"
+
+
+def _scout(plans: Plans, entries: Entries, clock: Clock) -> Loaded:
+    """The quickest backbone. Its speed settles the budget, if none was given."""
+    scout = entries.load_quickest(clock)
+    pace, counts = scout.pace, Counts.of(scout.plan)
+    if not plans.config.time_budget_minutes:
+        usual = pace._replace(image=pace.image / scout.candidate.backbone.cost)
+        clock.secs = max(60 * _USUAL_MINUTES, _USUAL_PROBES * usual.probe_secs(counts))
+    logger.info(f"The budget is {clock.secs / 60:.3g} minutes, for {counts.total:,} images.")
+    if (sized := entries.sized_for(clock, scout.candidate, pace, counts)) == scout.candidate:
+        return scout
+    with scout:
+        return Loaded(plans, sized, clock)
+
+
+def _choose(plans: Plans, clock: Clock) -> tuple[Plan, Trial]:
+    """The job's plan, and the trial that won."""
+    entries = Entries(plans)
+    with _scout(plans, entries, clock) as scout:
+        counts = scout.counts()
+        can_embed = scout.pace.image * (counts.total - counts.cached) < _GROUPING_SHARE * clock.secs
+        scout.take(plans.grouped(scout.plan, scout.features_of if can_embed else None))
+        race = Race(plans, entries, clock, scout, sample_of(scout.plan))
+        race.run()
+        plan = race.winners_plan()
+    plans.forget_images()
+    return plan, race.leader
+
+
+def _keep_folds(probe: Plan, plans: Plans) -> None:
+    """A job that does not begin with a probe still lists its likely wrong labels by one."""
+    with contextlib.closing(Trainer(probe, runtime_of(probe, plans.caches))) as trainer:
+        if refit := trainer.refit():
+            write_refit(probe.job_dir, refit)
 
 
 def _with_length(trainer: Trainer, steps: int) -> Trainer:
@@ -37,16 +77,12 @@ def _with_length(trainer: Trainer, steps: int) -> Trainer:
 
 def _tune(trainer: Trainer, results: Results, pace: Pace, clock: Clock, callbacks: Sequence[Callback]) -> Plan:
     """Returns the plan with its final length."""
-    job_dir, counts, config = trainer.plan.job_dir, counts_of(trainer.plan), trainer.plan.config
-    accuracy = (read_best(job_dir) or {}).get("validation_accuracy")  # which only classes have
-    if accuracy and (mistakes := round((1 - accuracy) * counts.validation)) < _LEAST_MISTAKES:
-        logger.info(f"The probe gets only {mistakes} wrong, so validation could not show a gain from fine-tuning.")
-        return _with_length(trainer, 0).plan
+    job_dir, counts, config = trainer.plan.job_dir, Counts.of(trainer.plan), trainer.plan.config
     most = most_steps(counts.train, config.train_batch_size)
     keeper = Timekeeper(
         lambda: clock.left - pace.ending_secs(counts), pace.starting_secs, config.warmup_steps or 0, most
     )
-    while job_dir.saved_steps()[-1] < trainer.plan.length.total_steps:
+    while max(job_dir.saved_steps(), default=0) < trainer.plan.length.total_steps:
         try:
             run.take_steps(trainer, results, [*callbacks, keeper])
             break
@@ -72,24 +108,30 @@ def _as_flags(config: Config) -> str:
     )
 
 
-def train(config: Config, started: float, callbacks: Sequence[Callback] = ()) -> Metrics:
-    """As `training.run.train`. The budget counts from `started`, by time.monotonic."""
+def _choose_and_train(config: Config, started: float, callbacks: Sequence[Callback]) -> Metrics:
     clock, pinned = Clock(started, config.time_budget_minutes or 0), config.pinned
     with run.job_dir_of(config) as job_dir:
         job_dir.refuse_anothers()
         if job_dir.saved_steps():
             raise UserError(f"{job_dir} holds a job of another recipe; choose a new --job-dir.")
         with run.guarded(job_dir):
-            search = Search(job_dir.with_seed(config), choose_devices(config), job_dir, clock)
-            with contextlib.closing(search):
-                best = search.best()
-                plan = Tuning(search, best, pinned, clock).plan()
-        with contextlib.closing(Trainer(plan)) as trainer, job_dir.in_use(), run.guarded(job_dir):
+            plans = Plans(job_dir.with_seed(config), job_dir)
+            plan, winner = _choose(plans, clock)
+        trainer = Trainer(plan, runtime_of(plan, plans.caches))
+        with contextlib.closing(trainer), job_dir.in_use(), run.guarded(job_dir):
             results = Results(trainer)
             if run.begin(trainer, results):
+                if not plan.config.fit_head:
+                    _keep_folds(winner.plan, plans)
                 if "train_steps" in pinned:
                     run.take_steps(trainer, results, callbacks)
                 else:
-                    plan = _tune(trainer, results, best.pace, clock, callbacks)
+                    plan = _tune(trainer, results, winner.pace, clock, callbacks)
             logger.info(f"To repeat this choice: {_as_flags(plan.config)}")
             return results.finish()
+
+
+def train(config: Config, started: float, callbacks: Sequence[Callback] = (), gan: bool | None = None) -> Metrics:
+    """As `training.run.train`, once any open choice is made. A budget counts from `started`, by time.monotonic."""
+    config = with_auto_for_photos(config)
+    return _choose_and_train(config, started, callbacks) if config.pinned else run.train(config, gan, callbacks)

@@ -32,11 +32,7 @@ def run(words: list[str]) -> None:
         from cifar10_estimator.cluster.task import run_task
 
         run_task(config, cluster)
-    elif config.pinned:
-        from cifar10_estimator.auto import run as auto
-
-        auto.train(config, started)
     else:
-        from cifar10_estimator.training.run import train
+        from cifar10_estimator.auto.run import train
 
-        train(config, gan=False)
+        train(config, started, gan=False)

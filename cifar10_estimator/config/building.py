@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cifar10_estimator import migrations
@@ -129,6 +130,17 @@ def _stored_in(job_dir: str) -> _Stored:
     return _Stored({}, {})
 
 
+def _takes_rich_features(given: dict[str, Any], stored: _Stored) -> bool:
+    """As the job that it goes on with does, or the one that it starts from, whose head it can then keep."""
+    if stored.defaults:
+        return bool(stored.settings.get("rich_features"))
+    source = given.get("warm_start_from", "")
+    if not source or "://" in source:
+        return False
+    path = Path(source).expanduser()  # a job, or a checkpoint within one
+    return any(_stored_in(str(place)).settings.get("rich_features") for place in (path, *path.parents[:2]))
+
+
 def _given(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """All that the user gave, and the part of it that is from `hparams`."""
     settings = dict(settings)
@@ -165,13 +177,15 @@ def defaults_of(config: Config, is_gan: bool) -> dict[str, Any]:
     return _defaults(record, config.recipe, config.optimizer)
 
 
-def _implied_by(given: dict[str, Any], hparams: dict[str, Any], record: ModelRecord, recipe: str) -> dict[str, Any]:
+def _implied_by(
+    given: dict[str, Any], hparams: dict[str, Any], record: ModelRecord, recipe: str, pretrained: Pretrained | None
+) -> dict[str, Any]:
     """Defaults that follow from what the user gave."""
     implied: dict[str, Any] = {}
     if hparams.get("decay_steps") and "lr_schedule" not in hparams:
         implied["lr_schedule"] = Schedule.EXPONENTIAL  # old hparams strings name its steps, never the schedule
-    if given.get("resize") in (Resize.PAD, Resize.SQUASH) and "crop_fraction" not in RECIPES[recipe]:
-        implied["crop_fraction"] = None  # they are for keeping the whole image
+    if pretrained and given.get("resize") == Resize.CROP and "crop_fraction" not in RECIPES[recipe]:
+        implied["crop_fraction"] = pretrained.crop_fraction
     if record.batch_per_tower and "train_batch_size" not in RECIPES[recipe]:
         implied["train_batch_size"] = record.batch_per_tower * max(1, given.get("num_gpus", Config.num_gpus))
     return implied
@@ -181,10 +195,12 @@ def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
     """Later layers win: the defaults, `hparams`, then the settings. A job keeps the defaults that it began with."""
     given, hparams = _given(settings)
     stored = _stored_in(given.get("job_dir", ""))
-    recipe = given.get("recipe", Config.recipe)
+    recipe = given.get("recipe") or open_choices.implied_recipe(given, stored.settings)
     if recipe == AUTO:
-        given = _merge(parse_settings(open_choices.stored_choices(stored.settings)), given)
+        given = _merge(parse_settings(open_choices.stored_choices(stored.settings)), given, {"recipe": AUTO})
         given["pinned"] = open_choices.pinned_among(given)
+    elif not (gan or stored.defaults or open_choices.says_what_to_train(given)):
+        given["unguided"] = tuple(given)
     model = given.get("model", RECIPES[recipe].get("model", "dcgan" if gan else Config.model))
     pretrained = _pretrained(model, given, stored)
     record = pretrained_record(pretrained) if pretrained else _checked_record(model, gan, recipe)
@@ -194,7 +210,9 @@ def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
     defaults = _defaults(record, recipe, given.get("optimizer"))
     if (stored.settings.get("model"), stored.settings.get("recipe")) == (model, recipe):
         defaults |= stored.defaults
-    implied = _implied_by(given, hparams, record, recipe)
+    implied = _implied_by(given, hparams, record, recipe, pretrained)
+    if pretrained and not defaults["rich_features"]:
+        implied["rich_features"] = _takes_rich_features(given, stored)
     merged = parse_settings(_merge(defaults, implied, given, {"model": model, "pretrained": pretrained}))
     for name in settings_with(Trait.PATH):
         merged[name] = os.path.expanduser(merged[name])
@@ -203,13 +221,24 @@ def build_config(settings: dict[str, Any], gan: bool = False) -> Config:
     return config
 
 
+def _as_given(config: Config, names: tuple[str, ...]) -> dict[str, Any]:
+    """Those settings, and any that a program has changed since the config was built."""
+    given = {name: getattr(config, name) for name in names if name != "pinned"}
+    given |= {"pretrained": config.pretrained} if config.pretrained else {}
+    as_built = build_config(given)
+    return given | {name: getattr(config, name) for name in FLAGS if getattr(config, name) != getattr(as_built, name)}
+
+
 def with_choices(config: Config, choices: dict[str, Any]) -> Config:
     """As if the user had given these too, wherever they gave nothing."""
-    given = {name: getattr(config, name) for name in config.pinned if name != "pinned"}
-    given |= {"pretrained": config.pretrained} if config.pretrained else {}
-    as_built = build_config(given)  # a program may have changed the config since
-    given |= {name: getattr(config, name) for name in FLAGS if getattr(config, name) != getattr(as_built, name)}
-    return build_config(_merge(choices, given))
+    return build_config(_merge(choices, _as_given(config, config.pinned)))
+
+
+def as_auto(config: Config) -> Config | None:
+    """As if the user had given --recipe=auto too. None if they said what to train, or a job has begun."""
+    if not config.unguided or open_choices.says_what_to_train(given := _as_given(config, config.unguided)):
+        return None
+    return build_config(given | {"recipe": AUTO})
 
 
 def make_config(**settings: Any) -> Config:

@@ -46,6 +46,14 @@ class Resize(StrEnum):
     SQUASH = auto()
 
 
+class Turns(StrEnum):
+    """By multiples of which a training image is turned."""
+
+    NONE = auto()
+    HALF = auto()
+    QUARTER = auto()
+
+
 class Interpolation(StrEnum):
     """By Pillow's names. Both are anti-aliased."""
 

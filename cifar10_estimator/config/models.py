@@ -181,7 +181,6 @@ def pretrained_record(pretrained: Pretrained) -> ModelRecord:
         "shrink_photos": True,
         "warm_start_from": pretrained.weights,
         "image_size": pretrained.size,
-        "crop_fraction": pretrained.crop_fraction,
         "interpolation": pretrained.interpolation,
         "batch_norm_epsilon": 1e-3 if pretrained.layout.get("from_tensorflow") else 1e-5,
     }

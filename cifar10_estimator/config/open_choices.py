@@ -9,6 +9,17 @@ from cifar10_estimator.config.schema import Config
 from cifar10_estimator.errors import UserError
 
 _LIMITS = "time_budget_minutes", "max_model_mb"
+_GUIDING = "recipe", "model", "num_layers", "resume_from", "pruning_hparams", "train_steps", "train_epochs"
+
+
+def says_what_to_train(given: dict[str, Any]) -> bool:
+    return any(name in given for name in _GUIDING)
+
+
+def implied_recipe(given: dict[str, Any], stored: dict[str, Any]) -> str:
+    """Where none is given. `stored` are the settings of the job that the run would go on with."""
+    is_auto = stored.get("recipe") == AUTO or any(given.get(name) for name in _LIMITS)
+    return AUTO if is_auto else Config.recipe
 
 
 def stored_choices(stored: dict[str, Any]) -> dict[str, Any]:
@@ -25,7 +36,7 @@ def pinned_among(given: dict[str, Any]) -> tuple[str, ...]:
 def check_limits(config: Config) -> None:
     for name in _LIMITS:
         if getattr(config, name) and config.recipe != AUTO:
-            raise UserError(f"{flag_name(name)} guides --recipe=auto; add that, or drop it.")
+            raise UserError(f"{flag_name(name)} guides --recipe=auto; drop it, or drop --recipe={config.recipe}.")
 
 
 def require_settled(config: Config) -> None:

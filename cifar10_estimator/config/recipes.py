@@ -21,6 +21,7 @@ _SPRINT = {
 }
 _PROBE = {
     "fit_head": True,
+    "rich_features": True,
     "preprocessing": "photo",
     "eval_batch_size": 32,
     "label_smoothing": 0,
@@ -28,8 +29,9 @@ _PROBE = {
     "shrink_photos": True,
 }
 CHOSEN = (
-    *("model", "image_size", "resize", "mirror", "freeze", "train_steps", "train_epochs", "warmup_steps"),
+    *("model", "image_size", "resize", "mirror", "turns", "freeze", "train_steps", "train_epochs", "warmup_steps"),
     *("train_batch_size", "eval_batch_size", "learning_rate", "label_smoothing"),
+    *("fit_head", "rich_features", "head_lr_factor"),
 )
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -95,6 +97,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "eval_every_epochs": None,
         "head_lr_factor": 1,
         "ends_with_best": True,
+        "is_chosen_by_trials": True,
     },
     # The small layers are pruned less, and the largest a little more, to reach the target overall.
     "prune_cifarnet": {

@@ -19,6 +19,7 @@ from cifar10_estimator.config.choices import (
     Schedule,
     Subset,
     TaskKind,
+    Turns,
     VariableStrategy,
     Views,
 )
@@ -54,7 +55,11 @@ class JobSettings:
     job_dir: str = setting(
         "", "Folder for checkpoints, summaries, exports and results.", PER_WORKER | PATH | FOR_INFERENCE
     )
-    recipe: str = setting("original", "A named set of defaults; flags override it.", choices=RECIPES)
+    recipe: str = setting(
+        "original",
+        "A named set of defaults; flags override it. Photos get auto, unless you give a model or a length.",
+        choices=RECIPES,
+    )
     seed: int | None = setting(None, "Seed of weights and batches; drawn if unset.", PER_WORKER, least=0, below=2**31)
     train_steps: int | None = setting(80000, "Step to stop at.", least=0)
     train_epochs: float | None = setting(
@@ -67,6 +72,8 @@ class JobSettings:
         None, "--recipe=auto chooses a model whose int8 LiteRT file is at most this large.", DEFINES_JOB, above=0
     )
     pinned: tuple[str, ...] = setting((), "Until --recipe=auto has chosen: the settings that were given.", DERIVED)
+    unguided: tuple[str, ...] = setting((), "The settings that were given, if none says what to train.", DERIVED)
+    is_chosen_by_trials: bool = setting(False, "A sample of the images had a say in the choice of model.", DERIVED)
     ends_with_best: bool = setting(False, "The job's model is its best checkpoint, as under early stopping.", DERIVED)
     train_batch_size: int = setting(128, "Examples a step, over all towers of one machine.", PER_WORKER, least=1)
     eval_batch_size: int = setting(100, "Examples an evaluation step.", PER_WORKER | FOR_INFERENCE, least=1)
@@ -140,9 +147,13 @@ class DataSettings(LabelSettings):
         None, "Of a resized image's sides, the central share that is classified.", DEFINES_JOB, above=0, most=1
     )
     resize: str = setting(
-        AUTO, "How images of other proportions are made to fit; auto is crop.", choices=Resize, or_auto=True
+        AUTO,
+        "How images are made to fit; auto squashes them for a pretrained network, and else crops.",
+        choices=Resize,
+        or_auto=True,
     )
     mirror: bool | None = setting(None, "Mirror training images; if unset, as --preprocessing does.")
+    turns: str = setting("none", "Turn training images, where they have no upright.", choices=Turns)
     pixel_range: tuple[float, ...] = setting(
         (), "Black and white in images of over 8 bits; measured if unset.", DEFINES_JOB, parse=parse_range
     )
@@ -212,6 +223,9 @@ class ModelSettings:
         parse=parse_model,
     )
     pretrained: Pretrained | None = setting(None, "What a Hub model's files say.", DERIVED, parse=parse_pretrained)
+    rich_features: bool = setting(
+        False, "The head of a Hub ViT or ConvNeXt also takes earlier blocks, and each channel's extremes.", DEFINES_JOB
+    )
     keras_weights: str = setting("imagenet", "keras:NAME starts from these: imagenet, none or a file.", PER_WORKER)
     freeze: str = setting("", "Leave the variables that match as they are.", regex=True)
     stochastic_depth: float = setting(0.0, "Probability that training skips the last block.", least=0, below=1)

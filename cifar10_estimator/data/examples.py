@@ -60,6 +60,18 @@ def resized_pixels(visit: Visit, count: int, data: DataSpec) -> Pixels:
     return Pixels(read, visit, np.ones(count, bool))
 
 
+def remembering(pixels: Pixels) -> Pixels:
+    """Each image is read once. What a visit finds is the image as the model takes it, and not its file."""
+    kept: dict[int, np.ndarray] = {}
+
+    def read(places: np.ndarray) -> np.ndarray:
+        if missing := [place for place in places.tolist() if place not in kept]:
+            kept.update(zip(missing, pixels.read(np.array(missing))))
+        return np.stack([kept[place] for place in places.tolist()])
+
+    return Pixels(read, lambda place, work: work(read(np.array([place]))[0]), pixels.are_resized)
+
+
 def joined_pixels(parts: Sequence[Pixels], shape: Shape) -> Pixels:
     """Each part's places follow those of the one before."""
     starts = np.cumsum([0, *(len(part.are_resized) for part in parts)])

@@ -59,7 +59,10 @@ def _shape(source: Source, settings: DataSettings, is_cropped: bool) -> Shape:
 
 def _resize(source: Source, settings: DataSettings) -> str:
     if not source.converted or source.has_whole_files:
-        return Resize.CROP.value if settings.resize == AUTO else settings.resize
+        if settings.resize != AUTO:
+            return settings.resize
+        # A crop can lose the very thing that a label is about. Only training from scratch needs what it adds.
+        return (Resize.SQUASH if _wanted_augmentation(source, settings) is augment.photo else Resize.CROP).value
     if settings.resize not in (AUTO, source.converted.resize):
         raise UserError(
             f"{settings.data_dir} holds resized images; `convert` its source again, with --resize={settings.resize}."

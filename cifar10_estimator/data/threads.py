@@ -13,6 +13,9 @@ def count_cores() -> int:
 
 def for_each(count: int, work: Callable[[int], None]) -> None:
     """Calls `work` with each number below `count`, in any order. It should mostly run without the interpreter lock."""
+    if count == 1:  # so that one of the pool's own threads may ask for that much
+        work(0)
+        return
     numbers = iter(range(count))
 
     def take_turns() -> None:

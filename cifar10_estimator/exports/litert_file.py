@@ -120,7 +120,7 @@ def fills_in_dense_layers(content: bytes) -> bool:
 
 
 def has_overhanging_blocks(content: bytes) -> bool:
-    """Whether a kernel is stored in blocks that do not divide its rows. The converter then loses some of its weights."""
+    """Whether a kernel is stored in blocks that do not divide its rows. The converter then loses weights."""
     for tensor in _File(content).graph.tensors:
         if tensor.sparsity and tensor.sparsity.blockMap is not None:
             for inner, axis in enumerate(tensor.sparsity.blockMap, len(tensor.shape)):

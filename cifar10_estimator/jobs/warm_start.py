@@ -119,6 +119,8 @@ def _match(model: Model, settings: WarmStartSettings, names: Sequence[str]) -> _
             head_note = (
                 f"The head has {value.shape[-1]:,} classes there and {spec.shape[-1]:,} here, so it starts fresh."
             )
+        elif name in head and model.pretrained:
+            head_note = "The head there takes other features, so it starts fresh."
         elif file:
             raise UserError(f"{spellings[1]} in {source} is of another size than in {model.name}; correct --model.")
         else:
@@ -126,12 +128,12 @@ def _match(model: Model, settings: WarmStartSettings, names: Sequence[str]) -> _
                 f"{name} has shape {value.shape} in {source} and {spec.shape} here; match the model, "
                 f"or add --warm-start-exclude={name.rpartition('/')[0]}."
             )
+    if file:
+        _check_same_network(model, settings, stored, absent)
     if not loaded:
         raise UserError(
             f"Nothing in {source} matches this model and the --warm-start patterns; it holds {_listed(sorted(stored))}."
         )
-    if file:
-        _check_same_network(model, settings, stored, absent)
     return _Match(source, loaded, absent, left_out, head_note, new_classes, was_masked)
 
 

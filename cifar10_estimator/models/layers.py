@@ -275,6 +275,11 @@ class Layers:
         beta = self._channel_weight(f"{name}/beta", x, ZEROS)
         return self._backend.layer_norm(x, gamma, beta, epsilon)
 
+    def normalise(self, x: Tensor) -> Tensor:
+        """As `layer_norm`, with no weights."""
+        channels = self.channels(x)
+        return self._backend.layer_norm(x, tf.ones([channels]), tf.zeros([channels]), 1e-6)
+
     @_layer(ChannelUse.KEEP)
     def center(self, name: str, x: Tensor) -> Tensor:
         """Subtracts each channel's mean: the batch's in training, the stored one otherwise."""

@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -40,6 +40,16 @@ def drop_rates(network: Network, blocks: int) -> list[float]:
     return np.linspace(0, network.config.stochastic_depth, blocks).tolist()
 
 
+def with_pooled(features: Tensor, grids: Sequence[Tensor]) -> Tensor:
+    """For --rich-features. Each grid is [examples, places, channels], and they go from shallow to deep.
+
+    Shallow means keep the textures that deep layers drop. The extremes keep a small detail that a mean would dilute.
+    """
+    parts = [features, *(tf.reduce_mean(tf.cast(grid, tf.float32), 1) for grid in grids)]
+    parts += [tf.reduce_max(grids[-1], 1), tf.reduce_min(grids[-1], 1)]
+    return tf.concat([tf.cast(part, tf.float32) for part in parts], 1)
+
+
 class PretrainedNetwork(Network):
     renamings: Mapping[str, Renaming]  # by library: from our names to its names
 
@@ -50,7 +60,7 @@ class PretrainedNetwork(Network):
 
     @abstractmethod
     def features(self, net: Layers, x: Tensor) -> Tensor:
-        """[examples, width]: what the library's own classifier takes."""
+        """[examples, width]: what the library's own classifier takes, unless --rich-features adds to it."""
 
     def rearranged(self, stored: Values) -> Values:
         """The library's weights, split and joined as ours are, and without those that a classifier does not use."""

@@ -11,6 +11,7 @@ from cifar10_estimator.config.schema import Config
 from cifar10_estimator.console import ProgressBar
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.index import Index
 from cifar10_estimator.errors import UserError
 from cifar10_estimator.models.classifying import EMBEDDINGS
 from cifar10_estimator.models.contract import Model, Values
@@ -67,13 +68,22 @@ def check_scaling(model: Model) -> None:
 
 def _key(predictor: Predictor, weights: Values, config: Config, data: DataSpec) -> str:
     model, own = predictor.model, config.pretrained
-    network = (own.family, own.layout, own.mean, own.deviation) if own else (model.name, config.mult_decay)
+    network = (
+        (own.family, own.layout, own.mean, own.deviation, config.rich_features)
+        if own
+        else (model.name, config.mult_decay)
+    )
     pixels = data.of_pixels, [getattr(config, name) for name in _AFFECTING]
     key = hashlib.sha256(repr((_VERSION, network, pixels, predictor.dtype.name, predictor.devices.on_gpus)).encode())
     for name in model.weights:
         if name not in model.head:
             key.update(weights[name].tobytes())
     return key.hexdigest()[:32]
+
+
+def _keys_of(index: Index) -> list[int]:
+    """Records of another size keep their files' digests, so a key has the checksum of what is read too."""
+    return (index.digests ^ index.checksums).tolist()
 
 
 class Features:
@@ -99,9 +109,12 @@ class Features:
             raise UserError(f"{self._config.model} gives features that are NaN or infinite; check its weights.")
         return features
 
-    def _compute(self, examples: Examples, again: bool) -> np.ndarray:
-        # Records of another size keep their files' digests, so the key has the checksum of what is read too.
-        cache, keys = self._cache, (examples.index.digests ^ examples.index.checksums).tolist()
+    def count_cached(self, index: Index) -> int:
+        return sum(key in self._cache.known for key in _keys_of(index))
+
+    def __call__(self, examples: Examples, again: bool = False) -> np.ndarray:
+        """With `again`, it computes them whatever the cache has."""
+        cache, keys = self._cache, _keys_of(examples.index)
         missing = {key: position for position, key in enumerate(keys) if again or key not in cache.known}
         waiting, saved_at = iter(missing), time.monotonic()
         batches = examples.select(np.array(list(missing.values()), int)).batches(self._config.eval_batch_size)
@@ -116,12 +129,3 @@ class Features:
         finally:
             cache.save()
         return np.stack([cache.known[key] for key in keys])
-
-    def __call__(self, examples: Examples) -> np.ndarray:
-        return self._compute(examples, again=False)
-
-    def time(self, *subsets: Examples) -> float:
-        """Computes them, whatever the cache has, and returns the seconds for each image."""
-        began = time.perf_counter()
-        count = sum(len(self._compute(examples, again=True)) for examples in subsets)
-        return (time.perf_counter() - began) / count

@@ -10,8 +10,9 @@ from cifar10_estimator.config.schema import Config
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.models.contract import Values
+from cifar10_estimator.probing.choosing import validated
 from cifar10_estimator.probing.features import Caches, Features, logits_of
-from cifar10_estimator.probing.head import Fitter, Head, Labelled, Validated
+from cifar10_estimator.probing.head import Fitter, Head, Labelled
 from cifar10_estimator.towers.inference import Predictor
 
 logger = logging.getLogger(__name__)
@@ -38,13 +39,10 @@ class Probe:
     def fitter(self, examples: Examples) -> Fitter:
         return Fitter(self._model.task, Labelled(self.features(examples), examples.labels), len(self._model.head) > 1)
 
-    def fit(self, train: Examples, validation: Examples) -> Validated:
-        return self.fitter(train).validated(Labelled(self.features(validation), validation.labels))
-
     def fitted_head(self, train: Examples, validation: Examples) -> Head:
-        head = self.fit(train, validation).head
+        head = validated(self.fitter(train), Labelled(self.features(validation), validation.labels))
         logger.info(
-            f"Fitted the head to {len(train):,} images, and validation chose the penalty {head.penalty:.0e}. "
+            f"Fitted the head to {len(train):,} images, and validation chose {head.method}. "
             f"The features of {self.features.computed:,} images were not in the cache."
         )
         return head

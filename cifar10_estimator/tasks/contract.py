@@ -146,6 +146,7 @@ class Task(Protocol):
     constant: str = ""  # in words, the best answer that needs no look at the image
     label_type: Any = np.int32
     has_classes: bool = False  # whether it chooses one of its outputs for each image
+    has_plain_loss: bool = False  # whether that is the cross-entropy of classes, which all count alike
     units: Mapping[str, Sequence[float]] = {}  # what a client needs to turn logits into the user's units
     calibration: Calibration | None = None  # until it has one, its evaluator fits one
     # From logits that were computed in 16 bits, which examples might score otherwise in 32. None if all might.
@@ -173,6 +174,10 @@ class Task(Protocol):
     def agree(self, logits: np.ndarray, others: np.ndarray) -> np.ndarray:
         """For which examples two models predict the same."""
         return np.isclose(logits, others).all(1)
+
+    def temperature(self, logits: np.ndarray, labels: np.ndarray) -> float:
+        """The divisor that calibrates those logits. It is 1 where the task's evaluator fits none."""
+        return float(scored(self, [logits], labels).metrics().get(TEMPERATURE, 1))
 
     def deciding_loss(self, logits: np.ndarray, labels: np.ndarray) -> float:
         """Heads are compared by it."""

@@ -46,6 +46,7 @@ class SingleLabel(Supervised):
     def __init__(self, names: Sequence[str], settings: LossSettings, labels: np.ndarray | None = None) -> None:
         super().__init__(names, settings, labels)
         self._is_uneven = labels is not None and are_uneven(labels)
+        self.has_plain_loss = not (settings.loss or settings.class_weights)
 
     @property
     def deciding(self) -> Sequence[Metric]:
@@ -79,13 +80,16 @@ class SingleLabel(Supervised):
     def agree(self, logits: np.ndarray, others: np.ndarray) -> np.ndarray:
         return logits.argmax(1) == others.argmax(1)
 
+    def temperature(self, logits: np.ndarray, labels: np.ndarray) -> float:
+        scores = Scores(self._names, fits_temperature=True)
+        scores.update(logits, labels)
+        return float(scores.metrics()[TEMPERATURE])
+
     def deciding_loss(self, logits: np.ndarray, labels: np.ndarray) -> float:
         """Uneven classes count alike. A head is calibrated first, or a timid one would win by ignoring rare classes."""
         if not self._is_uneven:
             return super().deciding_loss(logits, labels)
-        plain = Scores(self._names, fits_temperature=True)
-        plain.update(logits, labels)
-        losses = Scores(self._names).update(logits / plain.metrics()[TEMPERATURE], labels)
+        losses = Scores(self._names).update(logits / self.temperature(logits, labels), labels)
         return float(np.average(losses, weights=self._balanced(labels)[labels]))
 
     def doubts(self, logits: np.ndarray, labels: np.ndarray) -> Doubts:

@@ -76,14 +76,15 @@ def collective_sum(parts: Sequence[Tensor], group: int, members: int, instance: 
     An error on one tower cancels a collective. NcclAllReduce would wait for the tower for ever.
     """
     keys = {"group_size": members, "group_key": group, "instance_key": instance}
-    options = {"merge_op": "Add", "communication_hint": "nccl" if nccl else "ring", "ordering_token": []}
+    options = {"merge_op": "Add", "communication_hint": "nccl" if nccl else "ring"}
     # A cluster frees a call's state as the call ends, while the thread that started an NCCL sum may still read it, and
     # crash. TensorFlow waits for that thread only where the sum is divided.
     is_divided = nccl and tf.DeviceSpec.from_string(parts[0].device).job not in (None, "localhost")
+    options["final_op"] = "Div" if is_divided else "Id"
     sums = []
     for part in parts:
         with tf.device(part.device), tf.control_dependencies([part]):  # which brings the keys into a loop
-            found = tf.raw_ops.CollectiveReduceV2(input=part, final_op="Div" if is_divided else "Id", **options, **keys)
+            found = tf.raw_ops.CollectiveReduceV2(input=part, ordering_token=[], **options, **keys)
             sums.append(found * members if is_divided else found)
     return sums
 

@@ -7,6 +7,7 @@ import numpy as np
 from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.data.index import Index
 from cifar10_estimator.data.subsets.by_groups import folds_by_group
+from cifar10_estimator.data.subsets.trial_sample import PARTS, parts_of_sample
 from cifar10_estimator.data.subsets.unseen import Seen
 from cifar10_estimator.jobs.refit import OutOfFold, Refit
 from cifar10_estimator.probing import folds
@@ -42,15 +43,20 @@ def _by_folds(plan: Plan, fitter: Fitter, pool: Index) -> tuple[Head, OutOfFold]
     numbers = _folds_of(pool, folds.FOLDS)
     head, logits = folds.nested(fitter, numbers)
     judges = np.full(len(pool), not plan.dataset.has_own_test)
-    if plan.config.ends_with_best:  # the validation images have had a say in which model that is
-        judges &= ~np.isin(pool.digests, plan.dataset.subsets[Subset.VALIDATION].index.digests)
+    config, subsets = plan.config, plan.dataset.subsets
+    # An image that has had a say in the choice of the model cannot judge it.
+    if config.ends_with_best or config.is_chosen_by_trials:
+        judges &= ~np.isin(pool.digests, subsets[Subset.VALIDATION].index.digests)
+    if config.is_chosen_by_trials:
+        judges &= ~np.isin(pool.digests, subsets[Subset.TRAIN].index.digests[parts_of_sample(plan.dataset) < PARTS])
     return head, OutOfFold(pool.digests, pool.labels, logits, numbers, np.ones(len(pool), bool), judges)
 
 
 def _by_validation(plan: Plan, fitter: Fitter, pool: Index, validated: Head) -> tuple[Head, OutOfFold]:
     """`validated` was fitted to the training images alone."""
     is_trained = pool.subsets == Subset.TRAIN
-    penalty = validated.penalty * is_trained.mean()  # a Fitter's is against the mean loss of all its examples
+    # A regression's penalty is against the mean loss of all the fitter's examples.
+    method = validated.method._replace(penalty=validated.method.penalty * float(is_trained.mean()))
     has_chosen = ~is_trained & np.isin(pool.digests, plan.choosing.index.digests)
     numbers, logits = np.full(len(pool), _OF_VALIDATION), validated.logits(fitter.examples.features)
     is_kept = has_chosen
@@ -58,9 +64,10 @@ def _by_validation(plan: Plan, fitter: Fitter, pool: Index, validated: Head) -> 
     if is_cheap and not plan.history.seen.was_trained_on(pool).any():
         fifths, is_kept = _folds_of(pool, folds.FIFTHS), np.ones(len(pool), bool)
         numbers[~has_chosen] = fifths[~has_chosen]
-        logits[~has_chosen] = folds.out_of_fold(fitter, fifths, None, penalty)[~has_chosen]
+        methods = dict.fromkeys(np.unique(fifths).tolist(), method)
+        logits[~has_chosen] = folds.out_of_fold(fitter, fifths, methods)[~has_chosen]
     known = OutOfFold(pool.digests, pool.labels, logits, numbers, has_chosen, np.zeros(len(pool), bool))
-    return fitter.fit(None, penalty), known.select(is_kept)
+    return fitter.fit(None, method), known.select(is_kept)
 
 
 def refit(plan: Plan, probe: Probe, validated: Head) -> Refit | None:
@@ -78,6 +85,6 @@ def refit(plan: Plan, probe: Probe, validated: Head) -> Refit | None:
         head, known = _by_validation(plan, fitter, pool.index, validated)
     logger.info(
         f"Fitted the head again, with the held-out images: {len(pool):,} in all. "
-        f"{'Cross-validation' if is_nested else 'Validation'} chose the penalty {head.penalty:.0e}."
+        f"{'Cross-validation' if is_nested else 'Validation'} chose {head.method}."
     )
     return Refit(head.kernel, head.bias, Seen.of(pool.index), known)

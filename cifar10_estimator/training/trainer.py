@@ -61,8 +61,9 @@ class Trainer:
 
     @property
     def predictor(self) -> Predictor:
-        """Most of a probe's time is inference, so a run that has one takes the quick way."""
-        return self.runtime.quick if self.plan.config.fit_head else self.runtime.predictor()
+        """Most of a probe's time is inference, so it takes the quick way. So does a run that has a time budget."""
+        config = self.plan.config
+        return self.runtime.quick if config.fit_head or config.is_chosen_by_trials else self.runtime.predictor()
 
     @property
     def validator(self) -> Predictor:

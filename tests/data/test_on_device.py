@@ -30,11 +30,11 @@ def differences(batches, stays=True, steps=range(2, 6)):
     return np.array(found)
 
 
-def raw_batches(name="none", shape=(32, 32, 3), shard=WHOLE, **settings):
+def raw_batches(name="none", shape=(32, 32, 3), shard=WHOLE, turns="none", **settings):
     rng = np.random.default_rng(0)
     pixels = rng.integers(rng.integers(0, 99, (70, 1, 1, 1)), rng.integers(99, 257, (70, 1, 1, 1)), (70, *shape))
     source = Arrays(CLASSES, "0123456789", {"train": Part(pixels.astype(np.uint8), rng.integers(0, 10, 70))})
-    dataset = dataset_of(source, ce.make_config(preprocessing=name))
+    dataset = dataset_of(source, ce.make_config(preprocessing=name, turns=turns))
     return Batches(dataset, "train", shard, 3, True, ce.make_config(**settings))
 
 
@@ -42,6 +42,24 @@ def raw_batches(name="none", shape=(32, 32, 3), shard=WHOLE, **settings):
 @pytest.mark.parametrize("name", ["none", "crop", "crop_flip", "alternating_flip"])
 def test_shifts_mirrors_erasing_and_pasting_are_exact(name, shape):
     assert not differences(raw_batches(name, shape, random_erasing=0.7, cutmix=1)).any()
+
+
+@pytest.mark.parametrize(
+    ("turns", "shape", "quarters"), [("half", (9, 20, 3), {0, 2}), ("quarter", (9, 9, 3), {0, 1, 2, 3})]
+)
+def test_turns_are_numpys_on_the_host_and_on_the_device(turns, shape, quarters):
+    batches = raw_batches("none", shape, turns=turns)
+    found = [
+        next(quarter for quarter in range(4) if np.array_equal(np.rot90(plain, quarter), turned))
+        for plain, turned in zip(raw_batches("none", shape)(0)["image"], batches(0)["image"])
+    ]
+    assert set(found) == quarters and not differences(batches).any()
+    assert batches.description == f"Training images are given {turns} turns."
+
+
+def test_only_square_images_are_turned_by_a_quarter():
+    with pytest.raises(ce.UserError, match="--turns=half"):
+        raw_batches("none", (9, 20, 3), turns="quarter")
 
 
 @pytest.mark.parametrize("stays", [True, False])

@@ -25,7 +25,9 @@ from cifar10_estimator.exports import onnx, saved_model
 from tests.helpers import MAIN, ROOT, TINY, command, encoded, result_of, wait_until
 
 NAMES = ["blå", "green, dark", "red"]
-CLIENTS = dict(re.findall(r"### (.+)\n(?s:.*?)```python\n((?s:.*?))```", (ROOT / "docs/exports.md").read_text()))
+PAGE = (ROOT / "docs/exports.md").read_text()
+PREPARED = next(block for block in re.findall(r"(?s)```python\n(.*?)```", PAGE) if "def prepared" in block)
+CLIENTS = {title: PREPARED + code for title, code in re.findall(r"### (.+)\n(?s:.*?)```python\n((?s:.*?))```", PAGE)}
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +47,19 @@ def photos(tmp_path_factory):
 def job(photos, tmp_path_factory):
     job = tmp_path_factory.mktemp("job")
     flags = ["--model=tests.keras_models.builders:grouped", "--preprocessing=photo", "--image-size=24", "--seed=1"]
-    command(f"--data-dir={photos}", f"--job-dir={job}", *flags, "--train-steps=5", "--batch-size=8")
+    command(f"--data-dir={photos}", f"--job-dir={job}", *flags, "--train-steps=5", "--batch-size=8", "--resize=crop")
     return job
+
+
+@pytest.mark.parametrize("resize", ["squash", "pad"])
+def test_the_pages_function_keeps_the_whole_photo_as_predict_does(resize, photos, tmp_path):
+    flags = f"--model={TINY}", "--image-size=24", f"--resize={resize}", "--train-steps=3", "--batch-size=8"
+    command(f"--data-dir={photos}", f"--job-dir={tmp_path}", *flags)
+    rule = json.loads((tmp_path / "export/final/3/assets.extra/preprocessing.json").read_text())
+    exec(PREPARED, own := {})
+    paths = sorted(photos.glob("*/*"))
+    by_hand = ce.predict(tmp_path, np.concatenate([own["prepared"](path, rule) for path in paths]))["logits"]
+    np.testing.assert_allclose(by_hand, ce.predict(tmp_path, paths)["logits"], atol=0.01 * np.abs(by_hand).max())
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,29 @@
 """The planner on a machine whose speed is made up: no test here depends on the time that it takes."""
 
+import dataclasses
 import json
 import os
 import re
 import shlex
 import signal
+import sys
+from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import cifar10_estimator as ce
-from cifar10_estimator import StepReport
-from cifar10_estimator.auto import budget, samples, search, tuning
-from cifar10_estimator.auto.backbones import Backbone
-from cifar10_estimator.auto.budget import OtherLength, Timekeeper
+from cifar10_estimator.auto import budget, candidates, priors, trials, tuning
+from cifar10_estimator.auto.candidates import Backbone, Candidate, Way
+from cifar10_estimator.auto.default import with_auto_for_photos
+from cifar10_estimator.data.sources.image_files import ImageFiles
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.probing.features import Features
-from cifar10_estimator.tasks.single_label import SingleLabel
-from cifar10_estimator.training.plan import make_plan
-from cifar10_estimator.training.trainer import runtime_of
+from cifar10_estimator.training import loop
 from tests.data.subjects import used, write_subjects
-from tests.helpers import assert_same, command, from_arrays, latest, result_of
+from tests.helpers import TINY, assert_same, command, latest, result_of
 from tests.pretrained.published import write_photos
 
 pytestmark = pytest.mark.no_exports
@@ -40,29 +42,44 @@ def hard_photos(tmp_path_factory):
 
 @pytest.fixture
 def machine(published, monkeypatch):
-    """Its clock stands still, and an image takes `secs`. `timed` gets the names of those that the trials read."""
+    """Its clock moves only for a batch's features, by `secs` an image, and for a step, by `step_secs`."""
+    own = SimpleNamespace(now=0.0, secs=0.01, step_secs=0.5, computed=0)
+    of_images, after_steps = Features._of_images, loop.Loop.after_steps
 
-    class Machine:
-        secs, timed = 0.01, []
+    def timed_features(features, images):
+        own.now += own.secs * len(images)
+        own.computed += len(images)
+        return of_images(features, images)
 
-    def time(features, *subsets):
-        Machine.timed += [name for examples in subsets for name in examples.ids]
-        return Machine.secs
+    def timed_steps(run, step, *others):
+        own.now += own.step_secs * (step - run.step)
+        return after_steps(run, step, *others)
 
-    names = {"dinov2": 0.07, "vit": 0.02, "convnext": 0.005}  # their parameters
-    backbones = [Backbone(str(published(name)), size, loss=1 + 0.1 * n) for n, (name, size) in enumerate(names.items())]
-    monkeypatch.setattr(search, "BACKBONES", backbones)
-    monkeypatch.setattr(search, "_LEAST_SAMPLE", 24)
-    monkeypatch.setattr(Features, "time", time)
-    monkeypatch.setattr(budget.Clock, "elapsed", 0)
-    monkeypatch.setattr(tuning, "_MOST_EPOCHS", 4)
-    return Machine
+    def enter(*entries, errors=None):
+        """Each is a backbone's name, or that and a way. `errors` are those on the suite's one set."""
+        parameters = {"convnext": 0.005, "vit": 0.02, "dinov2": 0.07}
+        listed = []
+        for name, _, way in (entry.partition(" ") for entry in entries):
+            backbone = Backbone(name, str(published(name)), parameters[name], 1 + parameters[name])
+            listed.append(Candidate(backbone, way=Way(way or Way.PROBE)))
+        monkeypatch.setattr(candidates, "CANDIDATES", listed)
+        monkeypatch.setattr(priors, "read", lambda: {"a set": dict(zip(map(str, listed), errors))} if errors else {})
+
+    own.enter = enter
+    enter("convnext", "vit")
+    monkeypatch.setattr(Features, "_of_images", timed_features)
+    monkeypatch.setattr(loop.Loop, "after_steps", timed_steps)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: own.now))
+    monkeypatch.setattr(budget.Clock, "elapsed", property(lambda clock: own.now))
+    monkeypatch.setattr(tuning, "_MOST_EPOCHS", 5)
+    return own
 
 
 @pytest.fixture
 def auto(hard_photos, machine, tmp_path, capsys):
     def run(*flags, job=tmp_path / "job"):
         capsys.readouterr()
+        machine.now = machine.computed = 0
         # These untrained networks see little but colour, so that most photos would look alike to them.
         usual = "--recipe=auto", "--image-size=32", "--group-column=none", "--seed=2"
         command(*usual, f"--data-dir={hard_photos}", f"--job-dir={job}", *flags)
@@ -71,37 +88,127 @@ def auto(hard_photos, machine, tmp_path, capsys):
     return run
 
 
-def test_with_little_time_it_ends_with_a_probe_and_never_reads_a_test_image_to_choose(auto, machine, tmp_path):
-    machine.secs = 1
-    config, said = auto("--time-budget-minutes=2.5")
-    assert (config["train_steps"], config["freeze"], config["pinned"]) == (0, "backbone", [])
-    tried = dict(re.findall(r"pixels, (\w+) takes .* loss of (\d\.\d+)", said))
-    assert {"dinov2", "vit"} <= set(tried) and "Warning: even this" not in said
-    assert {name.partition("/")[0] for name in machine.timed} == {"train", "val"}
+@pytest.fixture
+def blinded(monkeypatch):
+    """The named backbones' probes get features that are noise."""
+
+    def blind(*names):
+        features_of = trials.Loaded.features_of
+
+        def noise(loaded, examples):
+            features = features_of(loaded, examples)
+            if loaded.candidate.backbone.name in names:
+                return np.random.default_rng(0).normal(size=features.shape).astype(np.float32)
+            return features
+
+        monkeypatch.setattr(trials.Loaded, "features_of", noise)
+
+    return blind
+
+
+@pytest.fixture(scope="module")
+def easy_photos(tmp_path_factory):
+    root = tmp_path_factory.mktemp("easy")
+    for subset, each, first in (("train", 40, 0), ("val", 4, 100), ("test", 4, 200)):
+        write_photos(root / subset, each, spread=15, first=first)
+    return root
+
+
+def tried(said):
+    return re.findall(r"(?m)^  (\w+) at \d+ pixels, (probed|trained whole): accuracy", said)
+
+
+def test_all_trials_decode_a_photo_once_and_read_no_test_photo(auto, machine, monkeypatch, tmp_path):
+    read, visit = Counter(), ImageFiles._visit
+
+    def counted(files, place, work):
+        read[files.index.ids[place]] += not (tmp_path / "job/config.json").exists()
+        return visit(files, place, work)
+
+    machine.enter("convnext", "convnext trained whole", "vit")
+    monkeypatch.setattr(ImageFiles, "_visit", counted)
+    _, said = auto("--time-budget-minutes=5", "--resize=squash", "--eval-batch-size=1")
+    assert tried(said)[:3] == [("convnext", "probed"), ("convnext", "trained whole"), ("vit", "probed")]
+    assert {name.partition("/")[0] for name in +read} == {"train"}
+    assert sorted((+read).values())[:-1] == [1] * 47  # the other one times each backbone
     result = result_of(tmp_path / "job")
-    assert "Trying" not in auto()[1] and result_of(tmp_path / "job") == result
+    assert "Trying" not in auto("--resize=squash")[1] and result_of(tmp_path / "job") == result
+
+
+def test_a_trial_overrules_the_suite_and_a_clear_loser_is_dropped_early(auto, machine, blinded, tmp_path):
+    machine.enter("convnext", "vit", "dinov2", errors=[0.1, 0.05, 0.5])
+    blinded("convnext", "dinov2")
+    config, said = auto(f"--data-dir={write_photos(tmp_path / 'photos', 40, spread=50)}", "--train-steps=0")
+    assert config["model"].endswith("vit") and re.search("dinov2 at .* clearly behind", said)
+
+    machine.enter("convnext", "vit", "dinov2", errors=[0.1, 0.5, 0.05])
+    config, said = auto(f"--data-dir={tmp_path / 'photos'}", "--train-steps=0", job=tmp_path / "other")
+    assert config["model"].endswith("vit") and [name for name, _ in tried(said)] == ["convnext", "dinov2", "vit"]
+
+
+@pytest.mark.parametrize(("errors", "chosen"), [([0.1, 0.2], "convnext"), ([0.2, 0.1], "vit")])
+def test_the_suite_settles_a_tie(errors, chosen, auto, machine, monkeypatch):
+    machine.enter("convnext", "vit", errors=errors)
+    monkeypatch.setattr(trials.Loaded, "features_of", lambda _, examples: np.float32(examples.labels[:, None] > 0))
+    assert auto("--train-steps=0")[0]["model"].endswith(chosen)
+
+
+def test_a_flawless_trial_ends_the_race_and_says_so(auto, easy_photos):
+    config, said = auto(f"--data-dir={easy_photos}")
+    assert tried(said) == [("convnext", "probed")] and config["train_steps"] == 0
+    assert "The budget is 10 minutes" in said and "end early, as it made no mistake" in said
+
+
+def test_a_network_is_trained_whole_where_that_beats_the_probes(auto, machine, blinded, easy_photos, tmp_path):
+    machine.enter("convnext", "convnext trained whole")
+    blinded("convnext")
+    machine.step_secs, flags, job = 1.5, [f"--data-dir={easy_photos}", "--learning-rate=0.003"], tmp_path / "job"
+    config, said = auto(*flags, "--time-budget-minutes=1.5")
+    assert "Chose convnext at 32 pixels, trained whole." in said and config["freeze"] == ""
+    assert 70 < machine.now <= 90 and result_of(job)["accuracy"] > 0.9 and (job / "likely-wrong-labels.csv").exists()
+
+    repeating = shlex.split(re.search("To repeat this choice: (.*)", said)[1])
+    assert "Trying" not in auto(*flags, *repeating, job=tmp_path / "again")[1]
+    assert_same(latest(tmp_path / "again"), latest(job), 0)
 
 
 def test_a_budget_that_nothing_fits_is_said_to_be_too_small(auto, machine):
     machine.secs = 10
-    assert "even this takes about 16.4 minutes" in auto("--time-budget-minutes=2")[1]
+    config, said = auto("--time-budget-minutes=2")
+    assert "even this takes about" in said and config["train_steps"] == 0 and len(tried(said)) == 1
+
+
+def test_cached_features_cost_nothing(auto, machine, tmp_path):
+    machine.secs = 1
+    flags = ["--eval-batch-size=2", "--train-steps=0", "--resize=squash", "--time-budget-minutes=0.5"]
+    assert "even this takes" in auto(*flags)[1]
+    assert "even this takes" not in auto(*flags, job=tmp_path / "again")[1] and machine.now < 30
+
+
+def test_a_set_that_is_too_large_for_the_budget_is_tried_at_a_smaller_size(machine, published, hard_photos, tmp_path):
+    machine.secs = 0.5  # a pass takes 45 seconds
+    given = {"model": published("vit"), "time_budget_minutes": 1, "train_steps": 0, "eval_batch_size": 2}
+    ce.train(ce.make_config(data_dir=hard_photos, job_dir=tmp_path / "job", group_column="none", **given))
+    assert ce.open_job(tmp_path / "job").config.image_size == 168
 
 
 @pytest.mark.slow
 def test_a_run_that_finds_more_time_is_lengthened_and_can_be_repeated_and_resumed(auto, machine, tmp_path):
-    machine.secs, job = 1.85, tmp_path / "job"  # so slow that it plans just over one epoch
-    config, said = auto("--time-budget-minutes=10", "--save-checkpoints-steps=5", "--weight-decay=0.01")
-    assert "fine-tuning of the last block" in said and "At this speed the run gets 12 steps" in said
-    assert (config["train_steps"], config["warmup_steps"], config["weight_decay"]) == (12, 3, 0.01)
+    machine.enter("vit")
+    machine.secs, job = 0.5, tmp_path / "job"
+    own = "--save-checkpoints-steps=5", "--weight-decay=0.01"
+    config, said = auto("--time-budget-minutes=4", "--eval-batch-size=4", *own)
+    assert "probed and then fine-tuned" in said and "At this speed the run gets 15 steps" in said
+    assert (config["train_steps"], config["warmup_steps"], config["weight_decay"]) == (15, 3, 0.01)
     start, midway = (checkpoints.read(job / f"model.ckpt-{step}") for step in (0, 10))
     moved = {name.split("/")[1] for name in start if name.endswith("/kernel") and (start[name] != midway[name]).any()}
     assert moved == {"block3", "kernel"}
 
     flags, end = shlex.split(re.search("To repeat this choice: (.*)", said)[1]), latest(job)
-    assert "Trying" not in auto(*flags, "--save-checkpoints-steps=5", "--weight-decay=0.01", job=tmp_path / "again")[1]
+    assert "Trying" not in auto(*flags, *own, job=tmp_path / "again")[1]
     assert_same(checkpoints.read(tmp_path / "again/model.ckpt-10"), midway, 0)
     checkpoints.keep_only(job, [0, 5])
-    assert "Resuming from step 5" in auto("--save-checkpoints-steps=5", "--weight-decay=0.01")[1]
+    assert "Resuming from step 5" in auto(*own)[1]
     assert_same(checkpoints.read(job / "model.ckpt-10"), midway, 0)
     assert_same(latest(job), end, 0)
 
@@ -110,7 +217,7 @@ def test_a_run_that_finds_more_time_is_lengthened_and_can_be_repeated_and_resume
 def test_fine_tuning_that_does_harm_is_undone(auto, published, hard_photos, tmp_path):
     flags = [f"--model={published('vit')}", "--train-steps=3", "--learning-rate=3", "--warmup-steps=0"]
     assert "does not beat the probe" in auto(*flags)[1]
-    probe = {"model": published("vit"), "crop_fraction": 1, "data_dir": hard_photos, "eval_batch_size": 32}
+    probe = {"model": published("vit"), "data_dir": hard_photos, "eval_batch_size": 32}
     probe["group_column"] = "none"
     expected, result = (
         ce.train(ce.make_config(recipe="probe", job_dir=tmp_path / "probe", **probe)),
@@ -141,103 +248,93 @@ def test_a_stop_changes_neither_what_is_validated_nor_what_ships(auto, published
     assert resumed.evaluate() == whole.evaluate()
 
 
-def test_the_first_backbone_finds_the_groups_if_there_is_time(auto, machine, tmp_path):
+def test_the_first_backbone_finds_the_groups_and_the_sample_does_not_count_in_the_score(auto, machine, tmp_path):
     truth = write_subjects(tmp_path / "data", range(30))
     flags = f"--data-dir={tmp_path}/data", "--group-column=", "--train-steps=0"
-    for machine.secs, evidence in ((0.01, "embeddings and thumbnails"), (1, "thumbnails")):
+    for machine.secs, evidence in ((1, "thumbnails"), (0.01, "embeddings and thumbnails")):
         job = tmp_path / evidence
-        assert f"By their {evidence}, 120 of" in auto(*flags, "--time-budget-minutes=5", job=job)[1]
+        said = auto(*flags, "--time-budget-minutes=5", job=job)[1]
+        assert f"By their {evidence}, 120 of" in said
         subsets = {name: row["subset"] for name, row in used(job).items()}
         assert len({(truth[name], subset) for name, subset in subsets.items()}) == 30
-        assert result_of(job)["eval_examples"] == sum(subset != "validation" for subset in subsets.values())
+        sampled = int(re.search(r"on (\d+) held-out", said)[1])
+        assert result_of(job)["eval_examples"] == sum(each != "validation" for each in subsets.values()) - sampled
 
 
-def test_validation_keeps_the_ends_of_long_images(auto, machine, published, tmp_path):
-    machine.secs = 1
-    for path in write_photos(tmp_path / "long", spread=20).glob("*/*"):
-        (long := Image.new("RGB", (400, 50), "grey")).paste(Image.open(path))
+def test_a_validation_set_of_the_users_judges_the_trials_if_it_is_large(auto, tmp_path):
+    for subset, each, first in (("train", 8, 0), ("val", 50, 100), ("test", 2, 200)):
+        write_photos(tmp_path / "photos" / subset, each, first=first)
+    assert "on 150 held-out" in auto(f"--data-dir={tmp_path / 'photos'}", "--train-steps=0")[1]
+
+
+@pytest.mark.parametrize(("left", "resizes"), [(0, ["pad", "squash"]), (175, ["crop"])], ids=["end", "middle"])
+def test_long_images_are_cropped_only_where_that_is_better(left, resizes, auto, tmp_path):
+    rng = np.random.default_rng(0)
+    for path in write_photos(tmp_path / "long", 40, spread=20).glob("*/*"):
+        clutter = np.uint8(rng.integers(0, 256, (1, 8, 3)) if left else np.full((1, 8, 3), 128))
+        (long := Image.fromarray(clutter).resize((400, 50))).paste(Image.open(path), (left - 8 * bool(left), 0))
         long.save(path)
-    config, said = auto("--time-budget-minutes=2", f"--model={published('vit')}", f"--data-dir={tmp_path / 'long'}")
-    assert config["resize"] in ("pad", "squash") and f"--resize={config['resize']}" in said and "so long" not in said
+    config, said = auto("--train-steps=0", f"--data-dir={tmp_path / 'long'}")
+    assert config["resize"] in resizes and f"--resize={config['resize']}" in said and "so long" not in said
     assert result_of(tmp_path / "job")["accuracy"] > 0.8
-
-
-@pytest.mark.parametrize(("column", "helps"), [(0, False), (1, True)], ids=["left or right", "top or bottom"])
-def test_mirroring_is_kept_only_where_it_helps(column, helps):
-    """The features are the pixels. One is bright, and no training image has that in the top right or bottom left."""
-
-    def examples(corners):
-        pixels = np.random.default_rng(0).integers(0, 40, (len(corners), 2, 2, 1), np.uint8)
-        pixels[(np.arange(len(corners)), *np.transpose(corners))] = 200
-        return from_arrays(pixels, np.array(corners)[:, 1 - column])
-
-    plan = make_plan(ce.make_config(synthetic=True, model="tests.networks:Linear"))
-    plan.model.task = SingleLabel("ab", plan.config)
-    probe = runtime_of(plan).probe({})
-    probe.features = lambda own: np.float32(own.read(np.arange(len(own))).reshape(-1, 4))
-    train, validation = [(0, 0), (1, 1)] * 20, [(0, 0), (1, 1)] * 20 + [(0, 1), (1, 0)] * 3 * helps
-    assert samples.mirroring_helps(plan, probe, examples(train), examples(validation)) == helps
-
-
-@pytest.mark.slow
-def test_with_much_time_validation_decides_how_many_blocks_train(auto, published):
-    config, said = auto(f"--model={published('vit')}", "--learning-rate=0.003")
-    last, every = map(float, re.findall(r"After 3 epochs of .* loss of (\d\.\d+)", said))
-    assert last != every and (config["freeze"] == "") == (every < last) and "The budget is 10 minutes" in said
 
 
 @pytest.mark.slow
 def test_it_goes_on_from_an_earlier_jobs_model(auto, machine, published, tmp_path):
-    machine.secs = 1
-    auto("--time-budget-minutes=2", f"--model={published('convnext')}", job=tmp_path / "first")
+    auto("--train-steps=2", f"--model={published('vit')}", job=tmp_path / "first")
     config, said = auto("--time-budget-minutes=2", f"--warm-start-from={tmp_path / 'first'}")
-    assert config["model"] == str(published("convnext")) and f"Warm start from {tmp_path / 'first'}" in said
+    assert config["model"] == str(published("vit")) and f"Warm start from {tmp_path / 'first'}" in said
+    assert "on 30 held-out" in said  # it has learnt from the others
 
 
 def test_a_model_that_is_too_large_or_cannot_be_had_is_passed_over(auto, machine, monkeypatch, refused, tmp_path):
-    machine.secs, missing = 1, tmp_path / "missing"
-    missing.mkdir()
-    monkeypatch.setattr(search, "BACKBONES", [Backbone(str(missing), 0.001), *search.BACKBONES])
-    config, said = auto("--time-budget-minutes=2", "--max-model-mb=0.06")
+    (missing := tmp_path / "missing").mkdir()
+    machine.enter("convnext", "vit", "dinov2")
+    absent = Candidate(Backbone("absent", str(missing), 0.001, 0.1))
+    monkeypatch.setattr(candidates, "CANDIDATES", [absent, *candidates.CANDIDATES])
+    config, said = auto("--time-budget-minutes=2", "--max-model-mb=0.06", "--train-steps=0")
     assert config["model"].endswith("convnext") and "dinov2" not in said
     assert re.search(r"(?s)passing it over: \S+ has no config.json.*passing it over: \S+vit takes", said)
-    assert "raise --max-model-mb" in refused(
-        "--recipe=auto", "--synthetic", "--max-model-mb=1e-4", f"--job-dir={missing}"
-    )
-    assert "--time-budget-minutes was 2.0, not 3.0" in refused(
-        *(
-            "--recipe=auto",
-            "--time-budget-minutes=3",
-            f"--data-dir={config['data_dir']}",
-            f"--job-dir={tmp_path / 'job'}",
-        )
-    )
+    assert "raise --max-model-mb" in refused("--synthetic", "--max-model-mb=1e-4", f"--job-dir={missing}")
+    again = f"--data-dir={config['data_dir']}", f"--job-dir={tmp_path / 'job'}"
+    assert "--time-budget-minutes was 2.0, not 3.0" in refused("--time-budget-minutes=3", *again)
 
 
-class Clocked:
-    """A run of 100 steps that has 100 seconds, and a warm-up of 20 steps."""
+def test_photos_get_auto_unless_the_user_says_what_to_train(machine, easy_photos, tmp_path, capsys):
+    def recipe_of(name):
+        return ce.open_job(tmp_path / name).config.recipe
 
-    step, total_steps, left, saved = 0, 100, 100.0, None
+    flags = f"--data-dir={easy_photos}", "--image-size=32", "--group-column=none"
+    command(*flags, f"--job-dir={tmp_path / 'bare'}")
+    assert recipe_of("bare") == "auto" and "these photos get --recipe=auto" in capsys.readouterr().err
+    command(*flags, f"--job-dir={tmp_path / 'bare'}")
+    assert "Trying" not in capsys.readouterr().err
 
-    def save(self):
-        self.saved = self.step
-
-    def ends_at(self, secs_of_step):
-        keeper = Timekeeper(lambda: self.left, restart_secs=4, warmup=20, most=150)
-        keeper.on_start(self)
-        for self.step in range(1, self.total_steps + 1):  # noqa: B020
-            self.left -= (secs := secs_of_step(self.step))
-            try:
-                keeper.after_steps(self, StepReport(1, secs, [], None))
-            except OtherLength as other:
-                assert self.saved == self.step
-                return self.step, other.steps, keeper.was_cut_short
-        return None
+    config = ce.make_config(data_dir=easy_photos, image_size=32, group_column="none", job_dir=tmp_path / "python")
+    ce.train(config)
+    ce.train(dataclasses.replace(config, job_dir=str(tmp_path / "changed"), num_layers=8, train_steps=1))
+    assert (recipe_of("python"), recipe_of("changed")) == ("auto", "original")
+    assert len(ce.create_network(dataclasses.replace(config, job_dir=""))[1]) > 200  # ResNet-44's
 
 
-def test_the_length_is_settled_after_the_warm_up_and_cut_only_at_the_deadline():
-    assert Clocked().ends_at(lambda step: 0.85 + 5 * (step == 1)) is None
-    assert Clocked().ends_at(lambda step: 2) == (20, 45, False)  # 92 % of 60 seconds, less the restart
-    assert Clocked().ends_at(lambda step: 0.1) == (20, 150, False)
-    step, length, was_cut_short = Clocked().ends_at(lambda step: 0.875 if step <= 60 else 2.5)
-    assert (step, length, was_cut_short) == (79, 79, True)
+@pytest.mark.parametrize(
+    "given", [{"model": "resnet"}, {"recipe": "original"}, {"train_epochs": 1}, {"hparams": "num_layers=20"}], ids=str
+)
+def test_a_model_a_recipe_or_a_length_keeps_the_defaults(given, easy_photos):
+    assert with_auto_for_photos(ce.make_config(data_dir=easy_photos)).recipe == "auto"
+    assert with_auto_for_photos(ce.make_config(data_dir=easy_photos, **given)).recipe == "original"
+
+
+def test_records_and_a_job_that_has_begun_keep_the_defaults(easy_photos, tmp_path):
+    command("convert", "--dataset=folder", f"--source={easy_photos}", f"--data-dir={tmp_path / 'records'}")
+    command(f"--data-dir={easy_photos}", f"--job-dir={tmp_path / 'job'}", f"--model={TINY}", "--train-steps=1")
+    for given in ({"data_dir": tmp_path / "records"}, {"data_dir": easy_photos, "job_dir": tmp_path / "job"}):
+        assert with_auto_for_photos(ce.make_config(**given)).recipe == "original"
+
+
+def test_without_the_extra_or_any_network_it_gives_the_ways_on(easy_photos, monkeypatch, refused, tmp_path):
+    flags = f"--data-dir={easy_photos}", f"--job-dir={tmp_path / 'job'}"
+    monkeypatch.setattr(candidates, "CANDIDATES", [Candidate(Backbone("absent", str(tmp_path), 1))])
+    assert re.search("check the connection.* as --model.*--recipe=fast", refused(*flags))
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert re.search(r"pip install '.\[pretrained\]'.*--recipe=fast", refused(*flags))

@@ -8,7 +8,11 @@ import pytest
 
 import cifar10_estimator as ce
 from cifar10_estimator import hub
+from cifar10_estimator.compat import tf
 from cifar10_estimator.models.adapters import model_of
+from cifar10_estimator.models.backend import Backend
+from cifar10_estimator.models.contract import Context
+from cifar10_estimator.models.layers import Layers
 from cifar10_estimator.models.plain import PlainModel
 from cifar10_estimator.towers.devices import choose_devices
 from cifar10_estimator.towers.inference import Predictor
@@ -33,8 +37,32 @@ def test_the_features_are_the_librarys_in_plain_tensorflow_and_on_our_kernels(na
         np.testing.assert_allclose(some_of(found["embeddings"]), expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize(
+    ("name", "layers", "leading"),
+    [("registers", ["block1", "block2", "block3"], 5), ("convnext_atto", ["stage2", "stage3"], 0)],
+)
+def test_rich_features_are_the_means_and_the_extremes_of_normalised_patches(
+    name, layers, leading, published, monkeypatch
+):
+    network, weights = first_weights(published(name), image_size=IMAGES.shape[1], rich_features=True)
+    model, recorded, record = model_of(network), {}, Layers.record
+    on_towers = Predictor(model, choose_devices(network.config), len(IMAGES))(weights, IMAGES)["embeddings"]
+    monkeypatch.setattr(Layers, "record", lambda net, layer, x: recorded.setdefault(layer, record(net, layer, x)))
+    model.apply(
+        {name: tf.constant(each) for name, each in weights.items()}, {"image": tf.constant(IMAGES)}, Context(Backend())
+    )
+
+    grids = [np.reshape(recorded[layer], (len(IMAGES), -1, recorded[layer].shape[-1])) for layer in layers]
+    grids = [(each - each.mean(2, keepdims=True)) / np.sqrt(each.var(2, keepdims=True) + 1e-6) for each in grids]
+    if leading:
+        grids[-1] = grids[-1] * weights["backbone/final/norm/gamma"] + weights["backbone/final/norm/beta"]
+    grids = [each[:, leading:] for each in grids]
+    expected = np.hstack([*(each.mean(1) for each in grids), grids[-1].max(1), grids[-1].min(1)])
+    np.testing.assert_allclose(on_towers[:, -expected.shape[1] :], expected, atol=5e-3)
+
+
 def preprocessing_of(folder):
-    config = ce.make_config(model=folder)
+    config = ce.make_config(model=folder, resize="crop")
     own = config.pretrained
     return config.image_size, config.crop_fraction, config.interpolation, own.mean, own.deviation
 

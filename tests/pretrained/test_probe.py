@@ -4,13 +4,18 @@ import shutil
 
 import numpy as np
 import pytest
+from sklearn.covariance import EmpiricalCovariance
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import cifar10_estimator as ce
 from cifar10_estimator.arrays import cache
 from cifar10_estimator.config.schema import LossSettings
-from cifar10_estimator.probing import head
+from cifar10_estimator.probing import regression
 from cifar10_estimator.probing.cache import FeatureCache
-from cifar10_estimator.probing.head import Fitter, Labelled
+from cifar10_estimator.probing.choosing import validated
+from cifar10_estimator.probing.head import Fitter, Labelled, Method
 from cifar10_estimator.tasks.contract import scored
 from cifar10_estimator.tasks.single_label import SingleLabel
 from cifar10_estimator.training.plan import make_plan
@@ -34,24 +39,52 @@ def clusters(count, noise, seed):
 
 
 def test_the_head_is_the_least_of_the_weighted_loss_and_its_penalty(monkeypatch):
-    monkeypatch.setattr(head, "_CHUNK", 64)
+    monkeypatch.setattr(regression, "_CHUNK", 64)
     train, weights = clusters(150, 4, 1), np.array([1, 2, 4])
     task = SingleLabel("abc", LossSettings(class_weights="1,2,4"), train.labels)
-    found = Fitter(task, train).validated(clusters(300, 4, 2)).head
+    found = validated(Fitter(task, train), clusters(300, 4, 2))
     centred = train.features - train.features.mean(0)
 
     def gradient(kernel, bias):
         odds = np.exp(train.features @ kernel + bias)
         errors = (odds / odds.sum(1, keepdims=True) - np.eye(3)[train.labels]) * weights[train.labels, None]
-        return np.abs(centred.T @ errors / len(errors) + found.penalty * centred.var() * kernel).max()
+        return np.abs(centred.T @ errors / len(errors) + found.method.penalty * centred.var(0)[:, None] * kernel).max()
 
     assert gradient(found.kernel, found.bias) < 0.01 * gradient(0 * found.kernel, 0 * found.bias)
 
 
 def test_validation_asks_for_a_stronger_penalty_where_there_is_more_noise():
-    task = SingleLabel("abc", LossSettings())
-    clean, noisy = (Fitter(task, clusters(60, noise, 1)).validated(clusters(300, noise, 2)) for noise in (0.5, 6))
-    assert noisy.head.penalty >= 100 * clean.head.penalty and clean.metrics["accuracy"] == 1
+    task = SingleLabel("abc", LossSettings(class_weights="1,1,1"), np.arange(3))
+    clean, noisy = (validated(Fitter(task, clusters(60, noise, 1)), clusters(300, noise, 2)) for noise in (0.5, 6))
+    assert noisy.method.penalty >= 100 * clean.method.penalty
+
+
+@pytest.mark.parametrize("count", [28, 140], ids=["fewer than its features", "more"])
+def test_a_discriminant_is_scikit_learns(count):
+    class Widened(EmpiricalCovariance):
+        def fit(self, features):
+            super().fit(features).covariance_ += 0.3 * np.eye(40)
+            return self
+
+    train, test = clusters(count, 2, 1), clusters(50, 2, 2)
+    head = Fitter(SingleLabel("abc", LossSettings()), train).fit(None, Method(0.3, True, temperature=2))
+    peer = make_pipeline(StandardScaler(), LinearDiscriminantAnalysis("lsqr", covariance_estimator=Widened()))
+    expected = peer.fit(*train).decision_function(test.features)
+    np.testing.assert_allclose(2 * head.logits(test.features), expected, atol=2e-3)
+
+
+def test_a_discriminant_is_chosen_where_it_is_better_and_is_calibrated_and_shuns_a_class_that_it_never_saw():
+    """Noise that many features share hides the classes from a regression."""
+    rng, labels = np.random.default_rng(0), np.arange(1100, dtype=np.int32) % 20
+    shared = rng.normal(size=(1100, 30)) @ rng.normal(size=(30, 300))
+    examples = Labelled(
+        np.float32(rng.normal(0, 0.5, (20, 300))[labels] + shared + rng.normal(size=(1100, 300))), labels
+    )
+    task, test = SingleLabel([*map(str, range(21))], LossSettings()), examples.select(slice(400, None))
+    head = validated(Fitter(task, examples.select(slice(200))), examples.select(slice(200, 400)))
+    logits = head.logits(test.features)
+    assert head.method.is_discriminant and task.temperature(logits, test.labels) == pytest.approx(1, abs=0.3)
+    assert (logits.argmax(1) == test.labels).mean() > 0.8 and 20 not in logits.argmax(1)
 
 
 @pytest.mark.exports
@@ -100,7 +133,12 @@ def test_the_cache_tells_apart_all_that_features_depend_on(published, photos, tm
     count, bias = computed(), "backbone/final/norm/beta"
     assert count and not computed(lambda weights: weights | {"logits/bias": weights["logits/bias"] + 1})
     assert computed(lambda weights: weights | {bias: weights[bias] + 1}) == count
-    for settings in ({"crop_fraction": 1}, {"test_time_augmentation": "flip"}, {"precision": "bfloat16"}):
+    for settings in (
+        {"resize": "crop"},
+        {"rich_features": False},
+        {"test_time_augmentation": "flip"},
+        {"precision": "bfloat16"},
+    ):
         assert computed(**settings) == count
 
 
@@ -153,7 +191,7 @@ def test_your_own_network_is_probed_but_never_cached(photos, tmp_path, feature_c
     [
         (["--recipe=probe", "--model=resnet"], "needs a trained network"),
         (["--train-steps=0"], "at least 1"),
-        (["--time-budget-minutes=3"], "guides --recipe=auto"),
+        (["--time-budget-minutes=3", "--recipe=fast"], "guides --recipe=auto"),
         (["--recipe=auto", "--model=resnet18"], "works with models from the Hub"),
         (["--stochastic-depth=0.1"], "has no --stochastic-depth"),
         (["--fit-head", "--model=tests.networks:Doubled", "--synthetic"], "straight from a dense layer"),

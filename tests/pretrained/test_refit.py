@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 import cifar10_estimator as ce
 from cifar10_estimator.config.schema import LossSettings
 from cifar10_estimator.probing import folds
-from cifar10_estimator.probing.head import Fitter, Labelled
+from cifar10_estimator.probing.head import Fitter, Labelled, Method
 from cifar10_estimator.tasks.single_label import SingleLabel
 from tests.data.subjects import in_letters, partition, save, shot, used
 from tests.helpers import command, result_of, serve
@@ -40,9 +40,10 @@ def noisy(count=120):
 def test_heads_of_all_and_of_a_part_are_scikit_learns():
     features, labels = examples = noisy()
     numbers, fitter = np.arange(120) // 12, Fitter(SingleLabel("abc", LossSettings()), examples)
-    logits = folds.out_of_fold(fitter, numbers, None, penalty=0.1)
+    logits = folds.out_of_fold(fitter, numbers, dict.fromkeys((0, 7), Method(0.1)))
+    features = features / features.std(0)
     for fold in (0, 7):
-        peer = LogisticRegression(C=1 / (120 * 0.1 * features.var(0).mean()), tol=1e-8)
+        peer = LogisticRegression(C=1 / (120 * 0.1), tol=1e-8)
         peer.fit(features[numbers != fold], labels[numbers != fold])
         np.testing.assert_allclose(
             logits[numbers == fold], peer.decision_function(features[numbers == fold]), atol=0.03

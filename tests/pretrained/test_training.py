@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import cifar10_estimator as ce
-from cifar10_estimator.auto.backbones import int8_megabytes
+from cifar10_estimator.auto.plans import int8_megabytes
 from cifar10_estimator.compat import tf
 from cifar10_estimator.exports import litert
 from cifar10_estimator.kernels import loading
@@ -24,6 +24,7 @@ from cifar10_estimator.towers import devices
 from cifar10_estimator.training.plan import make_plan
 from tests import rounding
 from tests.helpers import MAIN, PYTHON, ROOT, Steps, assert_same, command, latest, result_of, serve, with_slow
+from tests.pretrained.published import write_photos
 
 MOBILE = "mobilenetv3_small_050"
 PLAIN_STEPS = {"optimizer": "sgd", "lr_schedule": "constant", "learning_rate": 0.05, "precision": "float32"}
@@ -117,7 +118,7 @@ def test_each_examples_gradient_by_layers_is_its_own_backward_pass(name, publish
 def test_a_job_resumes_exactly_and_exports_when_its_model_is_gone(published, photos, tmp_path, capsys):
     folder, job = shutil.copytree(published("registers"), tmp_path / "model"), tmp_path / "job"
     flags = [f"--model={folder}", f"--data-dir={photos}", "--train-steps=4", "--save-checkpoints-steps=2", "--seed=1"]
-    flags += ["--stochastic-depth=0.3", "--num-gpus=2", "--eval-every-steps=4", f"--job-dir={job}"]
+    flags += ["--stochastic-depth=0.3", "--num-gpus=2", "--eval-every-steps=4", "--resize=crop", f"--job-dir={job}"]
     command(*flags)
     assert capsys.readouterr().err.count("licence is cc-by-nc-4.0") == 1
     expected = latest(job)
@@ -141,6 +142,17 @@ def test_a_job_resumes_exactly_and_exports_when_its_model_is_gone(published, pho
     np.testing.assert_allclose(serve(tmp_path / "export", image=pixels[None])["logits"], logits, atol=1e-5)
     served = serve(tmp_path / "export", "serving_bytes", image_bytes=[photo.read_bytes()])
     np.testing.assert_allclose(served["logits"], logits, atol=0.02)
+
+
+@pytest.mark.no_exports
+@pytest.mark.parametrize("way", [["--recipe=probe"], ["--train-steps=30", "--learning-rate=0.003"]], ids=str)
+def test_a_pretrained_network_sees_the_ends_of_long_images(way, published, tmp_path):
+    for path in write_photos(tmp_path / "long", spread=20).glob("*/*"):
+        (long := Image.new("RGB", (200, 50), "grey")).paste(Image.open(path))
+        long.save(path)
+    flags = f"--model={published('vit')}", f"--data-dir={tmp_path / 'long'}", "--group-column=none", "--seed=1"
+    command(*flags, *way, f"--job-dir={tmp_path / 'job'}")
+    assert result_of(tmp_path / "job")["accuracy"] > 0.8
 
 
 @pytest.mark.no_exports

@@ -3,20 +3,22 @@
 config/tables.py gives each augmentation its --preprocessing name.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf
-from cifar10_estimator.data.batching.pixel_ops import mirror, per_image, shift, to_pixels
+from cifar10_estimator.config.choices import Turns
+from cifar10_estimator.data.batching.pixel_ops import mirror, per_image, shift, to_pixels, turn
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.photos.images import Box, central_box
 
 # The columns of `Draws.common`. All are uniform between 0 and 1, but ALTERNATING, which is 0 and 1 by turns.
-DRAWS = 9
-TOP, LEFT, MIRROR, _SIZE, _ASPECT, _BRIGHTNESS, _CONTRAST, _SATURATION, ALTERNATING = range(DRAWS)
+DRAWS = 10
+TOP, LEFT, MIRROR, _SIZE, _ASPECT, _BRIGHTNESS, _CONTRAST, _SATURATION, ALTERNATING, _TURN = range(DRAWS)
 MOST_TRIMMED = 0.1  # of each side, under --resize=pad or squash
 
 
@@ -55,6 +57,18 @@ def box_of_nearly_all(data: DataSpec, draws: Sequence[float], width: int, height
     left = left + (right - left - across) * draws[LEFT]
     top = top + (bottom - top - down) * draws[TOP]
     return left, top, left + across, top + down
+
+
+@functools.cache  # so that each is compiled once
+def with_turns(augmentation: Augmentation, turns: str) -> Augmentation:
+    if turns == Turns.NONE:
+        return augmentation
+
+    def apply(images: Tensor, draws: Tensor) -> Tensor:
+        by_quarter = draws[:, _TURN] % 0.5 < 0.25 if turns == Turns.QUARTER else None
+        return turn(augmentation.apply(images, draws), draws[:, _TURN] < 0.5, by_quarter)
+
+    return replace(augmentation, apply=apply)
 
 
 def _that_is(does: str, mirrors: bool = False) -> Callable[[Callable[[Tensor, Tensor], Tensor]], Augmentation]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cifar10_estimator.config.choices import AutoAugment, Resize
+from cifar10_estimator.config.choices import AutoAugment, Resize, Turns
 from cifar10_estimator.config.schema import RegulariserSettings
 from cifar10_estimator.data.batching import on_host, policies
 from cifar10_estimator.data.batching.augment import (
@@ -19,6 +19,7 @@ from cifar10_estimator.data.batching.augment import (
     Draws,
     box_of_nearly_all,
     unchanged,
+    with_turns,
 )
 from cifar10_estimator.data.batching.regularisers import Mixture, erase, erased_boxes, mix, mixture
 from cifar10_estimator.data.contract import IMAGE, LABEL, OTHER_LABEL, OTHER_SHARE, Batch
@@ -66,7 +67,10 @@ class Batches:
     ) -> None:
         self.settings, self.shard, self.spec = regularisers or RegulariserSettings(), shard, dataset.spec
         self.mixes = bool(self.settings.mixup or self.settings.cutmix)
-        self.augmentation = dataset.augmentation if distort else unchanged
+        self._turns = dataset.settings.turns if distort else Turns.NONE
+        if self._turns == Turns.QUARTER and self.spec.shape[0] != self.spec.shape[1]:
+            raise UserError("Only square images can be turned by a quarter; give --turns=half, or an --image-size.")
+        self.augmentation = with_turns(dataset.augmentation, self._turns) if distort else unchanged
         examples, crops = dataset.subsets[subset], self.augmentation.crop_size
         self.are_resized = examples.are_resized
         self.photos = Photos(examples, self.spec, room) if crops and self.are_resized else None
@@ -93,6 +97,7 @@ class Batches:
         changes = {
             re.sub(r"^cropped[^,]*", trimmed, augmentation.does) if self.trims else augmentation.does: True,
             f"changed by {settings.auto_augment}": settings.auto_augment != AutoAugment.NONE,
+            f"given {self._turns} turns": self._turns != Turns.NONE,
             "partly erased": bool(settings.random_erasing),
             "mixed in pairs": self.mixes,
             "mirrored (add --nomirror if left and right differ)": augmentation.mirrors and self._mirrors,

@@ -22,6 +22,14 @@ def mirror(images: Tensor, chosen: Tensor) -> Tensor:
     return tf.where(per_image(chosen, tf.bool), tf.reverse(images, [2]), images)
 
 
+def turn(images: Tensor, by_half: Tensor, by_quarter: Tensor | None) -> Tensor:
+    """Only square images can be turned by a quarter."""
+    images = tf.where(per_image(by_half, tf.bool), tf.reverse(images, [1, 2]), images)
+    if by_quarter is None:
+        return images
+    return tf.where(per_image(by_quarter, tf.bool), tf.reverse(tf.transpose(images, [0, 2, 1, 3]), [1]), images)
+
+
 def shift(images: Tensor, down: Tensor, across: Tensor, reflect: bool) -> Tensor:
     """Takes each pixel from that many places further on. Beyond the edge is black, or the image's reflection."""
     height, width = images.shape[1:3]

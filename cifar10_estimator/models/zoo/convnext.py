@@ -1,10 +1,10 @@
 """ConvNeXt (Liu et al. 2022, arXiv 2201.03545)."""
 
-from cifar10_estimator.compat import Tensor
+from cifar10_estimator.compat import Tensor, tf
 from cifar10_estimator.config.pretrained import TIMM, TRANSFORMERS
 from cifar10_estimator.models.initializers import constant, normal
 from cifar10_estimator.models.layers import Layers
-from cifar10_estimator.models.pretrained import PretrainedNetwork, drop_rates
+from cifar10_estimator.models.pretrained import PretrainedNetwork, drop_rates, with_pooled
 
 _INIT, _FIRST_SCALE = normal(0.02), constant(1e-6)
 
@@ -19,6 +19,12 @@ def _block(net: Layers, x: Tensor, drop_rate: float) -> Tensor:
     y = net.dense("mlp/fc2", net.gelu(net.dense("mlp/fc1", y, 4 * width, init=_INIT)), width, init=_INIT)
     y = net.multiply(y, net.per_channel("scale", y, _FIRST_SCALE))
     return net.add(x, net.drop_path("drop", y, drop_rate))
+
+
+def _as_list(net: Layers, x: Tensor) -> Tensor:
+    x = net.to_channels_last(x)
+    _, rows, columns, channels = x.shape
+    return tf.reshape(x, [-1, rows * columns, channels])
 
 
 class ConvNeXt(PretrainedNetwork):
@@ -55,6 +61,7 @@ class ConvNeXt(PretrainedNetwork):
         layout = self.pretrained.layout
         rates = iter(drop_rates(self, sum(layout["blocks"])))
         x = net.layer_norm("stem/norm", _patches(net, "stem/patches", x, layout["widths"][0], 4))
+        outputs = []
         for stage, (width, blocks) in enumerate(zip(layout["widths"], layout["blocks"]), 1):
             with net.scope(f"stage{stage}"):
                 if stage > 1:
@@ -62,5 +69,8 @@ class ConvNeXt(PretrainedNetwork):
                 for number in range(1, blocks + 1):
                     with net.scope(f"block{number}"):
                         x = _block(net, x, next(rates))
-            net.record(f"stage{stage}", x)
-        return net.layer_norm("final/norm", net.global_pool(x), layout["last_epsilon"])
+            outputs.append(net.record(f"stage{stage}", x))
+        features = net.layer_norm("final/norm", net.global_pool(x), layout["last_epsilon"])
+        if self.config.rich_features:
+            return with_pooled(features, [_as_list(net, net.normalise(each)) for each in outputs[-3:-1]])
+        return features

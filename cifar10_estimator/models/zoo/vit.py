@@ -10,7 +10,7 @@ from cifar10_estimator.config.pretrained import TIMM, TRANSFORMERS
 from cifar10_estimator.models.contract import Values
 from cifar10_estimator.models.initializers import normal
 from cifar10_estimator.models.layers import ONES, Layers
-from cifar10_estimator.models.pretrained import BACKBONE, PretrainedNetwork, drop_rates
+from cifar10_estimator.models.pretrained import BACKBONE, PretrainedNetwork, drop_rates, with_pooled
 
 _INIT = normal(0.02)
 _POSITIONS = "stem/positions"  # the class token, any registers, and then a vector for each patch's place
@@ -83,11 +83,16 @@ class Vit(PretrainedNetwork):
         x = net.conv("stem/patches", x, layout["width"], patch, patch, padding=0, bias=True, init=_INIT)
         x = tf.reshape(net.to_channels_last(x), [-1, math.prod(self._grid), layout["width"]])
         x = net.add_positions(_POSITIONS, tf.pad(x, [(0, 0), (leading, 0), (0, 0)]), _INIT)
+        is_rich, outputs = self.config.rich_features, []
+        needs_patches = is_rich or layout["joins_mean"]
         for number, rate in enumerate(drop_rates(self, depth), 1):
             with net.scope(f"block{number}"):
-                x = self._block(net, x, rate, 1 if number == depth and not layout["joins_mean"] else None)
-            net.record(f"block{number}", x)
+                x = self._block(net, x, rate, None if needs_patches or number < depth else 1)
+            outputs.append(net.record(f"block{number}", x))
         x = net.layer_norm("final/norm", x, layout["epsilon"])
+        if is_rich:
+            earlier = [net.normalise(outputs[depth * quarters // 4 - 1]) for quarters in (2, 3)]
+            return with_pooled(x[:, 0], [tokens[:, leading:] for tokens in (*earlier, x)])
         if not layout["joins_mean"]:
             return x[:, 0]
         return tf.concat([x[:, 0], tf.cast(tf.reduce_mean(tf.cast(x[:, leading:], tf.float32), 1), x.dtype)], 1)

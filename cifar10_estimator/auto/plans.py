@@ -1,0 +1,80 @@
+"""Plans of candidates. All share one reading of the data, its groups, and the features that any has computed."""
+
+import dataclasses
+import math
+from typing import Any
+
+from cifar10_estimator import hub
+from cifar10_estimator.auto.candidates import Candidate
+from cifar10_estimator.config.building import with_choices
+from cifar10_estimator.config.schema import Config
+from cifar10_estimator.data.contract import DataSpec
+from cifar10_estimator.data.examples import Examples, Pixels, remembering
+from cifar10_estimator.data.grouping.looks import Embed
+from cifar10_estimator.data.index import Index
+from cifar10_estimator.data.opening import dataset_of, read_source
+from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.models.contract import Model
+from cifar10_estimator.probing.features import Caches
+from cifar10_estimator.towers.devices import choose_devices
+from cifar10_estimator.training.grouping import with_groups
+from cifar10_estimator.training.plan import Plan, make_plan, with_settings
+
+PROBE_ALONE: dict[str, Any] = {"train_steps": 0, "freeze": "backbone"}
+_BYTES_OF_FILE, _BYTES_OF_WEIGHT = 10_000, 700  # of graph and metadata, in a LiteRT file
+
+
+class TooLarge(hub.Unavailable):
+    def __init__(self, model: str, megabytes: float) -> None:
+        super().__init__(f"{model} takes {megabytes:.1f} MB in int8", "raise --max-model-mb, or give a smaller --model")
+
+
+def int8_megabytes(model: Model) -> float:
+    """A little more than its LiteRT file takes. Only large kernels become int8, with a scale for each output."""
+    total = _BYTES_OF_FILE + _BYTES_OF_WEIGHT * len(model.weights)
+    for name, spec in model.weights.items():
+        size = math.prod(spec.shape)
+        total += size + 4 * spec.shape[-1] if name.endswith("/kernel") and size >= 1024 else 4 * size
+    return total / 1e6
+
+
+class Plans:
+    def __init__(self, config: Config, job_dir: JobDirectory) -> None:
+        self.config, self._job_dir, self._devices = config, job_dir, choose_devices(config)
+        self.source = read_source(config, hub.HUB)
+        self.caches: Caches = {}
+        # What holds for every plan from now on.
+        self.settled: dict[str, Any] = {
+            "eval_batch_size": 64 * len(self._devices.towers) if self._devices.on_gpus else 16
+        }
+        self._index: Index | None = None  # once its groups are found
+        self._decoded: dict[DataSpec, Pixels] = {}
+
+    def of(self, candidate: Candidate, choices: dict[str, Any] = PROBE_ALONE) -> Plan:
+        own = {"model": candidate.backbone.model, "image_size": candidate.size}
+        config = with_choices(self.config, self.settled | own | choices)
+        self.settled["pretrained"] = config.pretrained  # so that the Hub is not asked again for the same model
+        dataset = None if config.synthetic else dataset_of(self.source, config).drawn(self._index)
+        plan = make_plan(config, self._devices, dataset=dataset, job_dir=self._job_dir)
+        if (megabytes := int8_megabytes(plan.model)) > (config.max_model_mb or math.inf):
+            raise TooLarge(candidate.backbone.model, megabytes)
+        return plan
+
+    def grouped(self, plan: Plan, embed: Embed | None) -> Plan:
+        plan = with_groups(plan, embed)
+        self._index = plan.dataset.index
+        return plan
+
+    def resized(self, plan: Plan, resize: str) -> Plan:
+        dataset = dataset_of(self.source, dataclasses.replace(plan.config, resize=resize))
+        return with_settings(plan, dataset.drawn(plan.dataset.index), resize=resize)
+
+    def decoded_once(self, plan: Plan, index: Index) -> Examples:
+        """For trials: all that take the images in one form share them."""
+        form = plan.dataset.spec.of_pixels
+        if form not in self._decoded:
+            self._decoded[form] = remembering(plan.dataset.pixels)
+        return Examples(index, self._decoded[form])
+
+    def forget_images(self) -> None:
+        self._decoded.clear()

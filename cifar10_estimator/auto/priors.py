@@ -1,0 +1,33 @@
+"""What is known beforehand. benchmarks/suite writes it. It orders the candidates and settles ties, and no more."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cifar10_estimator.auto.candidates import Candidate
+from cifar10_estimator.files import read_json
+
+FILE = Path(__file__).with_name("priors.json")
+
+Priors = dict[str, dict[str, float]]  # by set, and then by candidate: the share of the test images that it got wrong
+
+
+def read() -> Priors:
+    return read_json(FILE, "install the package again")
+
+
+def in_order(candidates: Sequence[Candidate], priors: Priors) -> list[Candidate]:
+    """With their regrets. Each next one adds most to those before it, so two that are good at the same sets lie apart.
+
+    Those that the suite has not run on every set come last.
+    """
+    known = [each for each in candidates if priors and all(str(each) in own for own in priors.values())]
+    errors = {each: np.array([own[str(each)] for own in priors.values()]) for each in known}
+    least = np.min(list(errors.values()), 0) if known else 0
+    ordered, so_far = [], np.ones(len(priors))
+    while errors:
+        best = min(errors, key=lambda each: (np.minimum(so_far, errors[each]).sum(), errors[each].sum()))
+        so_far = np.minimum(so_far, errors[best])
+        ordered.append(best._replace(regret=float(np.mean(errors.pop(best) - least))))
+    return ordered + [each for each in candidates if each not in known]

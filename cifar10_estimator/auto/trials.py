@@ -1,0 +1,112 @@
+"""One candidate's trial on the sample."""
+
+import contextlib
+import dataclasses
+import tempfile
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cifar10_estimator.auto.budget import CLOSE_CALLS, IN_FLOAT32, Clock, Counts, Pace, Stopwatch
+from cifar10_estimator.auto.candidates import Candidate
+from cifar10_estimator.auto.plans import Plans
+from cifar10_estimator.auto.sample import Marks, Sample
+from cifar10_estimator.config.choices import Subset
+from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.errors import Interrupted
+from cifar10_estimator.jobs.best import LATEST, choose_checkpoint
+from cifar10_estimator.jobs.directory import JobDirectory
+from cifar10_estimator.jobs.extensions import inference_weights
+from cifar10_estimator.probing.folds import cross_validated
+from cifar10_estimator.probing.head import Fitter, Labelled
+from cifar10_estimator.training import run
+from cifar10_estimator.training.plan import Plan, with_settings
+from cifar10_estimator.training.state import first_weights
+from cifar10_estimator.training.trainer import Trainer, runtime_of
+
+_LEAST_TIMED_BATCHES = 4
+# A trial's job is thrown away.
+_UNWATCHED: dict[str, Any] = {
+    "callbacks": (),
+    "save_summary_steps": 0,
+    "profile_steps": "",
+    "early_stopping_patience": None,
+    "train_subset": Subset.TRAIN.value,
+}
+
+
+class Trial(NamedTuple):
+    candidate: Candidate
+    plan: Plan  # of its backbone's probe
+    pace: Pace
+    counts: Counts
+    marks: Marks
+    features: np.ndarray  # of the sample, by its backbone as it was published
+
+
+class Loaded(contextlib.AbstractContextManager):
+    """A candidate's backbone, ready to give features, and timed on one batch."""
+
+    def __init__(self, plans: Plans, candidate: Candidate, clock: Clock) -> None:
+        began = clock.elapsed
+        self.candidate, self.plan, self._plans, self._clock = candidate, plans.of(candidate), plans, clock
+        self._runtime = runtime_of(self.plan, plans.caches)
+        self.probe = self._runtime.probe(first_weights(self.plan, quietly=True))
+        train = self.plan.dataset.subsets[Subset.TRAIN]
+        batch = train.select(train.spread(self.plan.config.eval_batch_size))
+        self.probe.features(batch, again=True)
+        ready = clock.elapsed
+        self.probe.features(batch, again=True)
+        scoring = IN_FLOAT32 if self.probe.is_rough and not self.plan.model.task.close_calls else CLOSE_CALLS
+        self.pace = Pace((clock.elapsed - ready) / len(batch), ready - began, scoring)
+
+    def __exit__(self, *error: object) -> None:
+        self._runtime.close()
+
+    def take(self, plan: Plan) -> None:
+        """In the place of its own: one with other groups, or another --resize."""
+        self.plan, self.probe = plan, self.probe.on(plan.dataset.spec)
+
+    def features_of(self, examples: Examples) -> np.ndarray:
+        """Many images tell the pace better than one batch did."""
+        began, new = self._clock.elapsed, len(examples) - self.probe.features.count_cached(examples.index)
+        features = self.probe.features(examples)
+        if new >= _LEAST_TIMED_BATCHES * self.plan.config.eval_batch_size:
+            self.pace = self.pace._replace(image=(self._clock.elapsed - began) / new)
+        return features
+
+    def counts(self) -> Counts:
+        return Counts.of(self.plan, self.probe.features.count_cached(self.plan.dataset.index))
+
+    def trial(self, sample: Sample) -> Trial:
+        features = self.features_of(self._plans.decoded_once(self.plan, sample.index))
+        marks = marks_of_probe(self.plan, sample, features)
+        return Trial(self.candidate, self.plan, self.pace, self.counts(), marks, features)
+
+
+def marks_of_probe(plan: Plan, sample: Sample, features: np.ndarray, also: np.ndarray | None = None) -> Marks:
+    """`also` are the features of another view of each image. They are learnt from whenever that image is."""
+    examples, folds = Labelled(features, sample.index.labels), sample.folds
+    is_scored = np.isin(folds, sample.scored_folds)
+    if also is not None:
+        examples = Labelled(np.r_[features, also], np.r_[examples.labels, examples.labels])
+        folds, is_scored = np.r_[folds, folds], np.r_[is_scored, np.zeros_like(is_scored)]
+    logits = cross_validated(Fitter(plan.model.task, examples), folds, is_scored)
+    return Marks.of(plan.model.task, sample, sample.scored_folds, logits)
+
+
+def trained(plans: Plans, plan: Plan, sample: Sample, clock: Clock) -> tuple[Marks, Stopwatch]:
+    """Takes the plan's steps on the towers, with one fold of the sample held out."""
+    index, stopwatch = sample.in_two(), Stopwatch(clock)
+    dataset = dataclasses.replace(plan.dataset, index=index, pixels=plans.decoded_once(plan, index).pixels)
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = with_settings(dataclasses.replace(plan, job_dir=JobDirectory(scratch)), dataset, **_UNWATCHED)
+        with contextlib.closing(Trainer(plan, runtime_of(plan, plans.caches))) as trainer:
+            try:
+                run.take_steps(trainer, None, [stopwatch])
+            except Interrupted as interrupt:  # what it saved is about to go
+                interrupt.args = ()
+                raise
+            weights = inference_weights(plan.model, choose_checkpoint(plan.job_dir, LATEST)[1])
+            logits = np.concatenate(list(trainer.runtime.rough.logits(weights, dataset.subsets[Subset.VALIDATION])))
+    return Marks.of(plan.model.task, sample, sample.scored_folds[:1], logits), stopwatch

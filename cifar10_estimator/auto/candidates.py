@@ -26,7 +26,7 @@ class Candidate(NamedTuple):
     backbone: Backbone
     size: int = USUAL_SIZE
     way: Way = Way.PROBE
-    regret: float = math.inf  # how much more it gets wrong than the best does, on average over the suite
+    regret: float = math.inf  # how much more it gets wrong than the best does, on a typical set of the suite
 
     @property
     def cost(self) -> float:
@@ -45,11 +45,11 @@ class Candidate(NamedTuple):
 
 # All are under the Apache 2.0 licence.
 ATTO = Backbone("ConvNeXt-Atto", "hf://timm/convnext_atto.d2_in1k", 3.4, 0.2, 32)
-CONVNEXT_TINY = Backbone("ConvNeXt-Tiny", "hf://timm/convnext_tiny.in12k_ft_in1k", 27.8, 1.1, 32)
+CONVNEXT_TINY = Backbone("ConvNeXt-Tiny", "hf://timm/convnext_tiny.in12k_ft_in1k", 27.8, 0.95, 32)
 VIT_TINY = Backbone("ViT-Tiny", "hf://timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", 5.5, 0.35)
 VIT_SMALL = Backbone("ViT-Small", "hf://timm/vit_small_patch16_224.augreg_in21k_ft_in1k", 21.7, 1.0)
-DINOV2_SMALL = Backbone("DINOv2-Small", "hf://facebook/dinov2-with-registers-small", 21.6, 1.3, 14, 224)
-DINOV2_BASE = Backbone("DINOv2-Base", "hf://facebook/dinov2-with-registers-base", 85.7, 4.7, 14)
+DINOV2_SMALL = Backbone("DINOv2-Small", "hf://facebook/dinov2-with-registers-small", 21.6, 1.55, 14, 224)
+DINOV2_BASE = Backbone("DINOv2-Base", "hf://facebook/dinov2-with-registers-base", 85.7, 5.6, 14)
 
 CANDIDATES = (
     Candidate(ATTO),

@@ -20,7 +20,8 @@ def read() -> Priors:
 def in_order(candidates: Sequence[Candidate], priors: Priors) -> list[Candidate]:
     """With their regrets. Each next one adds most to those before it, so two that are good at the same sets lie apart.
 
-    Those that the suite has not run on every set come last.
+    Those that the suite has not run on every set come last. A regret is the median over the sets: it settles ties,
+    and the few large gaps that would rule a mean are those that a trial sees anyway.
     """
     known = [each for each in candidates if priors and all(str(each) in own for own in priors.values())]
     errors = {each: np.array([own[str(each)] for own in priors.values()]) for each in known}
@@ -29,5 +30,5 @@ def in_order(candidates: Sequence[Candidate], priors: Priors) -> list[Candidate]
     while errors:
         best = min(errors, key=lambda each: (np.minimum(so_far, errors[each]).sum(), errors[each].sum()))
         so_far = np.minimum(so_far, errors[best])
-        ordered.append(best._replace(regret=float(np.mean(errors.pop(best) - least))))
+        ordered.append(best._replace(regret=float(np.median(errors.pop(best) - least))))
     return ordered + [each for each in candidates if each not in known]

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -83,7 +84,8 @@ class Race:
         if overrun := self._overrun(leader):
             return own_secs < clock.left + overrun
         leaders_secs = _least_secs(leader.candidate.way, leader.pace, leader.counts)
-        if clock.elapsed > _RACING_SHARE * clock.secs or "train_steps" in self._plans.config.pinned:
+        is_long_shot = math.isinf(candidate.regret) and math.isfinite(leader.candidate.regret)  # by the suite
+        if is_long_shot or clock.elapsed > _RACING_SHARE * clock.secs or "train_steps" in self._plans.config.pinned:
             leaders_secs = self._wanted_secs(leader)
         return max(own_secs, trial_secs + leaders_secs) < clock.left
 
@@ -134,7 +136,6 @@ class Race:
         if self._overrun(trial) != self._overrun(self.leader):
             return self._overrun(trial) < self._overrun(self.leader)
         lead = trial.marks.lead_over(self.leader.marks)
-        logger.info(f"LEAD {lead:.1f} at {self._clock.elapsed:.0f} {trial.pace}")
         if abs(lead) < _TOLD_APART and trial.candidate.regret != self.leader.candidate.regret:
             return trial.candidate.regret < self.leader.candidate.regret
         return lead >= _TOLD_APART

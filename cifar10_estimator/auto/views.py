@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from cifar10_estimator.auto.plans import Plans
-from cifar10_estimator.auto.sample import Sample
+from cifar10_estimator.auto.sample import Marks, Sample
 from cifar10_estimator.auto.trials import Loaded, Trial, marks_of_probe
 from cifar10_estimator.config.choices import AUTO, Resize, Turns, Views
 from cifar10_estimator.data.examples import Examples
@@ -16,31 +17,25 @@ from cifar10_estimator.data.sizes import kept_by_crops
 
 logger = logging.getLogger(__name__)
 
-_CLEARLY = 2  # standard errors; each change here could lose what a label is about
-_TRIED_BELOW = {Resize.CROP: 0.9, Resize.PAD: 0.6}  # the share of the images that a crop keeps
+_CLEARLY = 1.5  # standard errors; each change here could lose what a label is about
+_LONG = 0.6  # images are long if a crop keeps less of them
+_CROPPED_SIDE = 0.7  # of the image's; a training crop is about so small
+
+
+def _cropped(images: np.ndarray) -> np.ndarray:
+    side = images.shape[1]
+    corners = np.random.default_rng(0).uniform(0, (1 - _CROPPED_SIDE) * side, (len(images), 2))
+    boxes = np.c_[corners, corners + _CROPPED_SIDE * side].tolist()
+    crops = (Image.fromarray(image).resize((side, side), box=box) for image, box in zip(images, boxes))
+    return np.stack([np.asarray(crop) for crop in crops])
+
+
 _CHANGES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "crops": _cropped,
     "mirrors": lambda images: images[:, :, ::-1],
-    "crops": lambda images: (lambda n, i: images[:, i + 10][:, :, i + 40])(0, (np.arange(224) * 0.7).astype(int)),
     "half turns": lambda images: np.rot90(images, 2, (1, 2)),
     "quarter turns": lambda images: np.rot90(images, 1, (1, 2)),
 }
-
-
-def with_best_resize(plans: Plans, scout: Loaded, sample: Sample) -> Trial:
-    """The scout's trial. It squashes the images, which keeps all of each, unless another way is clearly better."""
-    best = squashed = scout.trial(sample)
-    if plans.config.resize != AUTO or (plans.source.converted and not plans.source.has_whole_files):
-        return squashed
-    kept, best_lead = kept_by_crops(plans.source, squashed.plan.dataset.spec.shape).mean(), float(_CLEARLY)
-    for resize in [resize.value for resize, least in _TRIED_BELOW.items() if kept < least]:
-        scout.take(plans.resized(squashed.plan, resize))
-        other = scout.trial(sample)
-        logger.info(f"  With --resize={resize}: {other.marks.summary}.")
-        if (lead := other.marks.lead_over(squashed.marks)) > best_lead:
-            best, best_lead = other, lead
-    scout.take(best.plan)
-    plans.settled["resize"] = best.plan.dataset.spec.resize
-    return best
 
 
 def _changed(examples: Examples, change: str) -> Examples:
@@ -48,6 +43,31 @@ def _changed(examples: Examples, change: str) -> Examples:
     pixels = examples.pixels._replace(read=lambda places: _CHANGES[change](examples.pixels.read(places)))
     digests = examples.index.digests + np.uint64(1 + list(_CHANGES).index(change))
     return Examples(dataclasses.replace(examples.index, digests=digests), pixels)
+
+
+def _marks_by(resize: str, plans: Plans, scout: Loaded, sample: Sample) -> Marks:
+    """Under `crop`, training also sees random parts of each image."""
+    examples = plans.decoded_once(scout.plan, sample.index)
+    parts = scout.probe.features(_changed(examples, "crops")) if resize == Resize.CROP else None
+    return marks_of_probe(scout.plan, sample, scout.features_of(examples), also=parts)
+
+
+def with_best_resize(plans: Plans, scout: Loaded, sample: Sample) -> Trial:
+    """The scout's trial. It squashes the images, which keeps all of each, unless another way is clearly better."""
+    squashed, source = scout.trial(sample), plans.source
+    if plans.config.resize != AUTO or plans.config.synthetic or (source.converted and not source.has_whole_files):
+        return squashed
+    are_long = kept_by_crops(source, squashed.plan.dataset.spec.shape).mean() < _LONG
+    best, best_lead = squashed.plan, _CLEARLY
+    for resize in [Resize.CROP.value, Resize.PAD.value] if are_long else [Resize.CROP.value]:
+        scout.take(plans.resized(squashed.plan, resize))
+        marks = _marks_by(resize, plans, scout, sample)
+        logger.info(f"  With --resize={resize}: {marks.summary}.")
+        if (lead := marks.lead_over(squashed.marks)) > best_lead:
+            best, best_lead = scout.plan, lead
+    scout.take(best)
+    plans.settled["resize"] = best.dataset.spec.resize
+    return squashed if best is squashed.plan else scout.trial(sample)
 
 
 def mirrors_and_turns(plans: Plans, scout: Loaded, sample: Sample) -> dict[str, Any]:
@@ -59,11 +79,10 @@ def mirrors_and_turns(plans: Plans, scout: Loaded, sample: Sample) -> dict[str, 
     def helps(change: str) -> bool:
         """To do no harm is not enough: a backbone that cannot tell left from right finds all mirrors harmless."""
         marks = marks_of_probe(scout.plan, sample, features, also=scout.probe.features(_changed(examples, change)))
-        logger.info(f"  Learning from {change} too: {marks.summary}. LEAD {marks.lead_over(plain):.1f}")
+        logger.info(f"  Learning from {change} too: {marks.summary}.")
         return marks.lead_over(plain) > _CLEARLY
 
     settings: dict[str, Any] = {}
-    __import__("os").environ.get("CROPS") and helps("crops")
     if "mirror" not in pinned:
         settings["mirror"] = plans.config.test_time_augmentation in (Views.FLIP, Views.FLIP_SHIFT) or helps("mirrors")
     if "turns" not in pinned and helps("half turns"):

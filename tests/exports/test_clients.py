@@ -74,7 +74,7 @@ def test_the_pages_function_keeps_the_whole_photo_as_predict_does(resize, photos
 def test_a_client_that_knows_only_the_file_agrees_with_predict(title, kind, path, job, photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command("export", f"--job-dir={job}", f"--format={kind}", f"--output={path}")
-    assert len(list(filter(None, CLIENTS[title].splitlines()))) <= 10
+    assert len(list(filter(None, CLIENTS[title].removeprefix(PREPARED).splitlines()))) <= 10
     paths = sorted(photos.glob("*/*"))[::8]
     expected = ce.predict(job, paths)
     for photo, label, logits in zip(paths, expected["labels"], expected["logits"]):

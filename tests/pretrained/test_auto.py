@@ -150,7 +150,7 @@ def test_a_trial_overrules_the_suite_and_a_clear_loser_is_dropped_early(auto, ma
 def test_the_suite_settles_a_tie(errors, chosen, auto, machine, monkeypatch):
     machine.enter("convnext", "vit", errors=errors)
     monkeypatch.setattr(trials.Loaded, "features_of", lambda _, examples: np.float32(examples.labels[:, None] > 0))
-    assert auto("--train-steps=0")[0]["model"].endswith(chosen)
+    assert auto("--train-steps=0", "--resize=squash")[0]["model"].endswith(chosen)
 
 
 def test_a_flawless_trial_ends_the_race_and_says_so(auto, easy_photos):

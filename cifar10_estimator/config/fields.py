@@ -31,14 +31,15 @@ class Trait(enum.Flag):
     SAVING_PACE = enum.auto()  # when checkpoints are written and evaluated
 
 
-def setting(default: Any, help_text: str, traits: Trait | None = None, **metadata: Any) -> Any:
+def setting(default: Any, help_text: str, traits: Trait | None = None, compare: bool = True, **metadata: Any) -> Any:
     """A dataclass field.
 
     Its limits are `choices`, `least`, `above`, `below`, `most` and `regex`. A field that is unset by default may
     name a `twin`: the same quantity in another unit. `parse` takes the flag's name and the value, in place of the
     type's parser. A `repeatable` flag gives a list of all its values.
     """
-    return dataclasses.field(default=default, metadata={"help": help_text, "traits": traits or Trait(0), **metadata})
+    metadata = {"help": help_text, "traits": traits or Trait(0), **metadata}
+    return dataclasses.field(default=default, compare=compare, metadata=metadata)
 
 
 def option(name: str, kind: Any, default: Any, purpose: str, **limits: Any) -> Field:

@@ -72,7 +72,9 @@ class JobSettings:
         None, "--recipe=auto chooses a model whose int8 LiteRT file is at most this large.", DEFINES_JOB, above=0
     )
     pinned: tuple[str, ...] = setting((), "Until --recipe=auto has chosen: the settings that were given.", DERIVED)
-    unguided: tuple[str, ...] = setting((), "The settings that were given, if none says what to train.", DERIVED)
+    unguided: tuple[str, ...] = setting(
+        (), "The settings that were given, if none says what to train.", DERIVED | PER_WORKER, compare=False
+    )
     is_chosen_by_trials: bool = setting(False, "A sample of the images had a say in the choice of model.", DERIVED)
     ends_with_best: bool = setting(False, "The job's model is its best checkpoint, as under early stopping.", DERIVED)
     train_batch_size: int = setting(128, "Examples a step, over all towers of one machine.", PER_WORKER, least=1)

@@ -128,7 +128,10 @@ def test_parameter_counts_are_torchvisions(depth, parameters):
 
 def test_crops_see_all_of_a_photo_and_kept_records_give_the_folders_batches(photos, tmp_path, capsys):
     command("convert", "--dataset=folder", f"--source={photos}", f"--data-dir={tmp_path}", "--keep-size")
-    configs = [ce.make_config(data_dir=folder, preprocessing="photo", image_size=24) for folder in (photos, tmp_path)]
+    configs = [
+        ce.make_config(data_dir=folder, preprocessing="photo", resize="crop", image_size=24)
+        for folder in (photos, tmp_path)
+    ]
     direct, converted = (
         Batches(open_dataset(config), "train", InputShard(200, 0, 200), 0, True)(0) for config in configs
     )

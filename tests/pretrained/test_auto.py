@@ -31,13 +31,17 @@ pytestmark = pytest.mark.no_exports
 pytest.importorskip("scipy")
 
 
+def write_subsets(root, train, val, test, **looks):
+    """So many photos of each class, and none in two subsets."""
+    for subset, each, first in (("train", train, 0), ("val", val, 100), ("test", test, 200)):
+        write_photos(root / subset, each, first=first, **looks)
+    return root
+
+
 @pytest.fixture(scope="module")
 def hard_photos(tmp_path_factory):
     """A probe gets several of the validation photos wrong."""
-    root = tmp_path_factory.mktemp("hard")
-    for subset, each, first in (("train", 16, 0), ("val", 10, 100), ("test", 4, 200)):
-        write_photos(root / subset, each, spread=135, first=first)
-    return root
+    return write_subsets(tmp_path_factory.mktemp("hard"), train=16, val=10, test=4, spread=135)
 
 
 @pytest.fixture
@@ -108,10 +112,7 @@ def blinded(monkeypatch):
 
 @pytest.fixture(scope="module")
 def easy_photos(tmp_path_factory):
-    root = tmp_path_factory.mktemp("easy")
-    for subset, each, first in (("train", 40, 0), ("val", 4, 100), ("test", 4, 200)):
-        write_photos(root / subset, each, spread=15, first=first)
-    return root
+    return write_subsets(tmp_path_factory.mktemp("easy"), train=40, val=4, test=4, spread=15)
 
 
 def tried(said):
@@ -262,8 +263,7 @@ def test_the_first_backbone_finds_the_groups_and_the_sample_does_not_count_in_th
 
 
 def test_a_validation_set_of_the_users_judges_the_trials_if_it_is_large(auto, tmp_path):
-    for subset, each, first in (("train", 8, 0), ("val", 50, 100), ("test", 2, 200)):
-        write_photos(tmp_path / "photos" / subset, each, first=first)
+    write_subsets(tmp_path / "photos", train=8, val=50, test=2)
     assert "on 150 held-out" in auto(f"--data-dir={tmp_path / 'photos'}", "--train-steps=0")[1]
 
 

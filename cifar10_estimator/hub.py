@@ -1,11 +1,11 @@
 """A published model's files: on the Hugging Face Hub, or in a folder that they were downloaded to."""
 
 import re
-import time
 from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import unquote
 
+from cifar10_estimator import one_off
 from cifar10_estimator.errors import UserError, first_line, import_extra
 from cifar10_estimator.files import read_json
 
@@ -20,13 +20,6 @@ _TO_SAFETENSORS = (
 _ADDRESS = re.compile(
     rf"{HUB}(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
-
-
-class _Waiting:
-    secs = 0.0  # that this process has spent on the Hub
-
-
-waiting = _Waiting()
 
 
 class Unavailable(UserError):
@@ -89,15 +82,12 @@ def fetch(source: str, name: str) -> Path:
         return path
     parts = _parts(source)
     client = import_extra("huggingface_hub", "pretrained", f"A model at {HUB}")
-    began = time.monotonic()
+    revision = parts["revision"] and unquote(parts["revision"])
     try:
-        return Path(
-            client.hf_hub_download(parts["name"], name, revision=parts["revision"] and unquote(parts["revision"]))
-        )
+        with one_off.work():
+            return Path(client.hf_hub_download(parts["name"], name, revision=revision))
     except Exception as error:  # the Hub's own kinds, and those of its HTTP client
         raise _explained(error, source, name) from None
-    finally:
-        waiting.secs += time.monotonic() - began
 
 
 def _without_safetensors(source: str) -> Unavailable:

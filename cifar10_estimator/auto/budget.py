@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cifar10_estimator import hub
+from cifar10_estimator import one_off
 from cifar10_estimator.config.choices import Subset
 from cifar10_estimator.probing.neighbours import VALIDATED, images_to_keep
 from cifar10_estimator.training.contract import Callback, Run, StepReport
@@ -23,14 +23,14 @@ _WORTH_A_RESTART = 1.2  # times as many steps
 
 
 class Clock:
-    """Downloads do not count."""
+    """It stands still while a model is downloaded, or the kernels are compiled."""
 
     def __init__(self, started: float, minutes: float) -> None:
-        self._started, self._waited_before, self.secs = started, hub.waiting.secs, 60 * minutes
+        self._started, self._one_off_before, self.secs = started, one_off.secs(), 60 * minutes
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self._started - (hub.waiting.secs - self._waited_before)
+        return time.monotonic() - self._started - (one_off.secs() - self._one_off_before)
 
     @property
     def left(self) -> float:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from cifar10_estimator import one_off
 from cifar10_estimator.compat import tf
 from cifar10_estimator.errors import UserError, first_line
 from cifar10_estimator.files import cache_dir, locked
@@ -63,7 +64,8 @@ def _load(library: compiler.Library, load: Callable[[str], Any], message: str) -
         with locked(folder / f"{library.name}.lock"):  # the tasks of a cluster start together
             if not (path := compiler.find(library, tf, folder)):
                 logger.info(message)
-                path = compiler.build(library, tf, folder)
+                with one_off.work():
+                    path = compiler.build(library, tf, folder)
     return load(str(path))
 
 

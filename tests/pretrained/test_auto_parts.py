@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cifar10_estimator import StepReport, make_config
-from cifar10_estimator.auto import priors, views
+from cifar10_estimator import StepReport, make_config, one_off
+from cifar10_estimator.auto import budget, priors, views
 from cifar10_estimator.auto.budget import OtherLength, Timekeeper
 from cifar10_estimator.auto.candidates import CANDIDATES, Backbone, Candidate
 from cifar10_estimator.auto.sample import Marks, Sample
 from cifar10_estimator.config.schema import LossSettings
+from cifar10_estimator.kernels import compiler, loading
 from cifar10_estimator.tasks.single_label import SingleLabel
 from tests.helpers import ROOT, from_arrays
 
@@ -87,6 +88,22 @@ def test_mirrors_and_turns_are_taken_only_where_they_help(arrange, expected):
     scout = SimpleNamespace(plan=plan, features_of=features, probe=SimpleNamespace(features=features))
     plans = SimpleNamespace(config=make_config(recipe="auto"), decoded_once=lambda *_: examples)
     assert views.mirrors_and_turns(plans, scout, sample) == expected
+
+
+def test_the_clock_stands_still_while_the_kernels_compile(monkeypatch):
+    machine = SimpleNamespace(now=5.0, monotonic=lambda: machine.now)
+
+    def build(*_):
+        machine.now += 30
+        return "libc.so.6"
+
+    monkeypatch.setattr(budget, "time", machine)
+    monkeypatch.setattr(one_off, "time", machine)
+    monkeypatch.setattr(compiler, "find", lambda *_: None)
+    monkeypatch.setattr(compiler, "build", build)
+    clock = budget.Clock(started=0, minutes=1)
+    assert loading.photo_library()
+    assert (machine.now, clock.elapsed) == (35, pytest.approx(5))
 
 
 class Clocked:

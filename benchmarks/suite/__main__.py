@@ -57,11 +57,14 @@ def _auto(folder: Path, times: float, seed: int, python: str) -> None:
 
 
 def _write_priors() -> None:
+    """Candidates are compared on the same sets, so a set must have every recipe that most sets have."""
     errors: priors.Priors = {}
     for each in results.read():
         if each.entrant in RECIPES:
             errors.setdefault(each.set, {})[each.entrant] = round(1 - each.accuracy, 4)
-    priors.FILE.write_text(json.dumps(errors, indent=1, sort_keys=True) + "\n")
+    usual = {recipe for recipe in RECIPES if sum(recipe in own for own in errors.values()) > len(errors) / 2}
+    complete = {name: own for name, own in errors.items() if usual <= own.keys()}
+    priors.FILE.write_text(json.dumps(complete, indent=1, sort_keys=True) + "\n")
 
 
 def main() -> None:

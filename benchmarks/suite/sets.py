@@ -103,6 +103,28 @@ def _steel(source: Path) -> Iterator[Photo]:
     return _halves([(path.stem.rpartition("_")[0], path) for path in source.glob("IMAGES/*.jpg")])
 
 
+def _blood(source: Path) -> Iterator[Photo]:
+    """White cells from two laboratories. The fifth kind has only four, and is left out."""
+    kinds = {"1": "neutrophil", "2": "lymphocyte", "3": "monocyte", "4": "eosinophil"}
+    for laboratory in ("Dataset 1", "Dataset 2"):
+        _, *lines = (source / f"Class Labels of {laboratory}.csv").read_text(encoding="utf-8").splitlines()
+        for number, kind in csv.reader(lines):
+            if kind in kinds:
+                yield Photo(TEST if int(number) % 2 else TRAIN, kinds[kind], source / laboratory / f"{number:0>3}.bmp")
+
+
+def _circuits(source: Path) -> Iterator[Photo]:
+    """Each part of a board is there with faults and without. One of the two is taken, and every other board tests."""
+    photos = []
+    for place, board in enumerate(sorted(source.glob("PCBData/group*"))):
+        for number, faulty in enumerate(sorted(board.glob("*/*_test.jpg"))):
+            sound = faulty.with_name(faulty.name.replace("_test", "_temp"))
+            label, path = ("faulty", faulty) if number % 2 else ("sound", sound)
+            photos.append(Photo(TEST if place % 2 else TRAIN, label, path))
+    for subset in (TRAIN, TEST):
+        yield from _drawn([photo for photo in photos if photo.subset == subset])
+
+
 class Published(NamedTuple):
     folder: str  # as `git clone` names it
     photos: Callable[[Path], Iterator[Photo]]
@@ -117,6 +139,8 @@ SETS = {
     "steel": Published("NEU-DET-Steel-Surface-Defect-Detection", _steel),
     "cifar": Published("cifar-10-batches-bin", _cifar),
     "groceries": Published("GroceryStoreDataset", _groceries),
+    "blood": Published("segmentation_WBC", _blood),
+    "circuits": Published("DeepPCB", _circuits),
 }
 
 
@@ -129,7 +153,8 @@ def folder_of(name: str, sources: Path) -> Path:
         unfinished = folder.with_suffix(".unfinished")
         shutil.rmtree(unfinished, ignore_errors=True)
         for subset, label, path in SETS[name].photos(source):
-            (unfinished / subset / label).mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, unfinished / subset / label / path.name)
+            target = unfinished / subset / label / path.name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target.with_stem(f"{path.parent.name} {path.stem}") if target.exists() else target)
         unfinished.rename(folder)
     return folder

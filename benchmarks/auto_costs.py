@@ -2,13 +2,14 @@
 
 from turns import race, speedup
 
-from cifar10_estimator.auto.candidates import CANDIDATES, USUAL_SIZE, VIT_SMALL
+from cifar10_estimator.auto.candidates import CANDIDATES, VIT_SMALL
 from cifar10_estimator.auto.tuning import all_but_last_third
 from cifar10_estimator.cli.training_flags import parse_training
+from cifar10_estimator.data.sizes import USUAL_SIDE
 from cifar10_estimator.training.plan import make_plan
 
 ROUNDS, STEPS = 5, 2
-FLAGS = ["--synthetic", "--num-gpus=0", f"--image-size={USUAL_SIZE}", "--train-batch-size=16", "--eval-batch-size=16"]
+FLAGS = ["--synthetic", "--num-gpus=0", f"--image-size={USUAL_SIDE}", "--train-batch-size=16", "--eval-batch-size=16"]
 
 
 def main() -> None:

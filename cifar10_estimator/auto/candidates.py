@@ -4,8 +4,7 @@ import enum
 import math
 from typing import NamedTuple
 
-USUAL_SIZE = 224
-_MOST_ENLARGEMENT = 4  # beyond it, a larger size shows a network nothing more
+from cifar10_estimator.data.sizes import MOST_ENLARGEMENT, USUAL_SIDE
 
 
 class Backbone(NamedTuple):
@@ -24,20 +23,20 @@ class Way(enum.StrEnum):
 
 class Candidate(NamedTuple):
     backbone: Backbone
-    size: int = USUAL_SIZE
+    size: int = USUAL_SIDE
     way: Way = Way.PROBE
     regret: float = math.inf  # how much more it gets wrong than the best does, on a typical set of the suite
 
     @property
     def cost(self) -> float:
         """Of classifying an image."""
-        return self.backbone.cost * (self.size / USUAL_SIZE) ** 2
+        return self.backbone.cost * (self.size / USUAL_SIDE) ** 2
 
     def at(self, size: float) -> "Candidate":
         return self._replace(size=max(1, int(size) // self.backbone.patch) * self.backbone.patch)
 
     def for_images_of(self, side: int) -> "Candidate":
-        return self.at(min(self.size, max(self.backbone.least_size, _MOST_ENLARGEMENT * side)))
+        return self.at(min(self.size, max(self.backbone.least_size, MOST_ENLARGEMENT * side)))
 
     def __str__(self) -> str:
         return f"{self.backbone.name} at {self.size} pixels, {self.way}"

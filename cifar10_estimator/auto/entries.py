@@ -9,6 +9,7 @@ from cifar10_estimator.auto.budget import Clock, Counts, Pace
 from cifar10_estimator.auto.candidates import Backbone, Candidate, Way
 from cifar10_estimator.auto.plans import Plans, TooLarge
 from cifar10_estimator.auto.trials import Loaded
+from cifar10_estimator.data.sizes import longest_short_side
 from cifar10_estimator.errors import UserError, import_extra
 from cifar10_estimator.jobs.directory import parent_of
 
@@ -33,7 +34,7 @@ class Entries:
         self._plans, self._config = plans, plans.config
         self._announced: set[Backbone] = set()
         self._faults: dict[Backbone, hub.Unavailable] = {}
-        self._side = int(plans.source.stored_shapes[:, :2].min(1).max())  # the longest of the short sides
+        self._side = longest_short_side(plans.source)
         self._is_way_open = not {"freeze", "train_steps"} & {*self._config.pinned}
         if given := self._given_backbone():
             listed = [Candidate(given), Candidate(given, way=Way.WHOLE)]

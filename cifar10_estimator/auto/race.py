@@ -30,6 +30,11 @@ def _least_secs(way: Way, pace: Pace, counts: Counts) -> float:
     return pace.probe_secs(counts) if way is Way.PROBE else pace.tuning_secs(counts, _LEAST_EPOCHS_OF_WHOLE)
 
 
+def _hides_gains(trial: Trial) -> bool:
+    """Whether validation would have too few mistakes to show that fine-tuning helps."""
+    return trial.marks.error * trial.counts.validation < _LEAST_MISTAKES
+
+
 class Race:
     def __init__(self, plans: Plans, entries: Entries, clock: Clock, scout: Loaded, sample: Sample) -> None:
         """The `scout` is the quickest backbone. It settles how all others are shown the images."""
@@ -54,14 +59,16 @@ class Race:
 
     def _epochs_of(self, trial: Trial) -> float:
         """Those that it would be fine-tuned for, if it won now."""
-        (candidate, plan, pace, counts, marks, _), pinned = trial, self._plans.config.pinned
+        candidate, plan, pace, counts = trial.candidate, trial.plan, trial.pace, trial.counts
+        pinned = self._plans.config.pinned
         if "train_steps" in pinned:
             return plan.length.epochs
         is_judged_by_validation = candidate.way is Way.PROBE and "freeze" not in pinned
-        if is_judged_by_validation and marks.error * counts.validation < _LEAST_MISTAKES:
+        if is_judged_by_validation and _hides_gains(trial):
             return 0
         epochs = min(pace.epochs_within(self._clock.left, counts), tuning.most_epochs(plan, pinned, counts.train))
-        return epochs if epochs >= 1 else 0
+        least = tuning.least_epochs(plan, pinned, counts.train) if is_judged_by_validation else 1
+        return epochs if epochs >= least else 0
 
     def _wanted_secs(self, trial: Trial) -> float:
         """All that its job could use of the time that is left."""
@@ -178,7 +185,7 @@ class Race:
             return "it made no mistake in its trial"
         if self._epochs_of(self.leader):
             return "more steps would only overfit, and no further candidate fits"
-        if self.leader.pace.epochs_within(self._clock.left, self.leader.counts) >= 1:
+        if _hides_gains(self.leader):
             return "validation has too few mistakes to show a gain from fine-tuning, and no further candidate fits"
         return "neither fine-tuning nor a further candidate fits"
 

@@ -9,6 +9,7 @@ from cifar10_estimator.training.plan import Plan
 
 _ENOUGH_EPOCHS, _ENOUGH_STEPS, _MOST_EPOCHS = 12, 600, 40
 _WARMUP_SHARE, _LEAST_WARMUP = 0.2, 3
+_LEAST_STEPS = 100
 _CPU_BATCH = 16
 _LAST_BLOCKS_RATE = 2  # times the model's own
 # A whole network learns more of small details from a head that knows nothing yet.
@@ -40,6 +41,12 @@ def _batch_size(plan: Plan, pinned: tuple[str, ...], examples: int) -> int:
 def most_epochs(plan: Plan, pinned: tuple[str, ...], examples: int) -> float:
     batch = _batch_size(plan, pinned, examples)
     return most_steps(examples, batch) * batch / examples
+
+
+def least_epochs(plan: Plan, pinned: tuple[str, ...], examples: int) -> float:
+    """After a probe. Fewer hardly change it, and another candidate makes better use of their time."""
+    wanted = max(1, _LEAST_STEPS * _batch_size(plan, pinned, examples) / examples)
+    return min(wanted, most_epochs(plan, pinned, examples))
 
 
 def settings_for(plan: Plan, pinned: tuple[str, ...], freeze: str, examples: int, epochs: float) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from cifar10_estimator.auto.sample import Marks, Sample
 from cifar10_estimator.auto.trials import Loaded, Trial, marks_of_probe
 from cifar10_estimator.config.choices import AUTO, Resize, Turns, Views
 from cifar10_estimator.data.examples import Examples
-from cifar10_estimator.data.sizes import kept_by_crops
+from cifar10_estimator.data.sizes import is_resize_open, kept_by_crops
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def _marks_by(resize: str, plans: Plans, scout: Loaded, sample: Sample) -> Marks
 def with_best_resize(plans: Plans, scout: Loaded, sample: Sample) -> Trial:
     """The scout's trial. It squashes the images, which keeps all of each, unless another way is clearly better."""
     squashed, source = scout.trial(sample), plans.source
-    if plans.config.resize != AUTO or plans.config.synthetic or (source.converted and not source.has_whole_files):
+    if plans.config.resize != AUTO or plans.config.synthetic or not is_resize_open(source):
         return squashed
     are_long = kept_by_crops(source, squashed.plan.dataset.spec.shape).mean() < _LONG
     best, best_lead = squashed.plan, _CLEARLY

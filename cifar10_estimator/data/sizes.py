@@ -19,8 +19,8 @@ from cifar10_estimator.errors import UserError
 logger = logging.getLogger(__name__)
 
 _LARGEST_KEPT_SIDE = 256
-_USUAL_SIDE = 224
-_MOST_ENLARGEMENT = 4  # pretrained networks do worse on the blur of a larger one
+USUAL_SIDE = 224
+MOST_ENLARGEMENT = 4  # pretrained networks do worse on the blur of a larger one
 _CENTRAL_FRACTION = 224 / 256
 
 
@@ -28,6 +28,15 @@ def are_photos(source: Source) -> bool:
     """Whether they cannot be trained on as they are. A camera's files may all have one size, and still be too large."""
     sizes = source.stored_shapes[:, :2]
     return bool((sizes != sizes[0]).any() or (source.has_whole_files and sizes.max() > _LARGEST_KEPT_SIDE))
+
+
+def longest_short_side(source: Source) -> int:
+    return int(source.stored_shapes[:, :2].min(1).max())
+
+
+def is_resize_open(source: Source) -> bool:
+    """Unless `convert` has already made the images fit."""
+    return not source.converted or source.has_whole_files
 
 
 def _wanted_augmentation(source: Source, settings: DataSettings) -> Augmentation | None:
@@ -50,19 +59,20 @@ def _shape(source: Source, settings: DataSettings, is_cropped: bool) -> Shape:
     if settings.image_size:
         return settings.image_size, settings.image_size, channels
     if _wanted_augmentation(source, settings) is augment.photo:
-        side = min(_USUAL_SIDE, _MOST_ENLARGEMENT * int(shapes[:, :2].min(1).max()))
+        side = min(USUAL_SIDE, MOST_ENLARGEMENT * longest_short_side(source))
         return side, side, channels
     if is_cropped or are_photos(source):
-        return _USUAL_SIDE, _USUAL_SIDE, channels
+        return USUAL_SIDE, USUAL_SIDE, channels
     return int(shapes[0, 0]), int(shapes[0, 1]), channels
 
 
 def _resize(source: Source, settings: DataSettings) -> str:
-    if not source.converted or source.has_whole_files:
+    if is_resize_open(source):
         if settings.resize != AUTO:
             return settings.resize
         # A crop can lose the very thing that a label is about. Only training from scratch needs what it adds.
         return (Resize.SQUASH if _wanted_augmentation(source, settings) is augment.photo else Resize.CROP).value
+    assert source.converted
     if settings.resize not in (AUTO, source.converted.resize):
         raise UserError(
             f"{settings.data_dir} holds resized images; `convert` its source again, with --resize={settings.resize}."

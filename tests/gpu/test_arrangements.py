@@ -8,7 +8,7 @@ import pytest
 
 from tests.gpu import programs, standin
 from tests.helpers import COLD_MAIN, ROOT, TINY, assert_same, command, latest, result_of, with_slow
-from tests.pretrained.published import publish
+from tests.pretrained.published import publish, write_photos
 
 pytestmark = pytest.mark.no_exports
 
@@ -38,6 +38,16 @@ def test_a_hub_model_is_probed_and_fine_tuned_on_all_four_in_bfloat16(name, on_g
     assert ran.count("all-reduce") == dict.fromkeys(range(4), 3) and "Warning" not in ran.err
     (tower,) = programs.compiled(tmp_path / "dump", "run_tower")
     assert tower.products.count("bf16") >= max(9, len(tower.products) - 3)  # the head keeps to float32
+
+
+@pytest.mark.slow
+def test_autos_trials_run_on_all_four(on_gpus, tmp_path):
+    flags = [f"--model={publish('convnext', tmp_path)}", f"--data-dir={write_photos(tmp_path / 'photos', 40)}"]
+    flags += ["--time-budget-minutes=60", "--image-size=32", "--group-column=none", "--num-gpus=4"]
+    ran = on_gpus(*flags, f"--job-dir={tmp_path / 'job'}").succeeded()
+    assert "probed: accuracy" in ran.err and "trained whole: accuracy" in ran.err
+    trial_steps, job_steps = int(re.search(r"step 1/(\d+)", ran.err)[1]), result_of(tmp_path / "job")["global_step"]
+    assert ran.count("all-reduce") == dict.fromkeys(range(4), trial_steps + job_steps)
 
 
 def test_an_older_gpu_gets_float16_and_data_that_does_not_fit_comes_from_pinned_memory(on_gpus, tiny, tmp_path):

@@ -76,6 +76,7 @@ def machine(published, monkeypatch):
     monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: own.now))
     monkeypatch.setattr(budget.Clock, "elapsed", property(lambda clock: own.now))
     monkeypatch.setattr(tuning, "_MOST_EPOCHS", 5)
+    monkeypatch.setattr(tuning, "_LEAST_STEPS", 1)
     return own
 
 
@@ -171,6 +172,29 @@ def test_a_network_is_trained_whole_where_that_beats_the_probes(auto, machine, b
     repeating = shlex.split(re.search("To repeat this choice: (.*)", said)[1])
     assert "Trying" not in auto(*flags, *repeating, job=tmp_path / "again")[1]
     assert_same(latest(tmp_path / "again"), latest(job), 0)
+
+
+@pytest.mark.parametrize(("task", "metric"), [("multi_label", "mean_average_precision"), ("regression", "r2")])
+def test_tags_and_numbers_are_raced_by_their_own_loss(task, metric, auto, machine, blinded, tmp_path):
+    photos = write_photos(tmp_path / "photos", 40, spread=15)
+    rows = [
+        f"{path.relative_to(photos)},{path.parent.name if task == 'multi_label' else len(path.parent.name)}"
+        for path in photos.glob("*/*")
+    ]
+    (photos / "labels.csv").write_text("\n".join(["path,label", *rows]))
+    machine.enter("convnext", "convnext trained whole", "vit")
+    blinded("convnext")
+    config, said = auto(f"--data-dir={photos}", f"--task={task}", "--learning-rate=1e-9", "--time-budget-minutes=2")
+    assert "convnext at 32 pixels, trained whole: " in said and config["model"].endswith("vit")
+    assert result_of(tmp_path / "job")[metric] > 0.9
+
+
+def test_a_probe_is_not_fine_tuned_for_a_handful_of_steps(auto, machine, monkeypatch, tmp_path):
+    machine.enter("vit")
+    machine.secs, flags = 0.5, ["--time-budget-minutes=4", "--eval-batch-size=4"]
+    assert 3 < auto(*flags)[0]["train_steps"] <= 15
+    monkeypatch.setattr(tuning, "_LEAST_STEPS", 100)
+    assert "and then fine-tuned" not in auto(*flags, job=tmp_path / "brief")[1]
 
 
 def test_a_budget_that_nothing_fits_is_said_to_be_too_small(auto, machine):

@@ -18,6 +18,7 @@ from cifar10_estimator.data.sizes import is_resize_open, kept_by_crops
 logger = logging.getLogger(__name__)
 
 _CLEARLY = 1.5  # standard errors; each change here could lose what a label is about
+_FEWER_MISTAKES = 0.9  # times as many. Any second view lowers a probe's loss a little, where training gains nothing.
 _LONG = 0.6  # images are long if a crop keeps less of them
 _CROPPED_SIDE = 0.7  # of the image's; a training crop is about so small
 
@@ -63,7 +64,8 @@ def with_best_resize(plans: Plans, scout: Loaded, sample: Sample) -> Trial:
         scout.take(plans.resized(squashed.plan, resize))
         marks = _marks_by(resize, plans, scout, sample)
         logger.info(f"  With --resize={resize}: {marks.summary}.")
-        if (lead := marks.lead_over(squashed.marks)) > best_lead:
+        lead = marks.lead_over(squashed.marks)
+        if lead > best_lead and marks.error < _FEWER_MISTAKES * squashed.marks.error:
             best, best_lead = scout.plan, lead
     scout.take(best)
     plans.settled["resize"] = best.dataset.spec.resize

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cifar10_estimator.auto import trials, tuning, views
@@ -41,7 +41,7 @@ class Race:
         self._plans, self._entries, self._clock, self._scout, self._sample = plans, entries, clock, scout, sample
         self.leader = views.with_best_resize(plans, scout, sample)
         self._probes = [self.leader]  # those that were not dropped
-        self._considered = {str(scout.candidate)}
+        self._considered = {str(scout.candidate): scout.candidate}
         logger.info(f"  {scout.candidate}: {self.leader.marks.summary}.")
 
     # Time.
@@ -78,7 +78,15 @@ class Race:
     def _overrun(self, trial: Trial) -> float:
         return max(0, trial.pace.probe_secs(trial.counts) - self._clock.left)
 
-    def _has_time_for(self, candidate: Candidate) -> bool:
+    def _leaders_secs(self, candidate: Candidate) -> float:
+        """What that candidate's trial has to leave to the leader."""
+        clock, leader = self._clock, self.leader
+        is_long_shot = math.isinf(candidate.regret) and math.isfinite(leader.candidate.regret)  # by the suite
+        if is_long_shot or clock.elapsed > _RACING_SHARE * clock.secs or "train_steps" in self._plans.config.pinned:
+            return self._wanted_secs(leader)
+        return _least_secs(leader.candidate.way, leader.pace, leader.counts)
+
+    def _has_time_for(self, candidate: Candidate, leaders_secs: float) -> bool:
         clock, leader, probed = self._clock, self.leader, self._probe_of(candidate)
         pace, size = self._likely_pace(candidate), len(self._sample.index)
         trial_secs = 0 if probed else 2 * pace.setup + size * pace.image
@@ -90,10 +98,6 @@ class Race:
         own_secs = trial_secs + _least_secs(candidate.way, pace, counts)
         if overrun := self._overrun(leader):
             return own_secs < clock.left + overrun
-        leaders_secs = _least_secs(leader.candidate.way, leader.pace, leader.counts)
-        is_long_shot = math.isinf(candidate.regret) and math.isfinite(leader.candidate.regret)  # by the suite
-        if is_long_shot or clock.elapsed > _RACING_SHARE * clock.secs or "train_steps" in self._plans.config.pinned:
-            leaders_secs = self._wanted_secs(leader)
         return max(own_secs, trial_secs + leaders_secs) < clock.left
 
     # Trials.
@@ -148,6 +152,7 @@ class Race:
         return lead >= _TOLD_APART
 
     def _try(self, candidate: Candidate) -> None:
+        self._considered[str(candidate)] = candidate
         if not (trial := self._probe_of(candidate) or self._probed(candidate)):
             return
         if candidate.way is Way.WHOLE:
@@ -162,21 +167,39 @@ class Race:
         marks = self.leader.marks
         return marks.error == 0 and marks.images >= _LEAST_FOR_FLAWLESS and not self._overrun(self.leader)
 
-    def _candidates(self) -> Iterator[Candidate]:
+    @property
+    def _is_unopposed(self) -> bool:
+        """Whether only the scout has run, and training has not clearly improved on its probe."""
+        backbones = {each.backbone for each in self._considered.values()}
+        return len(backbones) == 1 and self.leader.marks.lead_over(self._probes[0].marks) < _TOLD_APART
+
+    def _listed(self) -> Iterator[Candidate]:
         for candidate in self._entries.in_order:
             yield self._entries.sized_for(self._clock, candidate, self._likely_pace(candidate), self.leader.counts)
+
+    def _try_each(self, candidates: Iterable[Candidate]) -> None:
+        for candidate in candidates:
+            is_open = not self._is_flawless and str(candidate) not in self._considered
+            if is_open and self._has_time_for(candidate, self._leaders_secs(candidate)):
+                self._try(candidate)
+
+    def _try_one_rival(self) -> None:
+        """The scout was taken for its speed alone. So a rival may have all the time but that of the scout's probe."""
+        scout = self._probes[0]
+        for candidate in self._listed():
+            is_rival = candidate.backbone != scout.candidate.backbone
+            if is_rival and self._has_time_for(candidate, scout.pace.probe_secs(scout.counts)):
+                self._try(candidate)
+                return
+
+    def run(self) -> None:
+        self._try_each(self._listed())
+        if self._is_unopposed and not self._is_flawless and "train_steps" not in self._plans.config.pinned:
+            self._try_one_rival()
         extended = None
         while extended is not self.leader:
             extended = self.leader
-            yield from self._entries.beyond(extended.candidate)
-
-    def run(self) -> None:
-        for candidate in self._candidates():
-            if self._is_flawless:
-                return
-            if str(candidate) not in self._considered and self._has_time_for(candidate):
-                self._considered.add(str(candidate))
-                self._try(candidate)
+            self._try_each(self._entries.beyond(extended.candidate))
 
     # The winner.
 
@@ -190,6 +213,8 @@ class Race:
         return "neither fine-tuning nor a further candidate fits"
 
     def winners_plan(self) -> Plan:
+        if not self._epochs_of(self.leader):  # a network that was to be trained whole may have run out of time
+            self.leader = self.leader._replace(candidate=self.leader.candidate._replace(way=Way.PROBE))
         leader, clock = self.leader, self._clock
         settings, then = PROBE_ALONE, ""
         if self._epochs_of(leader):

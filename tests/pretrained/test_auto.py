@@ -197,6 +197,15 @@ def test_a_probe_is_not_fine_tuned_for_a_handful_of_steps(auto, machine, monkeyp
     assert "and then fine-tuned" not in auto(*flags, job=tmp_path / "brief")[1]
 
 
+def test_the_quickest_backbone_does_not_win_unopposed_when_its_trials_were_slow(auto, machine, blinded, easy_photos):
+    machine.enter("convnext trained whole", "convnext", "vit", errors=[0.1, 0.2, 0.3])
+    blinded("convnext")
+    machine.step_secs = 2  # the trial takes over 40 % of the budget, and learns nothing at this rate
+    config, said = auto(f"--data-dir={easy_photos}", "--learning-rate=1e-9", "--time-budget-minutes=1.2")
+    assert tried(said) == [("convnext", "probed"), ("convnext", "trained whole"), ("vit", "probed")]
+    assert config["model"].endswith("vit")
+
+
 def test_a_budget_that_nothing_fits_is_said_to_be_too_small(auto, machine):
     machine.secs = 10
     config, said = auto("--time-budget-minutes=2")

@@ -1,5 +1,6 @@
 """TensorBoard event files, written from NumPy values."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,8 @@ class Summaries:
             if shared:
                 self._writer = v1.summary.FileWriterCache.get(str(plain_path(folder.parent) / folder.name))
             else:
-                self._writer = v1.summary.FileWriter(str(plain_path(folder)), flush_secs=10)
+                suffix = f".{time.time_ns()}"  # a file is named by its second, and would replace another of that second
+                self._writer = v1.summary.FileWriter(str(plain_path(folder)), flush_secs=10, filename_suffix=suffix)
 
     def _add(self, step: int, values: Sequence[Any]) -> None:
         self._writer.add_summary(v1.Summary(value=values), step)

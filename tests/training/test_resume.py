@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from cifar10_estimator.jobs import checkpoints
+from cifar10_estimator.reporting.summaries import Summaries
 from tests.helpers import MAIN, ROOT, TINY, assert_same, command, events, latest, result_of, wait_until
 
 pytestmark = pytest.mark.no_exports
@@ -83,6 +84,13 @@ def test_checkpoints_move_between_towers_formats_and_eager_mode(flags, tmp_path)
     assert_same(latest(tmp_path / "job"), latest(tmp_path / "graph"))
     losses = [[point.value for point in events(tmp_path / job).Scalars("loss")] for job in ("job", "graph")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5) and len(losses[0]) == 8
+
+
+def test_runs_that_begin_in_one_second_keep_each_others_summaries(tmp_path):
+    for step in range(5):
+        with contextlib.closing(Summaries(tmp_path)) as summaries:
+            summaries.values(step, {"loss": step})
+    assert [point.value for point in events(tmp_path).Scalars("loss")] == [0, 1, 2, 3, 4]
 
 
 def test_print_works_inside_an_eager_network(tmp_path, capsys):

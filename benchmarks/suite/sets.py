@@ -26,8 +26,9 @@ class Photo(NamedTuple):
     path: Path
 
 
-def _drawn(photos: list[Photo]) -> list[Photo]:
-    return random.Random(0).sample(sorted(photos), _OF_A_SUBSET)
+def _drawn(photos: list[Photo]) -> Iterator[Photo]:
+    for subset in (TRAIN, TEST):
+        yield from random.Random(0).sample(sorted(each for each in photos if each.subset == subset), _OF_A_SUBSET)
 
 
 def _halves(labelled: list[tuple[str, Path]]) -> Iterator[Photo]:
@@ -60,8 +61,7 @@ def _clothes(source: Path) -> Iterator[Photo]:
         for row in rows
         if row["label"] in garments
     ]
-    for subset in (TRAIN, TEST):
-        yield from _drawn([photo for photo in photos if photo.subset == subset and photo.path.exists()])
+    return _drawn([photo for photo in photos if photo.path.exists()])
 
 
 def _solar(source: Path) -> Iterator[Photo]:
@@ -72,8 +72,7 @@ def _solar(source: Path) -> Iterator[Photo]:
         photos.append(
             Photo(TEST if place // 60 % 2 else TRAIN, f"grade-{round(3 * float(chance_of_defect))}", data / name)
         )
-    for subset in (TRAIN, TEST):
-        yield from _drawn([photo for photo in photos if photo.subset == subset])
+    return _drawn(photos)
 
 
 def _tiles(source: Path) -> Iterator[Photo]:
@@ -121,8 +120,7 @@ def _circuits(source: Path) -> Iterator[Photo]:
             sound = faulty.with_name(faulty.name.replace("_test", "_temp"))
             label, path = ("faulty", faulty) if number % 2 else ("sound", sound)
             photos.append(Photo(TEST if place % 2 else TRAIN, label, path))
-    for subset in (TRAIN, TEST):
-        yield from _drawn([photo for photo in photos if photo.subset == subset])
+    return _drawn(photos)
 
 
 class Published(NamedTuple):

@@ -213,15 +213,13 @@ class Race:
         return "neither fine-tuning nor a further candidate fits"
 
     def winners_plan(self) -> Plan:
-        if not self._epochs_of(self.leader):  # a network that was to be trained whole may have run out of time
+        if not (epochs := self._epochs_of(self.leader)):  # a network to be trained whole may have run out of time
             self.leader = self.leader._replace(candidate=self.leader.candidate._replace(way=Way.PROBE))
         leader, clock = self.leader, self._clock
         settings, then = PROBE_ALONE, ""
-        if self._epochs_of(leader):
+        if epochs:
             is_whole = leader.candidate.way is Way.WHOLE
-            settings = self._tuning(
-                leader, "" if is_whole else tuning.all_but_last_third(leader.plan.model), self._epochs_of(leader)
-            )
+            settings = self._tuning(leader, "" if is_whole else tuning.all_but_last_third(leader.plan.model), epochs)
             then = "" if is_whole else " and then fine-tuned"
         logger.info(f"Chose {leader.candidate}{then}.")
         ends_at = clock.elapsed + self._wanted_secs(leader)

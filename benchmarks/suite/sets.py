@@ -123,6 +123,22 @@ def _circuits(source: Path) -> Iterator[Photo]:
     return _drawn(photos)
 
 
+def _brains(source: Path) -> Iterator[Photo]:
+    """Slices of MRI scans. The whole of its own test set is taken."""
+    training = sorted(source.glob("Training/*/*.jpg"))
+    yield from (Photo(TRAIN, path.parent.name, path) for path in random.Random(0).sample(training, _OF_A_SUBSET))
+    yield from (Photo(TEST, path.parent.name, path) for path in source.glob("Testing/*/*.jpg"))
+
+
+def _letters(source: Path) -> Iterator[Photo]:
+    """Forty Korean letters. Twenty people drew each, and those with even numbers are for the test."""
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.unpack_archive(source / "python" / "images_background_small1.zip", scratch)
+        for path in Path(scratch).glob("*/Korean/*/*.png"):
+            person = int(path.stem.rpartition("_")[2])
+            yield Photo(TRAIN if person % 2 else TEST, path.parent.name, path)
+
+
 class Published(NamedTuple):
     folder: str  # as `git clone` names it
     photos: Callable[[Path], Iterator[Photo]]
@@ -139,6 +155,8 @@ SETS = {
     "groceries": Published("GroceryStoreDataset", _groceries),
     "blood": Published("segmentation_WBC", _blood),
     "circuits": Published("DeepPCB", _circuits),
+    "brains": Published("Brain-Tumor-Classification-DataSet", _brains),
+    "letters": Published("omniglot", _letters),
 }
 
 

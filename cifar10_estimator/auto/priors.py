@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cifar10_estimator.auto.candidates import Candidate
+from cifar10_estimator.auto.candidates import Candidate, Way
 from cifar10_estimator.files import read_json
 
 FILE = Path(__file__).with_name("priors.json")
@@ -15,6 +15,12 @@ Priors = dict[str, dict[str, float]]  # by set, and then by candidate: the share
 
 def read() -> Priors:
     return read_json(FILE, "install the package again")
+
+
+def _with_quickest_training_first(ordered: list[Candidate]) -> list[Candidate]:
+    """Those that are trained whole swap places. Their trials are long, and the first shows whether training helps."""
+    by_cost = iter(sorted((each for each in ordered if each.way is Way.WHOLE), key=lambda each: each.cost))
+    return [next(by_cost) if each.way is Way.WHOLE else each for each in ordered]
 
 
 def in_order(candidates: Sequence[Candidate], priors: Priors) -> list[Candidate]:
@@ -31,4 +37,4 @@ def in_order(candidates: Sequence[Candidate], priors: Priors) -> list[Candidate]
         best = min(errors, key=lambda each: (np.minimum(so_far, errors[each]).sum(), errors[each].sum()))
         so_far = np.minimum(so_far, errors[best])
         ordered.append(best._replace(regret=float(np.median(errors.pop(best) - least))))
-    return ordered + [each for each in candidates if each not in known]
+    return _with_quickest_training_first(ordered) + [each for each in candidates if each not in known]

@@ -41,6 +41,7 @@ class Race:
         self._plans, self._entries, self._clock, self._scout, self._sample = plans, entries, clock, scout, sample
         self.leader = views.with_best_resize(plans, scout, sample)
         self._probes = [self.leader]  # those that were not dropped
+        self._wholes: list[Trial] = []
         self._considered = {str(scout.candidate): scout.candidate}
         logger.info(f"  {scout.candidate}: {self.leader.marks.summary}.")
 
@@ -78,27 +79,36 @@ class Race:
     def _overrun(self, trial: Trial) -> float:
         return max(0, trial.pace.probe_secs(trial.counts) - self._clock.left)
 
+    @property
+    def _is_unopposed(self) -> bool:
+        """Whether only the scout has run, and training has not clearly improved on its probe."""
+        backbones = {each.backbone for each in self._considered.values()}
+        return len(backbones) == 1 and self.leader.marks.lead_over(self._probes[0].marks) < _TOLD_APART
+
     def _leaders_secs(self, candidate: Candidate) -> float:
         """What that candidate's trial has to leave to the leader."""
-        clock, leader = self._clock, self.leader
+        clock, leader, scout = self._clock, self.leader, self._probes[0]
+        if "train_steps" in self._plans.config.pinned:
+            return self._wanted_secs(leader)
+        if self._is_unopposed and candidate.backbone != scout.candidate.backbone:
+            return scout.pace.probe_secs(scout.counts)  # the scout was taken for its speed alone
         is_long_shot = math.isinf(candidate.regret) and math.isfinite(leader.candidate.regret)  # by the suite
-        if is_long_shot or clock.elapsed > _RACING_SHARE * clock.secs or "train_steps" in self._plans.config.pinned:
+        if is_long_shot or clock.elapsed > _RACING_SHARE * clock.secs:
             return self._wanted_secs(leader)
         return _least_secs(leader.candidate.way, leader.pace, leader.counts)
 
-    def _has_time_for(self, candidate: Candidate, leaders_secs: float) -> bool:
+    def _has_time_for(self, candidate: Candidate) -> bool:
         clock, leader, probed = self._clock, self.leader, self._probe_of(candidate)
         pace, size = self._likely_pace(candidate), len(self._sample.index)
         trial_secs = 0 if probed else 2 * pace.setup + size * pace.image
         if candidate.way is Way.WHOLE:
-            trial_secs += (
-                pace.starting_secs + 2 * pace.setup + _TRIAL_EPOCHS * size * 2 / 3 * pace.image * pace.training
-            )
+            training_secs = _TRIAL_EPOCHS * (size * 2 / 3) * pace.image * pace.training
+            trial_secs += pace.starting_secs + training_secs + 2 * pace.setup
         counts = probed.counts if probed else leader.counts._replace(cached=size)
         own_secs = trial_secs + _least_secs(candidate.way, pace, counts)
         if overrun := self._overrun(leader):
             return own_secs < clock.left + overrun
-        return max(own_secs, trial_secs + leaders_secs) < clock.left
+        return max(own_secs, trial_secs + self._leaders_secs(candidate)) < clock.left
 
     # Trials.
 
@@ -157,6 +167,7 @@ class Race:
             return
         if candidate.way is Way.WHOLE:
             trial = self._trained_whole(candidate, trial)
+            self._wholes.append(trial)
         trial = trial._replace(candidate=candidate)
         logger.info(f"  {candidate}: {trial.marks.summary}.")
         if self._beats_leader(trial):
@@ -168,34 +179,25 @@ class Race:
         return marks.error == 0 and marks.images >= _LEAST_FOR_FLAWLESS and not self._overrun(self.leader)
 
     @property
-    def _is_unopposed(self) -> bool:
-        """Whether only the scout has run, and training has not clearly improved on its probe."""
-        backbones = {each.backbone for each in self._considered.values()}
-        return len(backbones) == 1 and self.leader.marks.lead_over(self._probes[0].marks) < _TOLD_APART
+    def _has_training_lost(self) -> bool:
+        """Whether networks were trained whole, and all are clearly behind."""
+        leads = [self.leader.marks.lead_over(each.marks) for each in self._wholes]
+        return min(leads, default=0) >= _DROPPED
 
     def _listed(self) -> Iterator[Candidate]:
         for candidate in self._entries.in_order:
+            if candidate.way is Way.WHOLE and self._has_training_lost:
+                continue
             yield self._entries.sized_for(self._clock, candidate, self._likely_pace(candidate), self.leader.counts)
 
     def _try_each(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
             is_open = not self._is_flawless and str(candidate) not in self._considered
-            if is_open and self._has_time_for(candidate, self._leaders_secs(candidate)):
+            if is_open and self._has_time_for(candidate):
                 self._try(candidate)
-
-    def _try_one_rival(self) -> None:
-        """The scout was taken for its speed alone. So a rival may have all the time but that of the scout's probe."""
-        scout = self._probes[0]
-        for candidate in self._listed():
-            is_rival = candidate.backbone != scout.candidate.backbone
-            if is_rival and self._has_time_for(candidate, scout.pace.probe_secs(scout.counts)):
-                self._try(candidate)
-                return
 
     def run(self) -> None:
         self._try_each(self._listed())
-        if self._is_unopposed and not self._is_flawless and "train_steps" not in self._plans.config.pinned:
-            self._try_one_rival()
         extended = None
         while extended is not self.leader:
             extended = self.leader

@@ -206,6 +206,13 @@ def test_the_quickest_backbone_does_not_win_unopposed_when_its_trials_were_slow(
     assert config["model"].endswith("vit")
 
 
+def test_no_second_network_is_trained_whole_where_the_first_was_clearly_behind(auto, machine, tmp_path):
+    machine.enter("convnext", "convnext trained whole", "vit trained whole", "dinov2")
+    photos = write_photos(tmp_path / "photos", 40, spread=50)
+    said = auto(f"--data-dir={photos}", "--learning-rate=1e-9", "--time-budget-minutes=5")[1]
+    assert "convnext at 32 pixels, trained whole: " in said and "dinov2 at" in said and "vit at" not in said
+
+
 def test_a_budget_that_nothing_fits_is_said_to_be_too_small(auto, machine):
     machine.secs = 10
     config, said = auto("--time-budget-minutes=2")

@@ -9,7 +9,7 @@ import pytest
 from cifar10_estimator import StepReport, make_config, one_off
 from cifar10_estimator.auto import budget, priors, views
 from cifar10_estimator.auto.budget import OtherLength, Timekeeper
-from cifar10_estimator.auto.candidates import CANDIDATES, Backbone, Candidate
+from cifar10_estimator.auto.candidates import CANDIDATES, Backbone, Candidate, Way
 from cifar10_estimator.auto.sample import Marks, Sample
 from cifar10_estimator.config.schema import LossSettings
 from cifar10_estimator.kernels import compiler, loading
@@ -26,6 +26,13 @@ def test_a_candidate_that_adds_little_to_an_earlier_one_comes_later():
     ordered = priors.in_order([unknown, twin, other, good], table)
     assert [each.backbone.name for each in ordered] == ["a", "c", "b", "d"]
     assert [each.regret for each in ordered] == pytest.approx([0.1, 0.2, 0.105, np.inf])
+
+
+def test_the_quickest_network_is_the_first_to_be_trained_whole():
+    slow, quick = (Candidate(Backbone(name, name, cost=cost), way=Way.WHOLE) for name, cost in (("a", 2), ("b", 1)))
+    probe = Candidate(Backbone("c", "c"))
+    table = {"one": {str(slow): 0.1, str(probe): 0.2, str(quick): 0.3}}
+    assert [each.backbone.name for each in priors.in_order([slow, quick, probe], table)] == ["b", "c", "a"]
 
 
 def test_the_priors_are_the_suites_results():

@@ -151,12 +151,13 @@ class Race:
         marks, timed = trials.trained(self._plans, plan, self._sample, self._clock)
         training = timed.secs_of_a_step / plan.config.train_batch_size / probed.pace.image or ALL_BLOCKS
         pace = probed.pace._replace(training=training, starting=timed.starting_secs / probed.pace.setup)
-        return probed._replace(candidate=candidate, pace=pace, marks=marks)
+        discount = trials.discount_of(marks, probed.plan, self._sample)
+        return probed._replace(candidate=candidate, pace=pace, marks=marks, discount=discount)
 
     def _beats_leader(self, trial: Trial) -> bool:
         if self._overrun(trial) != self._overrun(self.leader):
             return self._overrun(trial) < self._overrun(self.leader)
-        lead = trial.marks.lead_over(self.leader.marks)
+        lead = trial.lead_over(self.leader)
         if abs(lead) < _TOLD_APART and trial.candidate.regret != self.leader.candidate.regret:
             return trial.candidate.regret < self.leader.candidate.regret
         return lead >= _TOLD_APART
@@ -181,7 +182,7 @@ class Race:
     @property
     def _has_training_lost(self) -> bool:
         """Whether networks were trained whole, and all are clearly behind."""
-        leads = [self.leader.marks.lead_over(each.marks) for each in self._wholes]
+        leads = [self.leader.lead_over(each) for each in self._wholes]
         return min(leads, default=0) >= _DROPPED
 
     def _listed(self) -> Iterator[Candidate]:

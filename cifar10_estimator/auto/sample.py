@@ -73,8 +73,15 @@ class Marks(NamedTuple):
         return cls(losses, sample.index.group_keys(), evaluator.error(), summary)
 
     @property
+    def loss(self) -> float:
+        return float(np.nanmean(self.losses))
+
+    @property
     def images(self) -> int:
         return int(np.isfinite(self.losses).sum())
+
+    def times(self, factor: float) -> "Marks":
+        return self._replace(losses=factor * self.losses)
 
     def lead_over(self, other: "Marks") -> float:
         """In standard errors, image by image on those that both were scored on. A group's images count as one."""

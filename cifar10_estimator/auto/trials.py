@@ -25,6 +25,7 @@ from cifar10_estimator.training.state import first_weights
 from cifar10_estimator.training.trainer import Trainer, runtime_of
 
 _LEAST_TIMED_BATCHES = 4
+_MISTAKES_OF_LONGER_RUN = 0.8  # times those of a trial; benchmarks/trial_length.py measures it
 # A trial's job is thrown away.
 _UNWATCHED: dict[str, Any] = {
     "callbacks": (),
@@ -42,6 +43,11 @@ class Trial(NamedTuple):
     counts: Counts
     marks: Marks
     features: np.ndarray  # of the sample, by its backbone as it was published
+    discount: float = 1  # on its losses, where its job would train for longer than it did
+
+    def lead_over(self, other: "Trial") -> float:
+        """That which its job may be expected to have, in standard errors."""
+        return self.marks.times(self.discount).lead_over(other.marks.times(other.discount))
 
 
 class Loaded(contextlib.AbstractContextManager):
@@ -93,6 +99,12 @@ def marks_of_probe(plan: Plan, sample: Sample, features: np.ndarray, also: np.nd
         folds, is_scored = np.r_[folds, folds], np.r_[is_scored, np.zeros_like(is_scored)]
     logits = cross_validated(Fitter(plan.model.task, examples), folds, is_scored)
     return Marks.of(plan.model.task, sample, sample.scored_folds, logits)
+
+
+def discount_of(marks: Marks, plan: Plan, sample: Sample) -> float:
+    """For a brief training. One that has hardly beaten a blind guess shows no such promise."""
+    blind = marks_of_probe(plan, sample, np.zeros((len(sample.index), 1), np.float32))
+    return 1 if marks.loss >= blind.loss else max(_MISTAKES_OF_LONGER_RUN, marks.loss / blind.loss)
 
 
 def trained(plans: Plans, plan: Plan, sample: Sample, clock: Clock) -> tuple[Marks, Stopwatch]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cifar10_estimator import StepReport, make_config, one_off
-from cifar10_estimator.auto import budget, priors, views
+from cifar10_estimator.auto import budget, priors, trials, views
 from cifar10_estimator.auto.budget import OtherLength, Timekeeper
 from cifar10_estimator.auto.candidates import CANDIDATES, Backbone, Candidate, Way
 from cifar10_estimator.auto.sample import Marks, Sample
@@ -53,6 +53,18 @@ def test_a_lead_is_a_paired_t_statistic_in_which_copies_count_once():
         return Marks(own.repeat(copies), groups, 0, "").lead_over(Marks(other.repeat(copies), groups, 0, ""))
 
     assert [lead(1), lead(6), lead(1, unscored=50)] == pytest.approx([expected] * 3, rel=0.01)
+
+
+@pytest.mark.parametrize(("loss", "leads"), [(0.3, True), (0.68, False)], ids=["it has learnt", "it guesses"])
+def test_a_brief_training_beats_a_probe_that_is_a_tenth_better_only_if_it_has_learnt(loss, leads):
+    rows = np.arange(450)
+    sample = Sample(from_arrays(np.zeros((450, 2, 2, 1), np.uint8), rows % 2).index, rows // 150, [0, 1, 2], rows < 0)
+    plan = SimpleNamespace(model=SimpleNamespace(task=SingleLabel("ab", LossSettings())))
+    losses = loss * np.random.default_rng(0).uniform(0.8, 1.2, 450)
+    probe = trials.Trial(None, plan, None, None, Marks(0.9 * losses, rows, 0, ""), None)
+    brief = Marks(losses, rows, 0, "")
+    trained = probe._replace(marks=brief, discount=trials.discount_of(brief, plan, sample))
+    assert (trained.lead_over(probe) > 0) == leads
 
 
 def _arrows(pixels, labels):

@@ -1,5 +1,6 @@
 """What is known beforehand. benchmarks/suite writes it. It orders the candidates and settles ties, and no more."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from cifar10_estimator.auto.candidates import Candidate, Way
 from cifar10_estimator.files import read_json
 
 FILE = Path(__file__).with_name("priors.json")
+_DECISIVE_REGRET = 0.05  # a gap of so much is worth one standard error of a trial, and none is worth more
 
 Priors = dict[str, dict[str, float]]  # by set, and then by candidate: the share of the test images that it got wrong
 
@@ -38,3 +40,10 @@ def in_order(candidates: Sequence[Candidate], priors: Priors) -> list[Candidate]
         so_far = np.minimum(so_far, errors[best])
         ordered.append(best._replace(regret=float(np.median(errors.pop(best) - least))))
     return _with_quickest_training_first(ordered) + [each for each in candidates if each not in known]
+
+
+def head_start(challenger: Candidate, leader: Candidate) -> float:
+    """In standard errors of their trials. It is negative where the suite favours the leader, or knows no better."""
+    if math.isinf(challenger.regret):
+        return -1
+    return float(np.clip((leader.regret - challenger.regret) / _DECISIVE_REGRET, -1, 1))

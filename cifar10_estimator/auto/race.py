@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cifar10_estimator.auto import trials, tuning, views
+from cifar10_estimator.auto import priors, trials, tuning, views
 from cifar10_estimator.auto.budget import ALL_BLOCKS, LAST_BLOCKS, Clock, Counts, Pace
 from cifar10_estimator.auto.candidates import Candidate, Way
 from cifar10_estimator.auto.entries import Entries
@@ -157,10 +157,7 @@ class Race:
     def _beats_leader(self, trial: Trial) -> bool:
         if self._overrun(trial) != self._overrun(self.leader):
             return self._overrun(trial) < self._overrun(self.leader)
-        lead = trial.lead_over(self.leader)
-        if abs(lead) < _TOLD_APART and trial.candidate.regret != self.leader.candidate.regret:
-            return trial.candidate.regret < self.leader.candidate.regret
-        return lead >= _TOLD_APART
+        return trial.lead_over(self.leader) + priors.head_start(trial.candidate, self.leader.candidate) > 0
 
     def _try(self, candidate: Candidate) -> None:
         self._considered[str(candidate)] = candidate

@@ -35,6 +35,12 @@ def test_the_quickest_network_is_the_first_to_be_trained_whole():
     assert [each.backbone.name for each in priors.in_order([slow, quick, probe], table)] == ["b", "c", "a"]
 
 
+def test_a_head_start_grows_with_the_gap_on_the_suite_up_to_one_standard_error():
+    leader = Candidate(Backbone("a", "a"), regret=0.02)
+    starts = [priors.head_start(leader._replace(regret=own), leader) for own in (0.01, 0.02, 0.03, 0.5, np.inf)]
+    assert starts == pytest.approx([0.2, 0, -0.2, -1, -1])
+
+
 def test_the_priors_are_the_suites_results():
     results = map(json.loads, (ROOT / "benchmarks/suite/results.jsonl").read_text().splitlines())
     accuracies = {(each["set"], each["entrant"]): each["accuracy"] for each in results}

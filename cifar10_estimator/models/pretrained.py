@@ -62,6 +62,11 @@ class PretrainedNetwork(Network):
     def features(self, net: Layers, x: Tensor) -> Tensor:
         """[examples, width]: what the library's own classifier takes, unless --rich-features adds to it."""
 
+    @property
+    def plain_width(self) -> int | None:
+        """How many of its features come before any that --rich-features adds. None for all of them."""
+        return None
+
     def rearranged(self, stored: Values) -> Values:
         """The library's weights, split and joined as ours are, and without those that a classifier does not use."""
         return stored
@@ -89,7 +94,7 @@ class PretrainedModel(ClassifierModel):
 
     def __init__(self, network: PretrainedNetwork, task: Task) -> None:
         super().__init__(network, task, _TokenLayers)
-        self._network, self.pretrained = network, network.pretrained
+        self._network, self.pretrained, self.plain_width = network, network.pretrained, network.plain_width
 
     def foreign_names(self) -> Mapping[str, str]:
         renaming = self._network.renamings[self._network.pretrained.library]

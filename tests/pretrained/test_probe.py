@@ -201,3 +201,16 @@ def test_your_own_network_is_probed_but_never_cached(photos, tmp_path, feature_c
 )
 def test_what_cannot_work_is_refused(flags, words, refused, tmp_path):
     assert words in refused(*flags, f"--job-dir={tmp_path}")
+
+
+@pytest.mark.parametrize("family", ["vit", "convnext"])
+def test_rich_features_do_not_change_how_unfamiliar_an_image_is(family, published, tmp_path):
+    photos, others = write_photos(tmp_path / "photos", 12), write_photos(tmp_path / "others", 2, first=100)
+    given = {"model": published(family), "data_dir": photos, "image_size": 32, "group_column": "none", "seed": 1}
+    found = []
+    for is_rich in (True, False):
+        job = tmp_path / f"rich-{is_rich}"
+        ce.train(ce.make_config(recipe="probe", job_dir=job, rich_features=is_rich, precision="float32", **given))
+        found.append(ce.predict(job, sorted(others.glob("*/*")))["unfamiliarity"])
+    assert found[0].min() > 0.1
+    np.testing.assert_allclose(*found, rtol=0.02)

@@ -57,6 +57,10 @@ class ConvNeXt(PretrainedNetwork):
         },
     }
 
+    @property
+    def plain_width(self) -> int | None:
+        return self.pretrained.layout["widths"][-1] if self.config.rich_features else None
+
     def features(self, net: Layers, x: Tensor) -> Tensor:
         layout = self.pretrained.layout
         rates = iter(drop_rates(self, sum(layout["blocks"])))

@@ -77,6 +77,10 @@ class Vit(PretrainedNetwork):
         y = net.gelu(net.dense("mlp/fc1", net.layer_norm("norm2", x, layout["epsilon"]), layout["hidden"], init=_INIT))
         return net.add(x, branch(2, net.dense("mlp/fc2", y, layout["width"], init=_INIT)))
 
+    @property
+    def plain_width(self) -> int | None:
+        return self.pretrained.layout["width"] if self.config.rich_features else None
+
     def features(self, net: Layers, x: Tensor) -> Tensor:
         layout = self.pretrained.layout
         patch, leading, depth = layout["patch"], 1 + layout["registers"], layout["depth"]

@@ -71,7 +71,9 @@ def in_transformers(source: str, pixels: np.ndarray) -> torch.Tensor:
 
 def difference(source: str, photos: list[Path], **settings: int) -> float:
     config = ce.make_config(model=source, **settings)
-    data = DataSpec((config.image_size, config.image_size, 3), NAMES, config.crop_fraction, config.interpolation)
+    data = DataSpec(
+        (config.image_size, config.image_size, 3), NAMES, config.pretrained.crop_fraction, config.interpolation
+    )
     pixels = np.stack([images.load(photo, data) for photo in photos])
     model = create_model(config, data.shape, SingleLabel(NAMES, config))
     weights = initial_weights(model, 0, list)

@@ -2,7 +2,7 @@
 
     python -m benchmarks.trial_length FOLDER...
 
-It reads only the training images. Both runs are scored on the same fold of them.
+Both runs are scored on the same fold of the training images. The test images serve only to find the groups.
 """
 
 import logging

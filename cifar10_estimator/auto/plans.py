@@ -8,8 +8,6 @@ from cifar10_estimator import hub
 from cifar10_estimator.auto.candidates import Candidate
 from cifar10_estimator.config.building import with_choices
 from cifar10_estimator.config.schema import Config
-from cifar10_estimator.data.contract import DataSpec
-from cifar10_estimator.data.examples import Examples, Pixels, remembering
 from cifar10_estimator.data.grouping.looks import Embed
 from cifar10_estimator.data.index import Index
 from cifar10_estimator.data.opening import dataset_of, read_source
@@ -57,7 +55,6 @@ class Plans:
             "eval_batch_size": 64 * len(self._devices.towers) if self._devices.on_gpus else 16
         }
         self._index: Index | None = None  # once its groups are found
-        self._decoded: dict[DataSpec, Pixels] = {}
 
     def of(self, candidate: Candidate, choices: dict[str, Any] = PROBE_ALONE) -> Plan:
         own = {"model": candidate.backbone.model, "image_size": candidate.size}
@@ -84,13 +81,3 @@ class Plans:
     def resized(self, plan: Plan, resize: str) -> Plan:
         dataset = dataset_of(self.source, dataclasses.replace(plan.config, resize=resize))
         return with_settings(plan, dataset.drawn(plan.dataset.index), resize=resize)
-
-    def decoded_once(self, plan: Plan, index: Index) -> Examples:
-        """For trials: all that take the images in one form share them."""
-        form = plan.dataset.spec.of_pixels
-        if form not in self._decoded:
-            self._decoded[form] = remembering(plan.dataset.pixels)
-        return Examples(index, self._decoded[form])
-
-    def forget_images(self) -> None:
-        self._decoded.clear()

@@ -81,7 +81,7 @@ def _choose(plans: Plans, clock: Clock, job_dir: JobDirectory) -> tuple[Plan, Tr
         if teaching and teaching.pays(race.leader):
             race.choose_student(len(teaching.lessons))
         plan = race.winners_plan()
-    plans.forget_images()
+    sample.images.close()
     if teaching and race.is_taught:
         plan = with_lessons(plan, teaching.photos, teaching.lessons)
     return plan, race.leader

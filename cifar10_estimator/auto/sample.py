@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cifar10_estimator.auto.images import SharedImages
 from cifar10_estimator.config.choices import Subset
+from cifar10_estimator.data.examples import Examples
 from cifar10_estimator.data.index import Index, text_column
 from cifar10_estimator.data.subsets.trial_sample import PARTS, parts_of_sample
 from cifar10_estimator.tasks.contract import Task, scored
@@ -22,11 +24,15 @@ class Sample:
     folds: np.ndarray
     scored_folds: list[int]  # the others are only learnt from
     is_early: np.ndarray  # about half of it, which is enough to drop a clear loser
+    images: SharedImages
+
+    def examples_for(self, plan: Plan) -> Examples:
+        return Examples(self.index, self.images.for_plan(plan))
 
     @property
     def early(self) -> "Sample":
         rows = self.is_early
-        return Sample(self.index.select(rows), self.folds[rows], self.scored_folds, rows[rows])
+        return Sample(self.index.select(rows), self.folds[rows], self.scored_folds, rows[rows], self.images)
 
     @property
     def can_be_scored(self) -> bool:
@@ -46,10 +52,11 @@ def sample_of(plan: Plan) -> Sample:
     is_users = dataset.source.has_own(Subset.VALIDATION) and dataset.index.has(Subset.EVAL)
     can_fold = len(np.unique(folds)) == _FOLDS and not plan.history.seen.was_trained_on(train).any()
     if can_fold and not (is_users and len(validation) >= _LEAST_VALIDATION):
-        return Sample(train, folds, list(range(_FOLDS)), is_early)
+        return Sample(train, folds, list(range(_FOLDS)), is_early, SharedImages(train, plan.devices))
     held_out = validation.index.select(validation.spread(_MOST_VALIDATION))
     folds, is_early = np.r_[folds, [_OF_VALIDATION] * len(held_out)], np.r_[is_early, [True] * len(held_out)]
-    return Sample(train.joined(held_out), folds, [_OF_VALIDATION], is_early)
+    index = train.joined(held_out)
+    return Sample(index, folds, [_OF_VALIDATION], is_early, SharedImages(index, plan.devices))
 
 
 class Marks(NamedTuple):

@@ -28,6 +28,7 @@ from cifar10_estimator.jobs.directory import JobDirectory
 from cifar10_estimator.jobs.extensions import inference_weights
 from cifar10_estimator.probing.folds import cross_validated
 from cifar10_estimator.probing.head import Fitter, Labelled
+from cifar10_estimator.tasks.contract import LOGITS
 from cifar10_estimator.training import run
 from cifar10_estimator.training.plan import Plan, with_settings
 from cifar10_estimator.training.state import first_weights
@@ -64,7 +65,7 @@ class Loaded(contextlib.AbstractContextManager):
 
     def __init__(self, plans: Plans, candidate: Candidate, clock: Clock) -> None:
         began = clock.elapsed
-        self.candidate, self.plan, self._plans, self._clock = candidate, plans.of(candidate), plans, clock
+        self.candidate, self.plan, self._clock = candidate, plans.of(candidate), clock
         self._runtime = runtime_of(self.plan, plans.caches)
         self.probe = self._runtime.probe(first_weights(self.plan, quietly=True))
         train = self.plan.dataset.subsets[Subset.TRAIN]
@@ -99,7 +100,7 @@ class Loaded(contextlib.AbstractContextManager):
         return Counts.of(self.plan, self.probe.features.count_cached(self.plan.dataset.index))
 
     def trial(self, sample: Sample) -> Trial:
-        features = self.features_of(self._plans.decoded_once(self.plan, sample.index))
+        features = self.features_of(sample.examples_for(self.plan))
         marks = marks_of_probe(self.plan, sample, features)
         return Trial(self.candidate, self.plan, self.pace, self.counts(), marks, features)
 
@@ -124,7 +125,7 @@ def discount_of(marks: Marks, plan: Plan, sample: Sample) -> float:
 def trained(plans: Plans, plan: Plan, sample: Sample, clock: Clock) -> tuple[Marks, Stopwatch]:
     """Takes the plan's steps on the towers, with one fold of the sample held out."""
     index, stopwatch = sample.in_two(), Stopwatch(clock)
-    dataset = dataclasses.replace(plan.dataset, index=index, pixels=plans.decoded_once(plan, index).pixels)
+    dataset = dataclasses.replace(plan.dataset, index=index, pixels=sample.images.for_plan(plan))
     with tempfile.TemporaryDirectory() as scratch:
         plan = with_settings(dataclasses.replace(plan, job_dir=JobDirectory(scratch)), dataset, **_UNWATCHED)
         with contextlib.closing(Trainer(plan, runtime_of(plan, plans.caches))) as trainer:
@@ -134,5 +135,7 @@ def trained(plans: Plans, plan: Plan, sample: Sample, clock: Clock) -> tuple[Mar
                 interrupt.args = ()
                 raise
             weights = inference_weights(plan.model, choose_checkpoint(plan.job_dir, LATEST)[1])
-            logits = np.concatenate(list(trainer.runtime.rough.logits(weights, dataset.subsets[Subset.VALIDATION])))
+            predictor, held_out = trainer.runtime.rough, dataset.subsets[Subset.VALIDATION]
+            batches = predictor.in_batches(weights, held_out, predictor.batch_size)
+            logits = np.concatenate([outputs[LOGITS] for outputs in batches])
     return Marks.of(plan.model.task, sample, sample.scored_folds[:1], logits), stopwatch

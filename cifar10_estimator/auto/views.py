@@ -41,14 +41,15 @@ _CHANGES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def _changed(examples: Examples, change: str) -> Examples:
     """They get other digests, so that the cache does not take them for the images themselves."""
-    pixels = examples.pixels._replace(read=lambda places: _CHANGES[change](examples.pixels.read(places)))
+    plain = examples.pixels
+    pixels = plain._replace(read=lambda places: _CHANGES[change](plain.read(places)), uploaded=None)
     digests = examples.index.digests + np.uint64(1 + list(_CHANGES).index(change))
     return Examples(dataclasses.replace(examples.index, digests=digests), pixels)
 
 
-def _marks_by(resize: str, plans: Plans, scout: Loaded, sample: Sample) -> Marks:
+def _marks_by(resize: str, scout: Loaded, sample: Sample) -> Marks:
     """Under `crop`, training also sees random parts of each image."""
-    examples = plans.decoded_once(scout.plan, sample.index)
+    examples = sample.examples_for(scout.plan)
     parts = scout.probe.features(_changed(examples, "crops")) if resize == Resize.CROP else None
     return marks_of_probe(scout.plan, sample, scout.features_of(examples), also=parts)
 
@@ -62,7 +63,7 @@ def with_best_resize(plans: Plans, scout: Loaded, sample: Sample) -> Trial:
     best, best_lead = squashed.plan, _CLEARLY
     for resize in [Resize.CROP.value, Resize.PAD.value] if are_long else [Resize.CROP.value]:
         scout.take(plans.resized(squashed.plan, resize))
-        marks = _marks_by(resize, plans, scout, sample)
+        marks = _marks_by(resize, scout, sample)
         logger.info(f"  With --resize={resize}: {marks.summary}.")
         lead = marks.lead_over(squashed.marks)
         if lead > best_lead and marks.error < _FEWER_MISTAKES * squashed.marks.error:
@@ -74,7 +75,7 @@ def with_best_resize(plans: Plans, scout: Loaded, sample: Sample) -> Trial:
 
 def mirrors_and_turns(plans: Plans, scout: Loaded, sample: Sample) -> dict[str, Any]:
     """The settings, but for those that the user gave."""
-    pinned, examples = plans.config.pinned, plans.decoded_once(scout.plan, sample.index)
+    pinned, examples = plans.config.pinned, sample.examples_for(scout.plan)
     features = scout.features_of(examples)
     plain = marks_of_probe(scout.plan, sample, features)
 

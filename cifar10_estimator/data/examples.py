@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from cifar10_estimator.data import threads
 from cifar10_estimator.data.contract import DataSpec, Shape
 from cifar10_estimator.data.index import Index
 from cifar10_estimator.data.photos import images
+
+if TYPE_CHECKING:
+    from cifar10_estimator.data.on_device.uploaded import Uploaded
 
 _MOST_BATCHES_AHEAD = 16
 _ALIGNMENT = 64
@@ -29,6 +32,7 @@ class Pixels(NamedTuple):
     read: Read
     visit: Visit
     are_resized: np.ndarray  # by place. The others are stored as the model takes them
+    uploaded: "Uploaded | None" = None  # what `read` gives, where it lies on the towers already
 
 
 def aligned_images(count: int, shape: Sequence[int]) -> np.ndarray:

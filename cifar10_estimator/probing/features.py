@@ -113,8 +113,8 @@ class Features:
         """How many images the cache did not have."""
         return self._cache.added
 
-    def _of_images(self, images: np.ndarray) -> np.ndarray:
-        if not np.isfinite(features := self._predictor(self._weights, images)[EMBEDDINGS]).all():
+    def _checked(self, features: np.ndarray) -> np.ndarray:
+        if not np.isfinite(features).all():
             raise UserError(f"{self._config.model} gives features that are NaN or infinite; check its weights.")
         return features
 
@@ -126,12 +126,12 @@ class Features:
         cache, keys = self._cache, _keys_of(examples.index)
         missing = {key: position for position, key in enumerate(keys) if again or key not in cache.known}
         waiting, saved_at = iter(missing), time.monotonic()
-        batches = examples.select(np.array(list(missing.values()), int)).batches(self._config.eval_batch_size)
+        new = examples.select(np.array(list(missing.values()), int))
         try:
             with ProgressBar("Computing features", len(missing)) as progress:
-                for images in batches:
-                    cache.known |= {key: row for row, key in zip(self._of_images(images), waiting)}
-                    progress.update(len(images))
+                for found in self._predictor.in_batches(self._weights, new, self._config.eval_batch_size):
+                    cache.known |= {key: row for row, key in zip(self._checked(found[EMBEDDINGS]), waiting)}
+                    progress.update(len(found[EMBEDDINGS]))
                     if time.monotonic() - saved_at > _SAVING_SECS:
                         cache.save()
                         saved_at = time.monotonic()

@@ -5,13 +5,14 @@ import dataclasses
 import math
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf, traced, v1
 from cifar10_estimator.data.contract import IMAGE
 from cifar10_estimator.data.examples import Examples
+from cifar10_estimator.data.on_device.uploaded import Uploaded
 from cifar10_estimator.models.contract import Context, Model, Values
 from cifar10_estimator.tasks.contract import LOGITS, Evaluator, scored
 from cifar10_estimator.towers.devices import Devices, session_config
@@ -30,6 +31,11 @@ def in_whole_float32() -> Iterator[None]:
         yield
     finally:
         tf.config.experimental.enable_tensor_float_32_execution(had_tf32)
+
+
+class _Towers(NamedTuple):
+    fed: list[Tensor]
+    outputs: list[dict[str, Tensor]]
 
 
 class Predictor:
@@ -67,38 +73,63 @@ class Predictor:
         return self.model.apply(weights, {IMAGE: images}, Context(backend)).outputs
 
     def _build(self, pixel_type: Any) -> None:
-        model, devices, vectors, tower = self.model, self.devices, self.vectors, self.tower
-        self._pixel_type, self._loaded, self._fed, self._outputs = pixel_type, None, [], []
+        devices = self.devices
+        self._pixel_type, self._loaded = pixel_type, None
         with tf.Graph().as_default(), tf.device(devices.host):
-            layout = {each.first: each for each in vectors}
+            layout = {each.first: each for each in self.vectors}
             homes = devices.towers if devices.on_gpus else [devices.host]
             self._variables = Variables(layout, [dict.fromkeys(layout, device) for device in homes])
-            for device, replica in zip(devices.towers, self._variables.replicas * len(devices.towers)):
-                with tf.device(device):
-                    self._fed.append(v1.placeholder(pixel_type, (None, *model.shape)))
-                    self._outputs.append(tower([each.read_value() for each in replica.values()], self._fed[-1]))
             config = session_config(devices)
             config.use_per_session_threads = True  # its caller may wait on a thread of the shared pool
             self._session = v1.Session(config=config)
+        self._towers: dict[Uploaded | None, _Towers] = {}
 
-    def __call__(self, weights: Values, images: np.ndarray) -> Values:
-        """All of the model's outputs. The weights are loaded only if they are another object than the last time."""
+    def _towers_on(self, source: Uploaded | None) -> _Towers:
+        """They are fed images, or rows of the `source`."""
+        devices, towers = self.devices.towers, _Towers([], [])
+        for number, (device, replica) in enumerate(zip(devices, self._variables.replicas * len(devices))):
+            with self._session.graph.as_default(), tf.device(device):
+                if source:
+                    fed = v1.placeholder(tf.int64, (None,))
+                    images = source.some_on(number, fed)
+                else:
+                    images = fed = v1.placeholder(self._pixel_type, (None, *self.model.shape))
+                towers.fed.append(fed)
+                towers.outputs.append(self.tower([each.read_value() for each in replica.values()], images))
+        return towers
+
+    def _run(self, weights: Values, given: np.ndarray, source: Uploaded | None) -> Values:
+        pixel_type = np.uint8 if source else given.dtype
         with self._lock, in_whole_float32():
-            if self._pixel_type is None or images.dtype != self._pixel_type:
-                self._build(images.dtype)
+            if self._pixel_type is None or pixel_type != self._pixel_type:
+                self._build(pixel_type)
+            if source not in self._towers:
+                self._towers[source] = self._towers_on(source)
             if weights is not self._loaded:
                 self._variables.write(weights, self._session)
                 self._loaded = weights
             # Under XLA every slice is filled up to the largest so far, as each size is another program.
-            count, towers, compiled_size = len(images), len(self._fed), self._size
-            self._size = max(compiled_size if self.devices.xla else LEAST_EXAMPLES, math.ceil(count / towers))
-            if missing := towers * self._size - count:
-                images = np.concatenate([images, np.zeros((missing, *self.model.shape), images.dtype)])
-            feeds = dict(zip(self._fed, np.split(images, towers)))
+            fed, wanted = self._towers[source]
+            count, compiled_size = len(given), self._size
+            self._size = max(compiled_size if self.devices.xla else LEAST_EXAMPLES, math.ceil(count / len(fed)))
+            if missing := len(fed) * self._size - count:
+                given = np.concatenate([given, np.zeros((missing, *given.shape[1:]), given.dtype)])
+            feeds = dict(zip(fed, np.split(given, len(fed))))
             if self.devices.xla and self._size != compiled_size:  # one tower compiles, and the others load its program
-                self._session.run(self._outputs[0], feeds)
-            outputs = self._session.run(self._outputs, feeds)
+                self._session.run(wanted[0], feeds)
+            outputs = self._session.run(wanted, feeds)
         return {name: np.concatenate([each[name] for each in outputs])[:count] for name in outputs[0]}
+
+    def __call__(self, weights: Values, images: np.ndarray) -> Values:
+        """All of the model's outputs. The weights are loaded only if they are another object than the last time."""
+        return self._run(weights, images, None)
+
+    def in_batches(self, weights: Values, examples: Examples, size: int) -> Iterator[Values]:
+        """The same. Images that lie on the towers already are not sent again."""
+        if source := examples.pixels.uploaded:
+            rows = source.rows_of(examples.index.places)
+            return (self._run(weights, rows[start : start + size], source) for start in range(0, len(rows), size))
+        return (self(weights, images) for images in examples.batches(size))
 
     def predict(self, weights: Values, images: np.ndarray) -> Values:
         """The same, by any quicker way that gives the same score."""

@@ -9,8 +9,10 @@ from PIL import Image
 import cifar10_estimator as ce
 from cifar10_estimator.compat import tf
 from cifar10_estimator.data.batching.batches import Batches, InputShard
+from cifar10_estimator.data.examples import remembering
 from cifar10_estimator.data.label_kinds import CLASSES
 from cifar10_estimator.data.on_device.batches import DeviceBatches
+from cifar10_estimator.data.on_device.uploaded import Uploaded
 from cifar10_estimator.data.opening import dataset_of, open_dataset
 from cifar10_estimator.data.sources.arrays import Arrays, Part
 from tests.helpers import with_slow
@@ -23,8 +25,9 @@ def differences(batches, stays=True, steps=range(2, 6)):
     on_device = DeviceBatches(batches, stays * 1e9, stays * 1e9)
     assert on_device.stays == stays
     chunk, make, found = on_device.chunk(steps), tf.function(on_device.batch, jit_compile=True, autograph=False), []
+    images = on_device.uploaded.all_on(0) if on_device.uploaded else on_device.images
     for row, step in enumerate(steps):
-        actual, expected = make({name: each[row] for name, each in chunk.items()}, on_device.images), batches(step)
+        actual, expected = make({name: each[row] for name, each in chunk.items()}, images), batches(step)
         found.append(np.abs(actual.pop("image").numpy().astype(int) - expected.pop("image")))
         np.testing.assert_equal({name: each.numpy() for name, each in actual.items()}, expected)
     return np.array(found)
@@ -107,4 +110,16 @@ def test_crops_of_photos_are_pillows(settings, interpolation, photos):
     config = ce.make_config(data_dir=photos, image_size=24, **{"preprocessing": "photo"} | settings)
     dataset = open_dataset(dataclasses.replace(config, interpolation=interpolation))
     found = differences(Batches(dataset, "train", WHOLE, 3, True, config))
+    assert found.max() <= 1 and found.mean() < 1e-4
+
+
+@pytest.mark.parametrize("are_resized", [True, False])
+def test_images_that_were_uploaded_before_give_the_hosts_batches(are_resized, photos):
+    config = ce.make_config(data_dir=photos, image_size=24, preprocessing="photo", resize="squash")
+    dataset = open_dataset(config)
+    pixels, places = remembering(dataset.pixels), np.arange(3, len(dataset.index))
+    uploaded = Uploaded(places, pixels.read(places), ["/device:CPU:0"])
+    pixels = pixels._replace(uploaded=uploaded, are_resized=np.full(len(dataset.index), are_resized))
+    some = dataclasses.replace(dataset, pixels=pixels, index=dataset.index.select(dataset.index.places > 5))
+    found = differences(Batches(some, "train", WHOLE, 3, True, config))
     assert found.max() <= 1 and found.mean() < 1e-4

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+from collections import Counter
 
 import pytest
 
@@ -41,13 +42,17 @@ def test_a_hub_model_is_probed_and_fine_tuned_on_all_four_in_bfloat16(name, on_g
 
 
 @pytest.mark.slow
-def test_autos_trials_run_on_all_four(on_gpus, tmp_path):
+def test_autos_trials_run_on_all_four_and_share_one_upload(on_gpus, tmp_path):
     flags = [f"--model={publish('convnext', tmp_path)}", f"--data-dir={write_photos(tmp_path / 'photos', 40)}"]
     flags += ["--time-budget-minutes=60", "--image-size=32", "--group-column=none", "--num-gpus=4"]
+    flags += ["--resize=squash", "--nomirror", "--turns=none"]  # trying any of these would send other pixels
     ran = on_gpus(*flags, f"--job-dir={tmp_path / 'job'}").succeeded()
     assert "probed: accuracy" in ran.err and "trained whole: accuracy" in ran.err
     trial_steps, job_steps = int(re.search(r"step 1/(\d+)", ran.err)[1]), result_of(tmp_path / "job")["global_step"]
     assert ran.count("all-reduce") == dict.fromkeys(range(4), trial_steps + job_steps)
+    sample, held_out = (int(count) for count in re.findall(r"on (\d+) held-out images", ran.err))
+    sent = Counter((event.gpu, event.size / (32 * 32 * 3)) for event in ran.events if event.name.endswith(" host"))
+    assert [(sent[gpu, sample], sent[gpu, sample - held_out]) for gpu in range(4)] == [(1, 0)] * 4
 
 
 def test_an_older_gpu_gets_float16_and_data_that_does_not_fit_comes_from_pinned_memory(on_gpus, tiny, tmp_path):

@@ -53,12 +53,12 @@ def hard_photos(tmp_path_factory):
 def machine(published, monkeypatch):
     """Its clock moves only for a batch's features, by `secs` an image, and for a step, by `step_secs`."""
     own = SimpleNamespace(now=0.0, secs=0.01, step_secs=0.5, computed=0)
-    of_images, after_steps = Features._of_images, loop.Loop.after_steps
+    checked, after_steps = Features._checked, loop.Loop.after_steps
 
-    def timed_features(features, images):
-        own.now += own.secs * len(images)
-        own.computed += len(images)
-        return of_images(features, images)
+    def timed_features(features, batch):
+        own.now += own.secs * len(batch)
+        own.computed += len(batch)
+        return checked(features, batch)
 
     def timed_steps(run, step, *others):
         own.now += own.step_secs * (step - run.step)
@@ -76,7 +76,7 @@ def machine(published, monkeypatch):
 
     own.enter = enter
     enter("convnext", "vit")
-    monkeypatch.setattr(Features, "_of_images", timed_features)
+    monkeypatch.setattr(Features, "_checked", timed_features)
     monkeypatch.setattr(loop.Loop, "after_steps", timed_steps)
     monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: own.now))
     monkeypatch.setattr(budget.Clock, "elapsed", property(lambda clock: own.now))
@@ -401,13 +401,13 @@ def test_a_size_limit_and_unlabelled_photos_get_a_teacher_if_it_is_ahead(
     is_ahead, auto, machine, tmp_path, monkeypatch
 ):
     machine.enter("convnext", "convnext trained whole", "dinov2")
-    of_images = Features._of_images
+    checked = Features._checked
 
-    def blind_but_for_teacher(features, images):
-        found, is_teacher = of_images(features, images), "dinov2" in features._config.model
+    def blind_but_for_teacher(features, batch):
+        found, is_teacher = checked(features, batch), "dinov2" in features._config.model
         return found if is_teacher else np.random.default_rng(len(found)).normal(size=found.shape).astype(np.float32)
 
-    monkeypatch.setattr(Features, "_of_images", blind_but_for_teacher)
+    monkeypatch.setattr(Features, "_checked", blind_but_for_teacher)
     pays = Teaching.pays
 
     def with_slight_lead(teaching, leader):

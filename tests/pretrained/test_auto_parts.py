@@ -64,7 +64,8 @@ def test_a_lead_is_a_paired_t_statistic_in_which_copies_count_once():
 @pytest.mark.parametrize(("loss", "leads"), [(0.3, True), (0.68, False)], ids=["it has learnt", "it guesses"])
 def test_a_brief_training_beats_a_probe_that_is_a_tenth_better_only_if_it_has_learnt(loss, leads):
     rows = np.arange(450)
-    sample = Sample(from_arrays(np.zeros((450, 2, 2, 1), np.uint8), rows % 2).index, rows // 150, [0, 1, 2], rows < 0)
+    index = from_arrays(np.zeros((450, 2, 2, 1), np.uint8), rows % 2).index
+    sample = Sample(index, rows // 150, [0, 1, 2], rows < 0, images=None)
     plan = SimpleNamespace(model=SimpleNamespace(task=SingleLabel("ab", LossSettings())))
     losses = loss * np.random.default_rng(0).uniform(0.8, 1.2, 450)
     probe = trials.Trial(None, plan, None, None, Marks(0.9 * losses, rows, 0, ""), None)
@@ -104,14 +105,15 @@ def test_mirrors_and_turns_are_taken_only_where_they_help(arrange, expected):
     patterns = np.tile(rng.normal(0, 3, (1, 20, 20, 1)), (450, 1, 1, 1))
     arrange(patterns, labels)
     examples = from_arrays(np.uint8(128 + patterns + rng.normal(0, 20, patterns.shape)), labels)
-    sample = Sample(examples.index, np.arange(450) // 150, [0, 1, 2], np.ones(450, bool))
+    shared = SimpleNamespace(for_plan=lambda plan: examples.pixels)
+    sample = Sample(examples.index, np.arange(450) // 150, [0, 1, 2], np.ones(450, bool), shared)
 
     def features(own):
         return np.float32(own.read(np.arange(450)).reshape(450, -1))
 
     plan = SimpleNamespace(model=SimpleNamespace(task=SingleLabel("ab", LossSettings())))
     scout = SimpleNamespace(plan=plan, features_of=features, probe=SimpleNamespace(features=features))
-    plans = SimpleNamespace(config=make_config(recipe="auto"), decoded_once=lambda *_: examples)
+    plans = SimpleNamespace(config=make_config(recipe="auto"))
     assert views.mirrors_and_turns(plans, scout, sample) == expected
 
 

@@ -19,6 +19,11 @@ OTHER_CHOICES, MIXTURE = "other_choices", "mixture"
 OTHER_IMAGE = "other_image"  # the partners', last first: a worker that has the whole batch need not reorder it
 
 
+def _places_of_rows(rows: np.ndarray, height: int, width: int) -> np.ndarray:
+    """As `Photos.end_to_end` gives them, for images of one size."""
+    return np.c_[rows * height * width, np.tile([height, width], (len(rows), 1))]
+
+
 class DeviceBatches:
     """The device holds all images if they fit its room. Otherwise the host reads them, and crops any photos."""
 
@@ -28,20 +33,24 @@ class DeviceBatches:
         self.images: np.ndarray | None = None  # for each device
         self._places: np.ndarray | None = None
         longest = crops.MOST_ELONGATION * shape[0]
-        if photos and room_for_photos and shape[0] == shape[1]:
+        self._rows, self.uploaded = np.arange(len(examples)), examples.pixels.uploaded
+        if self.uploaded:
+            self._rows = self.uploaded.rows_of(examples.index.places)
+            self._places = _places_of_rows(self._rows, *shape[:2]) if photos else None
+        elif photos and room_for_photos and shape[0] == shape[1]:
             self.images, self._places = photos.end_to_end(room_for_photos, longest) or (None, None)
         elif not photos:
             most_bytes = max(room, room_for_photos) if batches.are_resized else room
             if len(examples) * math.prod(shape) <= most_bytes:
                 self.images = examples.read(np.arange(len(examples)))
-        self.stays = self.images is not None
+        self.stays = self.images is not None or self.uploaded is not None
         self._widths = [part.shape[1] for part in self._choose(*batches.draws(range(1), batches.rows))]
 
     # On the host.
 
     def _choose(self, positions: np.ndarray, draws: Draws) -> list[np.ndarray]:
         batches, sides = self._batches, self._batches.spec.shape[:2]
-        source = positions[:, None]
+        source = self._rows[positions, None]
         if self._places is not None:
             source = crops.chosen_crops(self._places[positions], batches.boxes(draws), sides[0])
         parts = [source, draws.common]
@@ -78,7 +87,8 @@ class DeviceBatches:
         source, draws, *rounds = (choices[:, start:stop] for start, stop in itertools.pairwise(ends))
         erasing = rounds.pop() if batches.settings.random_erasing else None
         if self._places is not None:
-            images = crops.cut_out(images, source, batches.spec, int(self._places[:, 1:].max()))
+            pixels = tf.reshape(images, [-1, batches.spec.shape[2]])
+            images = crops.cut_out(pixels, source, batches.spec, int(self._places[:, 1:].max()))
         elif self.stays:
             images = tf.gather(images, tf.cast(source[:, 0], tf.int64))
         images = batches.augmentation.apply(images, draws)

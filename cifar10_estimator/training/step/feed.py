@@ -9,7 +9,7 @@ import numpy as np
 
 from cifar10_estimator.compat import Tensor, tf, v1
 from cifar10_estimator.data.contract import Batch
-from cifar10_estimator.data.on_device.batches import CHOICES, OTHER_IMAGE
+from cifar10_estimator.data.on_device.batches import CHOICES, OTHER_IMAGE, DeviceBatches
 from cifar10_estimator.towers.variables import assign_arrays, fed_variable
 from cifar10_estimator.training.plan import Plan
 from cifar10_estimator.training.step.inputs import Inputs
@@ -89,16 +89,22 @@ class Feed:
         self._swaps: list[Any] = []
         self._images: list[Any] = []
         self.sources: Sources = []
-        kept = on_device.images if on_device else None
-        for device, own in zip(devices.towers, _sources(plan, self._fed, self._buffered)):
-            with tf.device(device):
-                self._images += [] if kept is None else [fed_variable("images", kept.shape, tf.uint8)]
-                images = None if kept is None else self._images[-1].read_value()
+        for tower, own in enumerate(_sources(plan, self._fed, self._buffered)):
+            with tf.device(devices.towers[tower]):
+                images = self._kept_images(on_device, tower) if on_device and on_device.stays else None
             self.sources.append([source._replace(images=images, number=number) for source in own])
         self._threads, self._current = ThreadPoolExecutor(2, "feed"), -1
         self._made: Future[dict[Tensor, np.ndarray]] = Future()
         self._upcoming: Future[None] = Future()
         self.waited_secs = 0.0  # in the last `advance`
+
+    def _kept_images(self, on_device: DeviceBatches, tower: int) -> Tensor:
+        if on_device.uploaded:
+            self._images.append(v1.Variable(on_device.uploaded.all_on(tower), trainable=False, collections=[]))
+        else:
+            assert on_device.images is not None
+            self._images.append(fed_variable("images", on_device.images.shape, tf.uint8))
+        return self._images[-1].read_value()
 
     def _buffered(self, name: str, part: Tensor) -> Tensor:
         if part.dtype == self._fed[name].dtype and (part.shape == self._fed[name].shape or self.steps == 1):
@@ -123,7 +129,9 @@ class Feed:
         session.run(self._uploads, arrays)
 
     def start(self, session: Any, number: int) -> None:
-        if self._on_device and self._on_device.images is not None:
+        if self._on_device and self._on_device.uploaded:
+            session.run([variable.initializer for variable in self._images])
+        elif self._on_device and self._on_device.images is not None:
             assign_arrays(session, [(variable, self._on_device.images) for variable in self._images])
         self._made = self._threads.submit(self._make_chunk, number // self.steps)
         self._upcoming = self._threads.submit(self._upload, session, number // self.steps)

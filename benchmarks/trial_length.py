@@ -25,7 +25,7 @@ def measure(folder: str, scratch: str) -> None:
     config = ce.make_config(recipe="auto", data_dir=folder, job_dir=scratch, seed=1)
     plans, candidate, clock = Plans(config, JobDirectory(scratch)), Candidate(ATTO), Clock(time.monotonic(), 0)
     with trials.Loaded(plans, candidate, clock) as loaded:
-        probe = plans.grouped(loaded.plan, loaded.features_of)
+        probe = plans.grouped(loaded.plan, loaded.embed)
     sample, errors = sample_of(probe), []
     for epochs in (SHORT, LONG):
         settings = tuning.settings_for(probe, (), "", len(sample.in_two().rows_of("train")), epochs)

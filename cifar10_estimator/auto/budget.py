@@ -63,17 +63,23 @@ class Counts(NamedTuple):
 class Pace(NamedTuple):
     """Of one network on this machine, in seconds."""
 
-    image: float  # to classify one
+    image: float  # to classify one that has been decoded
+    decoding: float  # of one. For a phone's photo, that is several times as much as a small network takes.
     setup: float  # to build the network, load it and compile it. Other fixed costs are reckoned in these.
     scoring: float = CLOSE_CALLS
     training: float = LAST_BLOCKS  # in images that are only classified
     starting: float = _SETUPS_OF_A_START  # until the first training step has ended, in setups
     int16_gain: float = 1  # training has no part in it
 
+    @property
+    def new_image(self) -> float:
+        return self.decoding + self.image
+
     def probe_secs(self, counts: Counts) -> float:
         """A whole job of that kind, with its test and its exports."""
-        images = max(0, counts.total - counts.cached) + (self.scoring - 1) * (counts.validation + counts.test)
-        return self.image * images + self.setup * (4 + min(counts.refitted / _REFITTED_IN_A_SETUP, _MOST_OF_A_REFIT))
+        features = self.new_image * max(0, counts.total - counts.cached)
+        in_float32 = self.image * (self.scoring - 1) * (counts.validation + counts.test)
+        return features + in_float32 + self.setup * (4 + min(counts.refitted / _REFITTED_IN_A_SETUP, _MOST_OF_A_REFIT))
 
     @property
     def starting_secs(self) -> float:
@@ -81,11 +87,13 @@ class Pace(NamedTuple):
 
     def ending_secs(self, counts: Counts) -> float:
         """From the last step on."""
-        return self.image * (self.scoring * (counts.validation + counts.test) + counts.kept) + 3 * self.setup
+        scoring = (self.decoding + self.scoring * self.image) * (counts.validation + counts.test)
+        return scoring + self.new_image * counts.kept + 3 * self.setup
 
     def tuning_secs(self, counts: Counts, epochs: float) -> float:
         """A whole job that begins with a probe, and goes on for so many epochs."""
-        fixed = self.probe_secs(counts._replace(test=0)) + self.starting_secs + self.ending_secs(counts)
+        before = self.probe_secs(counts._replace(test=0)) + self.decoding * counts.train + self.starting_secs
+        fixed = before + self.ending_secs(counts)
         return fixed + epochs * self.image * self.training * counts.train / _SLACK
 
     def epochs_within(self, secs: float, counts: Counts) -> float:

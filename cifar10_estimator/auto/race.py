@@ -101,7 +101,8 @@ class Race:
     def _has_time_for(self, candidate: Candidate) -> bool:
         clock, leader, probed = self._clock, self.leader, self._probe_of(candidate)
         pace, size = self._likely_pace(candidate), len(self._sample.index)
-        trial_secs = 0 if probed else 2 * pace.setup + size * pace.image
+        is_decoded = any(each.candidate.size == candidate.size for each in self._probes)
+        trial_secs = 0 if probed else 2 * pace.setup + size * (pace.image if is_decoded else pace.new_image)
         if candidate.way is Way.WHOLE:
             training_secs = _TRIAL_EPOCHS * (size * 2 / 3) * pace.image * pace.training
             trial_secs += pace.starting_secs + training_secs + 2 * pace.setup

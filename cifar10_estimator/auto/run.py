@@ -70,8 +70,8 @@ def _choose(plans: Plans, clock: Clock, job_dir: JobDirectory) -> tuple[Plan, Tr
     entries, teaching = Entries(plans), None
     with _scout(plans, entries, clock) as scout:
         counts = scout.counts()
-        can_embed = scout.pace.image * (counts.total - counts.cached) < _GROUPING_SHARE * clock.secs
-        scout.take(plans.grouped(scout.plan, scout.features_of if can_embed else None))
+        can_embed = scout.pace.new_image * (counts.total - counts.cached) < _GROUPING_SHARE * clock.secs
+        scout.take(plans.grouped(scout.plan, scout.embed if can_embed else None))
         entries.keep_to_probes_for_alarms(scout.plan)
         sample = sample_of(scout.plan)
         if plans.of_teaching["teacher"]:
@@ -97,7 +97,7 @@ def _keep_folds(probe: Plan, plans: Plans) -> None:
 def _with_length(trainer: Trainer, steps: int) -> Trainer:
     plan = with_settings(trainer.plan, train_steps=steps)
     resuming.record(job_of(plan))
-    return Trainer(plan, trainer.runtime)
+    return Trainer(plan, trainer.runtime, trainer.inputs.with_length_of(plan))
 
 
 def _tune(trainer: Trainer, results: Results, pace: Pace, clock: Clock, callbacks: Sequence[Callback]) -> Plan:
@@ -107,6 +107,7 @@ def _tune(trainer: Trainer, results: Results, pace: Pace, clock: Clock, callback
     keeper = Timekeeper(
         lambda: clock.left - pace.ending_secs(counts), pace.starting_secs, config.warmup_steps or 0, most
     )
+    trainer.inputs.decode_photos()
     while max(job_dir.saved_steps(), default=0) < trainer.plan.length.total_steps:
         try:
             run.take_steps(trainer, results, [*callbacks, keeper])

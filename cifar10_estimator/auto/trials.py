@@ -35,6 +35,7 @@ from cifar10_estimator.training.state import first_weights
 from cifar10_estimator.training.trainer import Trainer, runtime_of
 
 _LEAST_TIMED_BATCHES = 4
+_DECODED_AT_ONCE = 64
 _MISTAKES_OF_LONGER_RUN = 0.8  # times those of a trial; benchmarks/trial_length.py measures it
 # A trial's job is thrown away.
 _UNWATCHED: dict[str, Any] = {
@@ -60,6 +61,12 @@ class Trial(NamedTuple):
         return self.marks.times(self.discount).lead_over(other.marks.times(other.discount))
 
 
+def _decode(examples: Examples) -> None:
+    """A sample keeps its images. So what is timed after this is the network alone."""
+    for _ in examples.batches(_DECODED_AT_ONCE):
+        pass
+
+
 class Loaded(contextlib.AbstractContextManager):
     """A candidate's backbone, ready to give features, and timed on one batch."""
 
@@ -69,17 +76,20 @@ class Loaded(contextlib.AbstractContextManager):
         self._runtime = runtime_of(self.plan, plans.caches)
         self.probe = self._runtime.probe(first_weights(self.plan, quietly=True))
         train = self.plan.dataset.subsets[Subset.TRAIN]
-        batch = train.select(train.spread(self.plan.config.eval_batch_size))
+        loaded = clock.elapsed
+        batch = train.select(train.spread(self.plan.config.eval_batch_size)).in_memory(self.plan.dataset.spec.shape)
+        decoding_secs = clock.elapsed - loaded
         self.probe.features(batch, again=True)
         ready = clock.elapsed
         self.probe.features(batch, again=True)
-        self.pace = self._pace_of((clock.elapsed - ready) / len(batch), ready - began)
+        image_secs = (clock.elapsed - ready) / len(batch)
+        self.pace = self._pace_of(image_secs, decoding_secs / len(batch), ready - began - decoding_secs)
 
-    def _pace_of(self, image_secs: float, setup_secs: float) -> Pace:
+    def _pace_of(self, image_secs: float, decoding_secs: float, setup_secs: float) -> Pace:
         is_int16 = self.plan.devices.infers_in_int16
         gain, in_float32 = (FLOAT32_AGAINST_INT16, FLOAT32_AGAINST_INT16) if is_int16 else (1, IN_FLOAT32)
         scoring = in_float32 if self.probe.is_rough and not self.plan.model.task.close_calls else CLOSE_CALLS
-        return Pace(image_secs, setup_secs, scoring, training=gain * LAST_BLOCKS, int16_gain=gain)
+        return Pace(image_secs, decoding_secs, setup_secs, scoring, training=gain * LAST_BLOCKS, int16_gain=gain)
 
     def __exit__(self, *error: object) -> None:
         self._runtime.close()
@@ -88,12 +98,30 @@ class Loaded(contextlib.AbstractContextManager):
         """In the place of its own: one with other groups, or another --resize."""
         self.plan, self.probe = plan, self.probe.on(plan.dataset.spec)
 
-    def features_of(self, examples: Examples) -> np.ndarray:
-        """Many images tell the pace better than one batch did."""
-        began, new = self._clock.elapsed, len(examples) - self.probe.features.count_cached(examples.index)
+    def _count_new(self, examples: Examples) -> int:
+        return len(examples) - self.probe.features.count_cached(examples.index)
+
+    def _timed_features(self, examples: Examples) -> tuple[np.ndarray, float | None]:
+        """With the seconds for each new image, if those were enough to tell the pace better than one batch did."""
+        began, new = self._clock.elapsed, self._count_new(examples)
         features = self.probe.features(examples)
-        if new >= _LEAST_TIMED_BATCHES * self.plan.config.eval_batch_size:
-            self.pace = self.pace._replace(image=(self._clock.elapsed - began) / new)
+        are_enough = new >= _LEAST_TIMED_BATCHES * self.plan.config.eval_batch_size
+        return features, (self._clock.elapsed - began) / new if are_enough else None
+
+    def embed(self, examples: Examples) -> np.ndarray:
+        """The features of any images. They are decoded meanwhile."""
+        features, secs = self._timed_features(examples)
+        if secs:
+            factor = secs / self.pace.new_image
+            self.pace = self.pace._replace(image=factor * self.pace.image, decoding=factor * self.pace.decoding)
+        return features
+
+    def features_of(self, examples: Examples) -> np.ndarray:
+        """Of a sample's images."""
+        if self._count_new(examples):
+            _decode(examples)
+        features, secs = self._timed_features(examples)
+        self.pace = self.pace._replace(image=secs or self.pace.image)
         return features
 
     def counts(self) -> Counts:
@@ -124,8 +152,9 @@ def discount_of(marks: Marks, plan: Plan, sample: Sample) -> float:
 
 def trained(plans: Plans, plan: Plan, sample: Sample, clock: Clock) -> tuple[Marks, Stopwatch]:
     """Takes the plan's steps on the towers, with one fold of the sample held out."""
-    index, stopwatch = sample.in_two(), Stopwatch(clock)
-    dataset = dataclasses.replace(plan.dataset, index=index, pixels=sample.images.for_plan(plan))
+    _decode(sample.examples_for(plan))
+    dataset = dataclasses.replace(plan.dataset, index=sample.in_two(), pixels=sample.images.for_plan(plan))
+    stopwatch = Stopwatch(clock)
     with tempfile.TemporaryDirectory() as scratch:
         plan = with_settings(dataclasses.replace(plan, job_dir=JobDirectory(scratch)), dataset, **_UNWATCHED)
         with contextlib.closing(Trainer(plan, runtime_of(plan, plans.caches))) as trainer:

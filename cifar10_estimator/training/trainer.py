@@ -49,9 +49,9 @@ def runtime_of(plan: Plan, caches: Caches | None = None) -> Runtime:
 
 
 class Trainer:
-    def __init__(self, plan: Plan, runtime: Runtime | None = None) -> None:
+    def __init__(self, plan: Plan, runtime: Runtime | None = None, inputs: Inputs | None = None) -> None:
         """A fault in the callbacks or in --resume-from is raised here, before the job directory is touched."""
-        self.plan, self.inputs, self.runtime = plan, Inputs(plan), runtime or runtime_of(plan)
+        self.plan, self.inputs, self.runtime = plan, inputs or Inputs(plan), runtime or runtime_of(plan)
         self.callbacks: list[Callback] = []  # in a cluster they are the chief's alone
         if plan.strategy.is_chief:
             named = [references.instance(name, "--callbacks", Callback) for name in plan.config.callbacks]

@@ -13,6 +13,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from cifar10_estimator.console import ProgressBar
 from cifar10_estimator.data import threads
 from cifar10_estimator.data.contract import DataSpec
 from cifar10_estimator.data.examples import Examples, aligned_images
@@ -112,6 +113,25 @@ class Photos:
     def _whole(self, position: int) -> np.ndarray:
         return self._visit(position, functools.partial(images.whole, data=self._data))
 
+    def _kept(self, position: int, store: _Store) -> np.ndarray | None:
+        """It is decoded now, if there is room for it."""
+        kept = store.get(position)
+        if kept is None and store.has_room():
+            store.put(position, kept := self._whole(position))
+        return kept
+
+    def keep_all(self) -> None:
+        """As many as there is room for. Otherwise each is decoded when a batch first takes it."""
+        if not (store := self._store):
+            return
+
+        def keep(position: int) -> None:
+            self._kept(position, store)
+            progress.update()
+
+        with ProgressBar("Decoding the photos", len(self._examples)) as progress:
+            threads.for_each(len(self._examples), keep)
+
     def cut_out(self, positions: np.ndarray, boxes: Sequence[images.ChooseBox]) -> np.ndarray:
         data = self._data
         pixels = aligned_images(len(positions), self._data.shape)
@@ -121,9 +141,7 @@ class Photos:
 
         def fill(slot: int) -> None:
             position, choose_box, out = wanted[slot], boxes[slot], pixels[slot]
-            kept = store.get(position) if store else None
-            if kept is None and store and store.has_room():
-                store.put(position, kept := self._whole(position))
+            kept = self._kept(position, store) if store else None
             if kept is None:
                 self._visit(position, lambda source: images.crop(source, choose_box, out, data, self._sizes[position]))
             else:

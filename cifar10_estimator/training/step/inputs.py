@@ -1,5 +1,6 @@
 """Where a run's batches come from. It keeps whatever images fit in memory."""
 
+import copy
 import functools
 import math
 
@@ -15,6 +16,12 @@ _GPU_SHARE = 1 / 4  # most of a GPU's memory is left for the step
 class Inputs:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+
+    def with_length_of(self, plan: Plan) -> "Inputs":
+        """For a plan that differs in nothing else. The photos stay decoded."""
+        other = copy.copy(self)
+        other.plan = plan
+        return other
 
     @functools.cached_property
     def room_for_photos(self) -> Room:
@@ -39,3 +46,9 @@ class Inputs:
         share = devices.gpu_bytes * _GPU_SHARE if devices.on_gpus else math.inf
         room_for_photos = min(share, self.room_for_photos.memory)  # they pass through the host's memory
         return DeviceBatches(self.batches, self.plan.config.cache_mb * 2**20, room_for_photos)
+
+    def decode_photos(self) -> None:
+        """Now, so that the first epoch's steps take no longer than later ones."""
+        stay_on_device = self.on_device and self.on_device.stays
+        if self.batches.photos and not stay_on_device:
+            self.batches.photos.keep_all()

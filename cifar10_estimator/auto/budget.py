@@ -1,7 +1,9 @@
 """The time that is left, and what the work will take of it."""
 
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ _SETUPS_OF_A_START = 2.5
 _USED = 0.97  # of the budget; the rest is for a test that takes longer than expected
 _SLACK = 0.92  # of the time that is left, so much is planned: machines change their speed
 _WORTH_A_RESTART = 1.2  # times as many steps
+_TIMED_CALLS = 100  # the latest
 
 
 class Clock:
@@ -101,22 +104,37 @@ class Pace(NamedTuple):
         return (secs - fixed) / (self.tuning_secs(counts, 1) - fixed)
 
 
+class _StepTimes:
+    """A run's first call compiles, and is left out. The next ten steps or so are slow too, so it takes the median."""
+
+    def __init__(self) -> None:
+        self._secs, self._has_compiled = deque[float](maxlen=_TIMED_CALLS), False
+
+    def add(self, report: StepReport) -> None:
+        if self._has_compiled:
+            self._secs.append(report.seconds / report.steps)
+        self._has_compiled = True
+
+    @property
+    def usual(self) -> float:
+        """0 until a step has been timed."""
+        return statistics.median(self._secs) if self._secs else 0
+
+
 class Stopwatch(Callback):
-    """Times a run from now on. Its first step compiles, and so counts apart."""
+    """Times a run from now on."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock, self._began = clock, clock.elapsed
-        self.starting_secs = self.secs_of_a_step = 0.0
+        self.starting_secs, self.steps = 0.0, _StepTimes()
 
     def next_due(self, run: Run) -> int | None:
         return None if run.step else 1
 
     def after_steps(self, run: Run, report: StepReport) -> None:
-        secs = self._clock.elapsed - self._began
+        self.steps.add(report)
         if run.step == 1:
-            self.starting_secs = secs
-        else:
-            self.secs_of_a_step = (secs - self.starting_secs) / (run.step - 1)
+            self.starting_secs = self._clock.elapsed - self._began
 
 
 class OtherLength(Exception):
@@ -134,18 +152,16 @@ class Timekeeper(Callback):
         self.was_cut_short = False
 
     def on_start(self, run: Run) -> None:
-        self._steps, self._secs, self._has_compiled = 0, 0.0, False
+        self._times = _StepTimes()
 
     def next_due(self, run: Run) -> int | None:
         return self._warmup if run.step < self._warmup else None
 
     def after_steps(self, run: Run, report: StepReport) -> None:
-        if self._has_compiled:
-            self._steps, self._secs = self._steps + report.steps, self._secs + report.seconds
-        self._has_compiled, left, steps = True, self._secs_for_steps(), run.total_steps
-        if not self._steps or run.step >= steps:
+        self._times.add(report)
+        each, left, steps = self._times.usual, self._secs_for_steps(), run.total_steps
+        if not each or run.step >= steps:
             return
-        each = self._secs / self._steps
         if left < each * report.steps:
             self.was_cut_short, steps = True, run.step
         elif run.step == self._warmup:

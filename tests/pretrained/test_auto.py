@@ -7,6 +7,7 @@ import re
 import shlex
 import signal
 import sys
+import threading
 from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
@@ -222,6 +223,42 @@ def test_a_budget_that_nothing_fits_is_said_to_be_too_small(auto, machine):
     machine.secs = 10
     config, said = auto("--time-budget-minutes=2")
     assert "even this takes about" in said and config["train_steps"] == 0 and len(tried(said)) == 1
+
+
+@pytest.fixture
+def slow_decoding(machine, monkeypatch):
+    """A photo takes a second, which is a hundred times what a network takes. It counts them by their ids."""
+    decoded, visit, lock = Counter(), ImageFiles._visit, threading.Lock()
+
+    def timed(files, place, work):
+        with lock:
+            machine.now += 1
+            decoded[files.index.ids[place]] += 1
+        return visit(files, place, work)
+
+    monkeypatch.setattr(ImageFiles, "_visit", timed)
+    return decoded
+
+
+def test_slow_decoding_is_not_taken_for_a_slow_network(auto, machine, slow_decoding, monkeypatch):
+    small, large = candidates.CANDIDATES
+    monkeypatch.setattr(candidates, "CANDIDATES", [small, large._replace(backbone=large.backbone._replace(cost=8))])
+    _, said = auto("--time-budget-minutes=4", "--eval-batch-size=16", "--train-steps=0", "--resize=squash")
+    assert tried(said) == [("convnext", "probed"), ("vit", "probed")] and machine.now < 4 * 60
+
+
+def test_the_photos_are_decoded_before_the_steps_and_kept_for_a_new_length(auto, machine, slow_decoding, monkeypatch):
+    machine.enter("vit")
+    machine.secs, totals, after_steps = 2, set(), budget.Timekeeper.after_steps
+
+    def counting(keeper, run, report):
+        totals.add(slow_decoding.total())
+        after_steps(keeper, run, report)
+
+    monkeypatch.setattr(budget.Timekeeper, "after_steps", counting)
+    _, said = auto("--time-budget-minutes=22", "--eval-batch-size=4")
+    assert "At this speed the run gets 15 steps" in said
+    assert max(totals) - min(totals) == 4  # the job stores these as its sample, once more
 
 
 def test_cached_features_cost_nothing(auto, machine, tmp_path):

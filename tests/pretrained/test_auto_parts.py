@@ -156,6 +156,7 @@ class Clocked:
 
 def test_the_length_is_settled_after_the_warm_up_and_cut_only_at_the_deadline():
     assert Clocked().ends_at(lambda step: 0.85 + 5 * (step == 1)) is None
+    assert Clocked().ends_at(lambda step: 1.2 if step <= 8 else 0.85) is None  # a slow start is no reason for fewer
     assert Clocked().ends_at(lambda step: 2) == (20, 45, False)  # 92 % of 60 seconds, less the restart
     assert Clocked().ends_at(lambda step: 0.1) == (20, 150, False)
     step, length, was_cut_short = Clocked().ends_at(lambda step: 0.875 if step <= 60 else 2.5)

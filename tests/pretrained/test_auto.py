@@ -27,6 +27,7 @@ from cifar10_estimator.data.sources.image_files import ImageFiles
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.probing.features import Features
 from cifar10_estimator.training import loop
+from cifar10_estimator.training.step import feed
 from tests.buckets.conftest import cache, s3, s3_server  # noqa: F401
 from tests.data.subjects import used, write_subjects
 from tests.helpers import TINY, assert_same, command, latest, result_of
@@ -255,9 +256,10 @@ def test_the_photos_are_decoded_before_the_steps_and_kept_for_a_new_length(auto,
         totals.add(slow_decoding.total())
         after_steps(keeper, run, report)
 
+    monkeypatch.setattr(feed, "_MOST_SHARED_STEPS", 1)  # or it would read this whole set ahead
     monkeypatch.setattr(budget.Timekeeper, "after_steps", counting)
-    _, said = auto("--time-budget-minutes=22", "--eval-batch-size=4")
-    assert "At this speed the run gets 15 steps" in said
+    _, said = auto("--time-budget-minutes=22", "--eval-batch-size=4", "--train-batch-size=4")
+    assert "At this speed the run gets 60 steps" in said
     assert max(totals) - min(totals) == 4  # the job stores these as its sample, once more
 
 

@@ -1,7 +1,6 @@
 """The time that is left, and what the work will take of it."""
 
 import math
-import statistics
 import time
 from collections import deque
 from collections.abc import Callable
@@ -23,7 +22,7 @@ _SETUPS_OF_A_START = 2.5
 _USED = 0.97  # of the budget; the rest is for a test that takes longer than expected
 _SLACK = 0.92  # of the time that is left, so much is planned: machines change their speed
 _WORTH_A_RESTART = 1.2  # times as many steps
-_TIMED_CALLS = 100  # the latest
+_REMEMBERED_CALLS = 200
 
 
 class Clock:
@@ -105,20 +104,19 @@ class Pace(NamedTuple):
 
 
 class _StepTimes:
-    """A run's first call compiles, and is left out. The next ten steps or so are slow too, so it takes the median."""
+    """Only the later half of a run's calls count. The first compiles, and the next ten steps or so are slow too."""
 
     def __init__(self) -> None:
-        self._secs, self._has_compiled = deque[float](maxlen=_TIMED_CALLS), False
+        self._calls = deque[tuple[int, float]](maxlen=_REMEMBERED_CALLS)
 
     def add(self, report: StepReport) -> None:
-        if self._has_compiled:
-            self._secs.append(report.seconds / report.steps)
-        self._has_compiled = True
+        self._calls.append((report.steps, report.seconds))
 
     @property
-    def usual(self) -> float:
-        """0 until a step has been timed."""
-        return statistics.median(self._secs) if self._secs else 0
+    def secs_of_a_step(self) -> float:
+        """0 until the second call."""
+        later = list(self._calls)[math.ceil(len(self._calls) / 2) :]
+        return sum(secs for _, secs in later) / sum(steps for steps, _ in later) if later else 0
 
 
 class Stopwatch(Callback):
@@ -126,13 +124,13 @@ class Stopwatch(Callback):
 
     def __init__(self, clock: Clock) -> None:
         self._clock, self._began = clock, clock.elapsed
-        self.starting_secs, self.steps = 0.0, _StepTimes()
+        self.starting_secs, self.times = 0.0, _StepTimes()
 
     def next_due(self, run: Run) -> int | None:
         return None if run.step else 1
 
     def after_steps(self, run: Run, report: StepReport) -> None:
-        self.steps.add(report)
+        self.times.add(report)
         if run.step == 1:
             self.starting_secs = self._clock.elapsed - self._began
 
@@ -159,7 +157,7 @@ class Timekeeper(Callback):
 
     def after_steps(self, run: Run, report: StepReport) -> None:
         self._times.add(report)
-        each, left, steps = self._times.usual, self._secs_for_steps(), run.total_steps
+        each, left, steps = self._times.secs_of_a_step, self._secs_for_steps(), run.total_steps
         if not each or run.step >= steps:
             return
         if left < each * report.steps:

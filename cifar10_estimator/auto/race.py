@@ -151,7 +151,7 @@ class Race:
         learnt_from = len(self._sample.in_two().rows_of("train"))
         plan = self._plans.of(candidate, self._tuning(probed, "", _TRIAL_EPOCHS * learnt_from / probed.counts.train))
         marks, timed = trials.trained(self._plans, plan, self._sample, self._clock)
-        training = timed.steps.usual / plan.config.train_batch_size / probed.pace.image
+        training = timed.times.secs_of_a_step / plan.config.train_batch_size / probed.pace.image
         training = training or self._likely_pace(candidate).training  # a trial of one step has timed none
         pace = probed.pace._replace(training=training, starting=timed.starting_secs / probed.pace.setup)
         discount = trials.discount_of(marks, probed.plan, self._sample)

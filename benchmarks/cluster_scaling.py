@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.turns import next_report
-from cifar10_estimator.cluster.launcher import free_addresses
+from cifar10_estimator.cluster.launcher import held_addresses
 
 BATCH = 128
 FLAGS = ["--synthetic", "--num-layers=20", "--num-gpus=0", f"--train-batch-size={BATCH}", "--save-summary-steps=0"]
@@ -28,10 +28,10 @@ CONTENDERS = {  # the roles in the cluster, and more flags
 @contextlib.contextmanager
 def two_workers(roles: list[str], flags: list[str]) -> Iterator[list[subprocess.Popen[str]]]:
     """Each has a core of its own. A parameter server shares both."""
-    addresses = {role: [address] for role, address in zip(roles, free_addresses(len(roles)))}
-    configs = [{"cluster": addresses, "task": {"type": role}} for role in roles] or [{}, {}]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with contextlib.ExitStack() as stack:
+        addresses = {role: [address] for role, address in zip(roles, stack.enter_context(held_addresses(len(roles))))}
+        configs = [{"cluster": addresses, "task": {"type": role}} for role in roles] or [{}, {}]
         scratch, tasks = stack.enter_context(tempfile.TemporaryDirectory()), []
         for cores, config in zip(["0", "1", "0,1"], configs):
             command = ["taskset", "-c", cores, sys.executable, "-m", "benchmarks.ours_task", *FLAGS, *flags]

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from cifar10_estimator import StepReport, make_config
 from cifar10_estimator.cli import main
+from cifar10_estimator.cluster.launcher import held_addresses
 from cifar10_estimator.compat import tf, v1
 from cifar10_estimator.data.examples import Examples, pixels_of_array
 from cifar10_estimator.data.label_kinds import CLASSES
@@ -79,6 +80,11 @@ def write_records(path, examples):
     with tf.io.TFRecordWriter(str(path)) as writer:
         for example in examples:
             writer.write(example_of(example))
+
+
+def free_addresses(count):
+    with held_addresses(count) as addresses:
+        return addresses
 
 
 def from_arrays(pixels, labels):

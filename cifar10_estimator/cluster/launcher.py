@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,10 +27,15 @@ _REMINDER_SECS = 30.0
 _PR_SET_PDEATHSIG = 1
 
 
-def free_addresses(count: int) -> list[str]:
+@contextlib.contextmanager
+def held_addresses(count: int) -> Iterator[list[str]]:
+    """A task can listen on one of these. While it is down, the system still gives that port to no other program."""
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{bound.getsockname()[1]}" for bound in sockets]
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind(("127.0.0.1", 0))
+        yield [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
 
 
 def _relay(name: str, stream: IO[str]) -> None:
@@ -65,7 +70,8 @@ class Launcher:
         self._timeout = timeout
         self._stopped_since: dict[Task, float] = {}
         self._tasks = [Task(role, number) for role, count in counts.items() for number in range(count)]
-        addresses = iter(free_addresses(len(self._tasks)))
+        self._ports = contextlib.ExitStack()
+        addresses = iter(self._ports.enter_context(held_addresses(len(self._tasks))))
         self._cluster = {role: [next(addresses) for _ in range(count)] for role, count in counts.items() if count}
         self._flags, self._gpus, self._most_restarts = flags, _share_gpus(self._tasks, gpus_each), most_restarts
         self._running: dict[Task, subprocess.Popen[str]] = {}
@@ -159,6 +165,7 @@ class Launcher:
                 process.wait()
             for relay in self._relays:
                 relay.join(1)
+            self._ports.close()
 
     def run(self) -> None:
         def interrupt(number: int, frame: Any) -> None:

@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from cifar10_estimator.cluster.launcher import free_addresses
+from tests.helpers import free_addresses
 
 
 class Faults:

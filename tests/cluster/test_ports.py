@@ -2,19 +2,29 @@
 
 import json
 import os
+import socket
 import subprocess
 
 import pytest
 
-from cifar10_estimator.cluster.launcher import free_addresses
+from cifar10_estimator.cluster.launcher import held_addresses
 from cifar10_estimator.cluster.tf_config import is_listening
 from cifar10_estimator.compat import tf, v1
-from tests.helpers import MAIN, ROOT, wait_until
+from tests.helpers import MAIN, ROOT, free_addresses, wait_until
 
 SCRIPT = """
 import json, os, tensorflow as tf
 tf.train.Server(tf.train.ClusterSpec(json.loads(os.environ["TF_CONFIG"])["cluster"]), "ps", 0).join()
 """
+
+
+def test_a_held_port_serves_a_task_and_stays_taken_while_that_is_down():
+    with held_addresses(1) as (address,), socket.socket() as stranger:
+        place = "127.0.0.1", int(address.partition(":")[2])
+        socket.create_server(place).close()
+        assert not is_listening(address)
+        with pytest.raises(OSError, match="in use"):
+            stranger.bind(place)
 
 
 @pytest.mark.parametrize(("host", "is_script"), [("127.0.0.2", False), ("0.0.0.0", False), ("127.0.0.2", True)])

@@ -12,7 +12,6 @@ import pytest
 
 from cifar10_estimator import FlatWorker, create_network, make_config
 from cifar10_estimator.cluster import evaluator
-from cifar10_estimator.cluster.launcher import free_addresses
 from cifar10_estimator.jobs import checkpoints
 from cifar10_estimator.jobs.directory import JobDirectory
 from tests import rounding
@@ -26,6 +25,7 @@ from tests.helpers import (
     TINY,
     Steps,
     events,
+    free_addresses,
     latest,
     result_of,
     unflatten,

@@ -20,9 +20,8 @@ import pytest
 from PIL import Image
 
 import cifar10_estimator as ce
-from cifar10_estimator.cluster.launcher import free_addresses
 from cifar10_estimator.exports import onnx, saved_model
-from tests.helpers import MAIN, ROOT, TINY, command, encoded, result_of, wait_until
+from tests.helpers import MAIN, ROOT, TINY, command, encoded, free_addresses, result_of, wait_until
 
 NAMES = ["blå", "green, dark", "red"]
 PAGE = (ROOT / "docs/exports.md").read_text()

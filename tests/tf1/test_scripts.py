@@ -11,9 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from cifar10_estimator.cluster.launcher import free_addresses
 from cifar10_estimator.compat.tf1.hparams import HParams
-from tests.helpers import COLD_MAIN, ROOT
+from tests.helpers import COLD_MAIN, ROOT, free_addresses
 from tests.tf1.conftest import SCRIPT
 
 

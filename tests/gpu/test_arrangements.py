@@ -45,12 +45,12 @@ def test_a_hub_model_is_probed_and_fine_tuned_on_all_four_in_bfloat16(name, on_g
 def test_autos_trials_run_on_all_four_and_share_one_upload(on_gpus, tmp_path):
     flags = [f"--model={publish('convnext', tmp_path)}", f"--data-dir={write_photos(tmp_path / 'photos', 40)}"]
     flags += ["--time-budget-minutes=60", "--image-size=32", "--group-column=none", "--num-gpus=4"]
-    flags += ["--resize=squash", "--nomirror", "--turns=none"]  # trying any of these would send other pixels
+    flags += ["--resize=squash"]  # trying crops would upload the sample in that form too
     ran = on_gpus(*flags, f"--job-dir={tmp_path / 'job'}").succeeded()
     assert "probed: accuracy" in ran.err and "trained whole: accuracy" in ran.err
     trial_steps, job_steps = int(re.search(r"step 1/(\d+)", ran.err)[1]), result_of(tmp_path / "job")["global_step"]
     assert ran.count("all-reduce") == dict.fromkeys(range(4), trial_steps + job_steps)
-    sample, held_out = (int(count) for count in re.findall(r"on (\d+) held-out images", ran.err))
+    sample, held_out = (int(re.search(rf"{way}: .* on (\d+) held-out", ran.err)[1]) for way in ("probed", "whole"))
     sent = Counter((event.gpu, event.size / (32 * 32 * 3)) for event in ran.events if event.name.endswith(" host"))
     assert [(sent[gpu, sample], sent[gpu, sample - held_out]) for gpu in range(4)] == [(1, 0)] * 4
 

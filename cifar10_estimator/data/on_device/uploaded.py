@@ -13,6 +13,7 @@ class Uploaded:
     def __init__(self, places: np.ndarray, images: np.ndarray, towers: Sequence[str]) -> None:
         """`places` are those of the `images` in their source, in rising order."""
         self._places, self.shape = places, images.shape
+        self._gather = traced(tf.gather, xla=True)  # only XLA gathers bytes on a GPU. One trace serves every tower.
         self._copies: list[Tensor] = []
         for device in towers:
             with tf.device(device):
@@ -27,8 +28,7 @@ class Uploaded:
         return tf.ensure_shape(tf.py_function(lambda: self._copies[tower], [], tf.uint8), self.shape)
 
     def some_on(self, tower: int, rows: Tensor) -> Tensor:
-        gather = traced(lambda images, rows: tf.gather(images, rows), True)  # only XLA gathers bytes on a GPU
-        return gather(self.all_on(tower), rows)
+        return self._gather(self.all_on(tower), rows)
 
     def close(self) -> None:
         """Frees the memory now, though old graphs may still refer to it."""

@@ -21,6 +21,7 @@ _RACING_SHARE = 0.4  # of the budget. After that, a trial gets only time that th
 _TOLD_APART, _DROPPED = 1, 2  # leads, in standard errors
 _TRIAL_EPOCHS = 4
 _LEAST_EPOCHS_OF_WHOLE = 4
+_FULL_JOB = 3  # times as long as its trial. A shorter one loses more than two small networks usually differ by.
 _LEAST_MISTAKES = 3  # with fewer, a gain could not be told from luck
 _LEAST_FOR_FLAWLESS = 100  # images
 _UNUSED_SHARE = 0.2  # of the budget; if more is left over, the reason is given
@@ -42,6 +43,7 @@ class Race:
         self.leader = views.with_best_resize(plans, scout, sample)
         self._probes = [self.leader]  # those that were not dropped
         self._wholes: list[Trial] = []
+        self._trial_length = _TRIAL_EPOCHS * len(sample.in_two().rows_of("train"))  # in images, for those
         self.is_taught = False  # whether the winner learns from a teacher
         self._considered = {str(scout.candidate): scout.candidate}
         logger.info(f"  {scout.candidate}: {self.leader.marks.summary}.")
@@ -103,11 +105,13 @@ class Race:
         pace, size = self._likely_pace(candidate), len(self._sample.index)
         is_decoded = any(each.candidate.size == candidate.size for each in self._probes)
         trial_secs = 0 if probed else 2 * pace.setup + size * (pace.image if is_decoded else pace.new_image)
-        if candidate.way is Way.WHOLE:
-            training_secs = _TRIAL_EPOCHS * (size * 2 / 3) * pace.image * pace.training
-            trial_secs += pace.starting_secs + training_secs + 2 * pace.setup
         counts = probed.counts if probed else leader.counts._replace(cached=size)
-        own_secs = trial_secs + _least_secs(candidate.way, pace, counts)
+        job_secs = _least_secs(candidate.way, pace, counts)
+        if candidate.way is Way.WHOLE:
+            trial_secs += pace.starting_secs + self._trial_length * pace.image * pace.training + 2 * pace.setup
+            if self._wholes:  # the first shows whether training helps, and the others only which network is best
+                job_secs = max(job_secs, pace.tuning_secs(counts, _FULL_JOB * self._trial_length / counts.train))
+        own_secs = trial_secs + job_secs
         if overrun := self._overrun(leader):
             return own_secs < clock.left + overrun
         return max(own_secs, trial_secs + self._leaders_secs(candidate)) < clock.left
@@ -148,8 +152,7 @@ class Race:
 
     def _trained_whole(self, candidate: Candidate, probed: Trial) -> Trial:
         """Briefly, on the sample."""
-        learnt_from = len(self._sample.in_two().rows_of("train"))
-        plan = self._plans.of(candidate, self._tuning(probed, "", _TRIAL_EPOCHS * learnt_from / probed.counts.train))
+        plan = self._plans.of(candidate, self._tuning(probed, "", self._trial_length / probed.counts.train))
         marks, timed = trials.trained(self._plans, plan, self._sample, self._clock)
         training = timed.times.secs_of_a_step / plan.config.train_batch_size / probed.pace.image
         training = training or self._likely_pace(candidate).training  # a trial of one step has timed none

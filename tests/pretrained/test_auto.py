@@ -220,6 +220,16 @@ def test_no_second_network_is_trained_whole_where_the_first_was_clearly_behind(a
     assert "convnext at 32 pixels, trained whole: " in said and "dinov2 at" in said and "vit at" not in said
 
 
+@pytest.mark.parametrize(("minutes", "trained"), [(1, ["convnext"]), (1.5, ["convnext", "vit"])])
+def test_a_second_network_is_trained_whole_only_if_a_full_job_fits_too(
+    minutes, trained, auto, machine, blinded, easy_photos
+):
+    machine.enter("convnext trained whole", "vit trained whole", errors=[0.1, 0.1])
+    blinded("convnext", "vit")
+    said = auto(f"--data-dir={easy_photos}", "--learning-rate=1e-9", f"--time-budget-minutes={minutes}")[1]
+    assert [name for name, way in tried(said) if way == "trained whole"] == trained
+
+
 def test_a_budget_that_nothing_fits_is_said_to_be_too_small(auto, machine):
     machine.secs = 10
     config, said = auto("--time-budget-minutes=2")

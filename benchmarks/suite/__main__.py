@@ -6,6 +6,7 @@ The peers and `auto` are timed, so they need the machine to themselves. Download
 
 import argparse
 import functools
+import itertools
 import json
 import sys
 from collections.abc import Callable
@@ -17,14 +18,12 @@ from benchmarks.suite.results import Result
 from cifar10_estimator.auto import priors
 from cifar10_estimator.auto.candidates import CANDIDATES
 
-STAGES = "fixed", "peers", "auto"
+STAGES = "fixed", "auto", "peers"
 RECIPES = [str(each) for each in CANDIDATES]
 
 
-def _latest(name: str, entrant: str, seed: int, on_this_processor: bool) -> Result | None:
-    own = [each for each in results.read() if (each.set, each.entrant, each.seed) == (name, entrant, seed)]
-    own = [each for each in own if each.processor == results.processor() or not on_this_processor]
-    return own[-1] if own else None
+def _has_run(folder: Path, entrant: str, seed: int = 1) -> bool:
+    return any((each.set, each.entrant, each.seed) == (folder.name, entrant, seed) for each in results.read())
 
 
 def _result(
@@ -40,20 +39,25 @@ def _result(
 
 def _fixed(folder: Path, recipes: list[str]) -> None:
     for candidate in CANDIDATES:
-        if str(candidate) in recipes and not _latest(folder.name, str(candidate), 1, on_this_processor=False):
+        if str(candidate) in recipes and not _has_run(folder, str(candidate)):
             _result(folder, str(candidate), functools.partial(entrants.run_fixed, candidate, folder, 1))
 
 
-def _peer(folder: Path, name: str, python: str, on_this_processor: bool) -> Result:
-    known = _latest(folder.name, name, 1, on_this_processor)
-    return known or _result(folder, name, functools.partial(entrants.run_peer, name, python, folder))
+def _peer(folder: Path, name: str, python: str) -> Result:
+    return _result(folder, name, functools.partial(entrants.run_peer, name, python, folder))
 
 
-def _auto(folder: Path, times: float, seed: int, python: str) -> None:
-    entrant = table.auto_named(times)
-    if not _latest(folder.name, entrant, seed, on_this_processor=False):
-        budget = round(times * sum(_peer(folder, name, python, True).seconds for name in PEERS_OF_BUDGET), 1)
-        _result(folder, entrant, functools.partial(entrants.run_auto, budget, folder, seed), seed, budget)
+def _auto(folder: Path, multiples: list[float], seeds: list[int], python: str) -> None:
+    """The peers that set its budget are timed just before it, as a shared machine's speed changes from day to day."""
+    runs = itertools.product(multiples, seeds)
+    missing = [(times, seed) for times, seed in runs if not _has_run(folder, table.auto_named(times), seed)]
+    if not missing:
+        return
+    peers_secs = sum(_peer(folder, name, python).seconds for name in PEERS_OF_BUDGET)
+    for times, seed in missing:
+        budget = round(times * peers_secs, 1)
+        run = functools.partial(entrants.run_auto, budget, folder, seed)
+        _result(folder, table.auto_named(times), run, seed, budget)
 
 
 def _write_priors() -> None:
@@ -82,15 +86,13 @@ def main() -> None:
         for folder in folders:
             _fixed(folder, flags.recipes)
     _write_priors()
-    if "peers" in flags.stages:
-        for folder in folders:
-            for name in PEERS:
-                _peer(folder, name, flags.peer_python, on_this_processor=False)
     if "auto" in flags.stages:
-        for times in flags.budgets:
-            for seed in flags.seeds:
-                for folder in folders:
-                    _auto(folder, times, seed, flags.peer_python)
+        for folder in folders:
+            _auto(folder, flags.budgets, flags.seeds, flags.peer_python)
+    if "peers" in flags.stages:
+        for folder, name in itertools.product(folders, PEERS):
+            if not _has_run(folder, name):
+                _peer(folder, name, flags.peer_python)
     print(table.of(results.read()))
 
 

@@ -27,7 +27,7 @@ def job(tmp_path_factory):
     rows = [f"{n}.png,{'ab'[n % 2]},patient {n // 3}" for n in range(60)]
     (photos / "labels.csv").write_text("\n".join(["image,label,patient", *rows]))
     flags = ["--model=tests.networks:Linear", "--train-steps=1", "--train-batch-size=8", "--group-column=patient"]
-    command(f"--data-dir={photos}", f"--job-dir={root / 'job'}", *flags)
+    command(f"--data-dir={photos}", f"--job-dir={root / 'job'}", "--seed=1", *flags)
     return root / "job"
 
 

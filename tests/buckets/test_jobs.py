@@ -88,12 +88,14 @@ def test_after_a_kill_and_the_loss_of_the_disk_it_goes_on_from_the_last_whole_ch
             return 403
 
     s3.faults.rule = rule
-    with subprocess.Popen([*MAIN, *flags, job, "--train-steps=100000"], cwd=ROOT, stderr=subprocess.DEVNULL) as process:
+    endless = [*MAIN, *flags, job, "--train-steps=100000"]
+    with subprocess.Popen(endless, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         wait_until(held.is_set, process)
         (mirror,) = cache.glob("bucket-jobs/*/job-*")
         stalled_at = checkpoints.saved_steps(mirror)[-1]
         wait_until(lambda: checkpoints.saved_steps(mirror)[-1] > stalled_at + 10, process)  # steps do not wait
         process.kill()
+        process.communicate()  # a warm program dies just after its caller, and may write until its output closes
     released.set()
     s3.faults.rule = None
     shutil.rmtree(cache / "bucket-jobs")
